@@ -1,0 +1,1 @@
+"""One-sided transfers: tensorferry beside NIXL, Mooncake and ucxx."""

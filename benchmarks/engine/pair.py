@@ -1,0 +1,94 @@
+"""A contestant's two processes, driven from a third."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from benchmarks.engine.contestants import Contestant
+from benchmarks.engine.workloads import Workload
+from benchmarks.harness.memory import peak_growth
+from benchmarks.harness.workers import Worker
+
+# The caller's own tuning must not change what a row stands for.
+_SETTING_PREFIXES = ("TENSORFERRY_", "UCX_", "UCXPY_", "NIXL_", "MC_")
+
+
+class Pair:
+    """An owner and an initiator, connected, and paused except inside `running`.
+
+    Every measurement is verified. Any failure, wrong bytes included, raises `WorkerError`.
+    """
+
+    def __init__(self, contestant: Contestant, python: str, region_bytes: int) -> None:
+        with ExitStack() as workers:
+            self._owner = _start_side(contestant, python, region_bytes)
+            workers.callback(self._owner.close)
+            self._initiator = _start_side(contestant, python, region_bytes)
+            workers.callback(self._initiator.close)
+            self._initiate("connect", self._owner.call("expose"))
+            self.version: str = self._initiator.call("version")
+            self.transport: str | None = self._initiator.call("transport")
+            self._pause()
+            self._workers = workers.pop_all()
+
+    def close(self) -> None:
+        self._workers.close()
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        self._owner.resume()
+        self._initiator.resume()
+        try:
+            yield
+        finally:
+            self._pause()
+
+    def seconds(self, workload: Workload, duration: float) -> float:
+        """The median time of one transfer, over about `duration` seconds."""
+        source, destination = self._ends(workload)
+        source.call("fill", workload)
+        count = self._initiate("warm_up", workload)
+        destination.call("clear", workload)
+        seconds: float = self._initiate("time", workload, count, duration)
+        destination.call("verify", workload)
+        return seconds
+
+    def added_memory(self, workload: Workload) -> list[int]:
+        """The private bytes that one transfer adds to the owner and to the initiator."""
+        source, destination = self._ends(workload)
+        source.call("fill", workload)
+        destination.call("clear", workload)
+        growth = peak_growth(
+            [self._owner.pid, self._initiator.pid],
+            lambda: self._initiate("transfer_once", workload),
+        )
+        destination.call("verify", workload)
+        return growth
+
+    def _ends(self, workload: Workload) -> tuple[Worker, Worker]:
+        return (self._initiator, self._owner) if workload.write else (self._owner, self._initiator)
+
+    def _initiate(self, method: str, *arguments: object) -> Any:
+        self._owner.submit("serve")
+        result = self._initiator.call(method, *arguments)
+        self._initiator.call("dismiss_owner")
+        self._owner.result()
+        return result
+
+    def _pause(self) -> None:
+        self._initiator.pause()
+        self._owner.pause()
+
+
+def _start_side(contestant: Contestant, python: str, region_bytes: int) -> Worker:
+    inherited = {
+        name: value for name, value in os.environ.items() if not name.startswith(_SETTING_PREFIXES)
+    }
+    return Worker(
+        python,
+        f"benchmarks.engine.sides.{contestant.side}",
+        region_bytes,
+        *contestant.arguments,
+        environment={**inherited, **contestant.settings},
+    )
