@@ -1,1 +1,49 @@
-"""Moves tensors between processes and hosts."""
+"""Moves tensors between processes and hosts, fast, and without hangs or wrong bytes."""
+
+from tensorferry._buffers import Buffer
+from tensorferry._engine.engine import Engine, Notification
+from tensorferry._engine.region import Region
+from tensorferry._engine.remote import Remote
+from tensorferry._engine.share import Share
+from tensorferry._engine.ticket import Ticket
+from tensorferry._engine.transfer import Transfer
+from tensorferry._errors import (
+    AccessDeniedError,
+    CheckpointError,
+    ClosedError,
+    FerryError,
+    InvalidArgumentError,
+    InvalidTicketError,
+    OutOfRangeError,
+    PeerLostError,
+    StaleTicketError,
+    TransferCancelledError,
+    TransferTimeoutError,
+    UnavailableError,
+)
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AccessDeniedError",
+    "Buffer",
+    "CheckpointError",
+    "ClosedError",
+    "Engine",
+    "FerryError",
+    "InvalidArgumentError",
+    "InvalidTicketError",
+    "Notification",
+    "OutOfRangeError",
+    "PeerLostError",
+    "Region",
+    "Remote",
+    "Share",
+    "StaleTicketError",
+    "Ticket",
+    "Transfer",
+    "TransferCancelledError",
+    "TransferTimeoutError",
+    "UnavailableError",
+    "__version__",
+]

@@ -1,0 +1,35 @@
+cmake_minimum_required(VERSION 3.24...4.5)
+project(tensorferry LANGUAGES CXX)
+
+if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  message(FATAL_ERROR "tensorferry runs on Linux only")
+endif()
+
+set(FERRY_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
+option(FERRY_WERROR "Treat warnings as errors" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+if(FERRY_SANITIZE)
+  add_compile_options(-fsanitize=${FERRY_SANITIZE} -fno-sanitize-recover=all
+                      -fno-omit-frame-pointer -g1 -O1)
+  add_link_options(-fsanitize=${FERRY_SANITIZE})
+endif()
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS native/*.cpp)
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
+target_include_directories(_native PRIVATE native)
+target_link_libraries(_native PRIVATE Threads::Threads)
+target_compile_options(_native PRIVATE -Wall -Wextra -Wno-missing-field-initializers
+                                       $<$<BOOL:${FERRY_WERROR}>:-Werror>)
+# Parsing these is most of the build's time.
+target_precompile_headers(_native PRIVATE <algorithm> <chrono> <condition_variable> <deque>
+                          <functional> <map> <memory> <mutex> <string> <thread> <unordered_map> <vector>)
+
+install(TARGETS _native LIBRARY DESTINATION tensorferry)

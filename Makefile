@@ -1,0 +1,77 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet
+# Builds in place, so that a second build compiles only what has changed.
+BUILD := --no-build-isolation --no-deps -Ccmake.define.FERRY_WERROR=$(if $(CI),ON,OFF)
+NATIVE := $(shell find native -name '*.cpp' -o -name '*.hpp')
+FORMATTED := $(NATIVE) $(shell find tests -name '*.cpp' -o -name '*.hpp')
+# Other libraries' programs listen on every interface, so they run where there is only loopback.
+CONFINE := $(wildcard ../shared/bin/loopback-only)
+
+export PATH := $(abspath $(BIN)):$(PATH)
+
+.PHONY: demo test setup lint format test-sanitized test-install wheel bench clean
+
+demo: $(VENV)/.built
+	$(BIN)/tensorferry demo
+
+test: setup
+	$(BIN)/python -m pytest $(ARGS)
+
+setup: $(VENV)/.built $(VENV)/.dev
+
+lint: setup
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(FORMATTED)
+
+format: $(VENV)/.dev
+	$(BIN)/ruff check --fix-only --quiet
+	$(BIN)/ruff format --quiet
+	$(BIN)/clang-format -i $(FORMATTED)
+
+# The conformance suite on a build with AddressSanitizer and UBSan. That build gets an environment
+# of its own, which borrows the other one's packages.
+SANITIZED := build/sanitized
+PURELIB := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
+test-sanitized: setup
+	$(PYTHON) -m venv --without-pip $(SANITIZED)/env
+	$(BIN)/python $(PURELIB) > "$$($(SANITIZED)/env/bin/python $(PURELIB))/borrowed.pth"
+	$(SANITIZED)/env/bin/python -m pip install --quiet --ignore-installed $(BUILD) \
+		-Cbuild-dir=$(SANITIZED)/cmake -Ccmake.build-type=Debug -Cinstall.strip=false \
+		-Ccmake.define.FERRY_SANITIZE=address,undefined .
+	TENSORFERRY_SANITIZED=1 ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
+		UBSAN_OPTIONS=print_stacktrace=1 \
+		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		$(SANITIZED)/env/bin/python -m pytest $(or $(ARGS),tests/conformance)
+
+# Installs from a wheel built from the sdist, and from a git URL, each in a bare environment.
+test-install: setup
+	$(BIN)/python -m pytest tests/install --install
+
+wheel: $(VENV)/.tools
+	$(BIN)/python -m build --no-isolation
+
+bench: setup
+	benchmarks/install-peers.sh
+	$(CONFINE) $(BIN)/python -m benchmarks.engine $(ARGS)
+
+clean:
+	rm -rf build dist $(VENV) .venv-peers
+
+$(VENV)/.tools: requirements-build.txt
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) -r requirements-build.txt
+	touch $@
+
+$(VENV)/.dev: requirements-dev.txt $(VENV)/.tools
+	$(PIP) -r requirements-dev.txt
+	touch $@
+
+$(VENV)/.built: $(VENV)/.tools pyproject.toml CMakeLists.txt $(NATIVE)
+	@echo "Building tensorferry, which takes about a minute the first time"
+	$(PIP) $(BUILD) -Cbuild-dir=build/dev --editable .
+	touch $@

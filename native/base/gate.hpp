@@ -1,0 +1,76 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <functional>
+#include <mutex>
+#include <vector>
+
+#include "base/clock.hpp"
+#include "base/status.hpp"
+
+namespace ferry {
+
+// Guards memory that a user has lent us. A thread touches that memory only while it holds a pin,
+// and holds a pin only across work that no peer can prolong. The gate is done once it is closed and
+// the last pin is gone: from then on the memory is the user's again.
+class Gate {
+ public:
+  class Pin {
+   public:
+    explicit Pin(Gate* gate) : gate_(gate != nullptr && gate->enter() ? gate : nullptr) {}
+    Pin(const Pin&) = delete;
+    Pin& operator=(const Pin&) = delete;
+    ~Pin() {
+      if (gate_ != nullptr) gate_->leave();
+    }
+    explicit operator bool() const { return gate_ != nullptr; }
+
+   private:
+    Gate* gate_;
+  };
+
+  virtual ~Gate() = default;
+
+  bool closed() const { return (state_.load(std::memory_order_acquire) & kClosed) != 0; }
+  bool done() const { return done_.load(std::memory_order_acquire); }
+  bool wait_until(Instant deadline);
+  void wait() { wait_until(now() + kForever); }
+  // Runs on the thread that makes the gate done, or here if it is. It must not block.
+  void when_done(std::function<void()> callback);
+
+ protected:
+  void close();
+  // Runs once, after the last pin and before anyone can see `done()`.
+  virtual void settle() {}
+
+ private:
+  static constexpr uint32_t kClosed = 1u << 31;
+
+  bool enter();
+  void leave();
+  void become_done();
+
+  std::atomic<uint32_t> state_{0};
+  std::atomic<bool> done_{false};
+  std::mutex mutex_;
+  std::condition_variable became_done_;
+  std::vector<std::function<void()>> callbacks_;
+};
+
+// Work that ends once, with the first outcome that anyone gives it.
+class Operation : public Gate {
+ public:
+  // Says whether this outcome was the first. Never blocks.
+  bool finish(Status outcome);
+  // Valid once `done()`.
+  const Status& outcome() const { return outcome_; }
+  // Lets a waiting thread do the work itself, for as long as that beats sleeping.
+  virtual void help(Instant /*deadline*/) {}
+
+ private:
+  std::atomic<bool> decided_{false};
+  Status outcome_;
+};
+
+}  // namespace ferry

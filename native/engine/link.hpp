@@ -1,0 +1,117 @@
+#pragma once
+
+#include <deque>
+#include <unordered_map>
+
+#include "engine/context.hpp"
+#include "engine/errand.hpp"
+#include "engine/lane.hpp"
+
+namespace ferry {
+
+// One engine's connections to one owner: a first lane for small requests and, over tcp, further
+// ones for bulk. It queues errands for them and times them out. Once closed it stays closed.
+//
+// Lock order: a lane's, then the link's. No errand is finished under the link's lock.
+class Link : public std::enable_shared_from_this<Link> {
+ public:
+  struct Target {
+    Hello hello;
+    std::string own_address;
+    std::string name;                  // For messages.
+    std::optional<Endpoint> endpoint;  // None for a local owner.
+  };
+
+  // What the handshake showed.
+  struct Owner {
+    Token id{};
+    TransportSet transports;
+    LocalPeer process;
+    uint64_t probe = 0;
+    std::optional<RegionTable> table;  // Only a trusted local owner shares it.
+    std::shared_ptr<std::atomic<uint64_t>> wanted_pull;
+  };
+
+  // Who does the work of an errand at first.
+  enum class Start {
+    kByCaller,  // The caller goes on to `help`.
+    kNow,       // The caller sends what it can. It must hold no lane's lock.
+    kByReactor,
+  };
+
+  // Null if the target is local and its owner is not here.
+  static std::shared_ptr<Link> connect(std::shared_ptr<Context> context, Target target);
+  Link(std::shared_ptr<Context> context, Target target);
+
+  Context& context() const { return *context_; }
+  const Target& target() const { return target_; }
+  bool local() const { return !target_.endpoint; }
+  // Valid once any errand has succeeded.
+  const Owner& owner() const { return owner_; }
+  Imports& imports() { return imports_; }
+
+  bool closed() const { return closed_.load(std::memory_order_acquire); }
+  // Valid once closed.
+  const Status& why_closed() const { return why_closed_; }
+  // Fails every errand.
+  void close(const Status& why);
+
+  // Starts the errand's clock without queueing it.
+  bool watch(const std::shared_ptr<Errand>& errand);
+  void unwatch(Errand& errand);
+  void submit(const std::shared_ptr<Errand>& errand, Errand::Route route, Start start);
+  // For a write that must be done again, before those that were behind it.
+  void resubmit(const std::shared_ptr<Errand>& errand, Errand::Route route);
+  void drive(Errand& errand, Instant deadline);
+  // For work on the link's behalf that no lane sees.
+  void note_progress() { other_progress_ = now(); }
+
+  void expire_stalled();
+  void tidy();
+  size_t lane_count();
+
+  // For lanes.
+  void on_ready(Lane& lane, const Welcome& welcome, RingStream* ring);
+  bool has_queued() const { return queued_ > 0; }
+  bool pick(const Lane& lane, Exchange& exchange);
+  // Says whether that was the errand's last request.
+  bool retire(const Lane& lane, const Exchange& exchange);
+
+ private:
+  using Queue = std::deque<std::shared_ptr<Errand>>;
+
+  std::vector<std::shared_ptr<Lane>> lanes();
+  void add_bulk_lanes();
+  void recount();
+  bool suits(const Lane& lane, const Errand& errand) const;
+  bool may_write(const Lane& lane, const Errand& errand) const;
+  bool pick_from(Queue& queue, const Lane& lane, Exchange& exchange);
+  void notify_lanes(const Errand& errand, const Lane* except);
+  Instant quiet_since() const;
+
+  const std::shared_ptr<Context> context_;
+  const Target target_;
+  Owner owner_;
+  Imports imports_;
+  std::atomic<Instant> other_progress_{};
+
+  std::mutex mutex_;
+  std::atomic<bool> closed_{false};
+  Status why_closed_;
+  bool ready_ = false;
+  bool unwanted_ = false;
+  std::vector<std::shared_ptr<Lane>> lanes_;  // The first is for small requests.
+  bool bulk_tried_ = false;
+  bool bulk_ready_ = false;
+
+  std::unordered_map<Errand*, std::shared_ptr<Errand>> watched_;
+  Queue small_, bulk_;  // Their errands take turns.
+  Queue writes_;        // Only the first is served.
+  std::atomic<size_t> queued_{0};
+  unsigned turn_ = 0;
+  unsigned writes_in_flight_ = 0;
+  // Those that a later write on the first lane could overtake.
+  unsigned unordered_in_flight_ = 0;
+};
+
+}  // namespace ferry

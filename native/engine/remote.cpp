@@ -1,0 +1,201 @@
+#include "engine/remote.hpp"
+
+#include "engine/transfer.hpp"
+
+namespace ferry {
+namespace {
+
+[[noreturn]] void pass_over(std::string why) { throw Error(Code::kPathRefused, std::move(why)); }
+
+void copy_range(const Layout& to, const Layout& from, uint64_t offset, pid_t process) {
+  Extent to_range{0, to.nbytes()}, from_range{offset, to.nbytes()};
+  Cursor out(to, {&to_range, 1}), in(from, {&from_range, 1});
+  copy(out, in, to.nbytes(), process, Stores::kCached);
+}
+
+void probe_cma(const Link::Owner& owner) {
+  if (owner.process.pid == 0) pass_over("the owner is in another pid namespace");
+  Token seen{};
+  Layout here, there;
+  here.append(Span::contiguous(seen.data(), seen.size()));
+  there.append(Span::contiguous(reinterpret_cast<void*>(owner.probe), seen.size()));
+  Status status = attempt([&] { copy_range(here, there, 0, owner.process.pid); });
+  if (!status.ok()) pass_over(status.cause);
+  if (seen != owner.id) pass_over("the owner's pid names another process here");
+}
+
+}  // namespace
+
+Answer call(const std::shared_ptr<Link>& link, Request request, Duration timeout,
+            const Await& await) {
+  auto call = std::make_shared<Call>(link, timeout, request);
+  link->submit(call, {}, Link::Start::kByCaller);
+  await(*call);
+  return std::move(call->answer());
+}
+
+Remote::Remote(std::shared_ptr<Link> link, const RegionKey& key, Duration timeout,
+               const Await& await)
+    : link_(std::move(link)),
+      key_(key),
+      listing_(
+          Listing::decode(call(link_, {.op = Op::kOpen, .region = key}, timeout, await).body)) {
+  choose_path(timeout, await);
+  listing_.parts = {};
+}
+
+bool Remote::allows(Transport transport) const {
+  return link_->context().settings.transports.has(transport) &&
+         link_->owner().transports.has(transport);
+}
+
+void Remote::choose_path(Duration timeout, const Await& await) {
+  for (Transport transport :
+       {Transport::kMapped, Transport::kCma, Transport::kRing, Transport::kTcp}) {
+    if ((transport == Transport::kTcp) == link_->local()) continue;
+    try {
+      path_ = {transport, source_for(transport, timeout, await)};
+      return;
+    } catch (const Error& error) {
+      Code code = error.code();
+      if (code != Code::kPathRefused && code != Code::kUnavailable && code != Code::kNoMemory)
+        throw;
+      passed_over_[transport] = error.what();
+    }
+  }
+}
+
+std::shared_ptr<const Remote::Source> Remote::source_for(Transport transport, Duration timeout,
+                                                         const Await& await) {
+  const Link::Owner& owner = link_->owner();
+  if (!link_->context().settings.transports.has(transport))
+    pass_over("not among this engine's transports");
+  if (!owner.transports.has(transport)) pass_over("not among the owner's transports");
+  if (transport == Transport::kRing || transport == Transport::kTcp) return nullptr;
+  if (!owner.process.same_user) pass_over("the owner runs as another user");
+  if (!owner.table) pass_over("the owner's region table could not be mapped");
+  auto source = transport == Transport::kMapped ? map_source(timeout, await) : process_source();
+  if (source->layout.nbytes() != listing_.nbytes) throw_malformed("the spans do not add up");
+  return source;
+}
+
+std::shared_ptr<const Remote::Source> Remote::map_source(Duration timeout, const Await& await) {
+  for (const Listing::Part& part : listing_.parts) {
+    if (part.place.segment == 0) pass_over("the region's memory is not all from engine.empty");
+  }
+  auto source = std::make_shared<Source>();
+  for (auto [span, place] : listing_.parts) {
+    auto import = link_->imports().find(place.segment);
+    if (!import) {
+      Request request{.op = Op::kMap, .region = key_, .argument = place.segment};
+      Answer answer = call(link_, request, timeout, await);
+      import = link_->imports().add(place.segment, place.segment_bytes, answer.descriptor);
+    }
+    if (import->nbytes != place.segment_bytes) throw_malformed("a segment has changed its size");
+    span.base = import->mapping.data() + place.offset;
+    span.raw = false;
+    source->layout.append(std::move(span));
+    if (source->mappings.empty() || source->mappings.back() != import)
+      source->mappings.push_back(import);
+  }
+  return source;
+}
+
+std::shared_ptr<const Remote::Source> Remote::process_source() const {
+  probe_cma(link_->owner());
+  auto source = std::make_shared<Source>();
+  source->process = link_->owner().process.pid;
+  for (const Listing::Part& part : listing_.parts) source->layout.append(part.span);
+  if (source->layout.fine() && allows(Transport::kRing)) {
+    pass_over("the region is so finely strided that the owner packs it faster");
+  }
+  return source;
+}
+
+std::optional<Transport> Remote::transport() {
+  std::lock_guard lock(mutex_);
+  return path_ ? std::optional(path_->transport) : std::nullopt;
+}
+
+std::map<Transport, std::string> Remote::passed_over() {
+  std::lock_guard lock(mutex_);
+  return passed_over_;
+}
+
+Remote::Path Remote::read_path() {
+  std::lock_guard lock(mutex_);
+  if (closed_) throw Error(Code::kClosed, "the remote is closed");
+  if (path_ && link_->closed()) path_->source.reset();
+  if (!path_ || link_->closed()) throw Error(Code::kLinkDown, "the connection has ended");
+  return *path_;
+}
+
+Status Remote::check_source() {
+  Status status = link_->owner().table->check(listing_.slot, key_.id);
+  if (status.ok() && link_->closed()) return link_->why_closed();
+  if (!status.ok()) {
+    // Our mapping must not keep the owner's memory from being freed.
+    std::lock_guard lock(mutex_);
+    if (path_) path_->source.reset();
+  }
+  return status;
+}
+
+bool Remote::try_read_directly(const Source& source, Transport transport, const Layout& to,
+                               uint64_t offset) {
+  Status status = check_source();
+  if (status.ok()) {
+    status = attempt([&] { copy_range(to, source.layout, offset, source.process); });
+    if (Status after = check_source(); !after.ok()) status = std::move(after);
+  }
+  if (status.code == Code::kPathRefused) return false;
+  Stats& stats = link_->context().stats;
+  if (!status.ok()) {
+    ++stats.failed;
+    throw Error(std::move(status));
+  }
+  stats.count(transport, Direction::kRead, to.nbytes());
+  return true;
+}
+
+bool Remote::give_up_cma(const std::string& why) {
+  std::lock_guard lock(mutex_);
+  passed_over_[Transport::kCma] = why;
+  path_.reset();
+  if (allows(Transport::kRing)) path_ = {Transport::kRing, nullptr};
+  return path_.has_value();
+}
+
+std::vector<std::shared_ptr<Transfer>> Remote::track(const std::shared_ptr<Transfer>& transfer,
+                                                     bool follows) {
+  std::vector<std::shared_ptr<Transfer>> earlier;
+  std::lock_guard lock(mutex_);
+  if (closed_) throw Error(Code::kClosed, "the remote is closed");
+  if (follows) {
+    if (std::exchange(follow_all_, false)) unfollowed_ = pending_;
+    for (const auto& [_, pending] : std::exchange(unfollowed_, {})) earlier.push_back(pending);
+  }
+  pending_[transfer.get()] = unfollowed_[transfer.get()] = transfer;
+  return earlier;
+}
+
+void Remote::untrack(const Transfer& transfer, bool stopped_following) {
+  decltype(pending_)::node_type dropped;
+  std::lock_guard lock(mutex_);
+  follow_all_ |= stopped_following;
+  unfollowed_.erase(&transfer);
+  dropped = pending_.extract(&transfer);
+}
+
+void Remote::close() {
+  std::unique_lock lock(mutex_);
+  closed_ = true;
+  auto pending = pending_;
+  std::shared_ptr<const Source> source = path_ ? std::move(path_->source) : nullptr;
+  lock.unlock();
+  for (const auto& [_, transfer] : pending)
+    transfer->finish({Code::kCancelled, "the remote was closed"});
+  for (const auto& [_, transfer] : pending) transfer->wait();
+}
+
+}  // namespace ferry

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <list>
+
+#include "engine/context.hpp"
+#include "transport/sockets.hpp"
+
+namespace ferry {
+
+class Session;
+
+// An engine's listening sockets and the sessions that came through them.
+class Server : public std::enable_shared_from_this<Server> {
+ public:
+  explicit Server(std::shared_ptr<Context> context) : context_(std::move(context)) {}
+
+  // Returns the port.
+  uint16_t listen(const Endpoint& endpoint);
+  void tidy();
+  void close();
+  size_t session_count();
+
+  // Ends the sessions of the link's earlier epochs, so that their writes cannot land later.
+  void admit(Session& session, uint64_t link, uint64_t epoch);
+  void forget(Session& session);
+
+ private:
+  class Listener;
+
+  struct Entry {
+    std::shared_ptr<Session> session;
+    uint64_t link = 0;
+    uint64_t epoch = 0;
+    std::optional<std::list<Session*>::iterator> in_handshake;
+  };
+
+  void add_listener(Descriptor socket, bool local);
+  void adopt(Descriptor socket, bool local);
+  template <class Wanted>
+  std::vector<std::shared_ptr<Session>> sessions_where(Wanted wanted);
+
+  const std::shared_ptr<Context> context_;
+  std::vector<std::shared_ptr<Listener>> listeners_;
+  std::mutex mutex_;
+  std::unordered_map<Session*, Entry> sessions_;
+  std::list<Session*> in_handshake_;  // Oldest first.
+};
+
+}  // namespace ferry

@@ -1,0 +1,245 @@
+#include "engine/transfer.hpp"
+
+namespace ferry {
+namespace {
+
+constexpr uint64_t kBulkBytes = 4 * MiB;
+constexpr uint64_t kMinPieceBytes = 512 * KiB;
+constexpr uint64_t kMaxPieceBytes = 4 * MiB;
+// The owner's threads meet after each piece of a pull, so those are larger.
+constexpr uint64_t kPullPieceBytes = 16 * MiB;
+// Below these, the ring's second copy costs less than setting up a pull.
+constexpr uint64_t kMinPullBytes = 32 * KiB;
+constexpr uint64_t kMinPullBlockBytes = 512;
+
+std::atomic<uint64_t> last_pull_number{0};
+
+}  // namespace
+
+Transfer::Transfer(std::shared_ptr<Remote> remote, std::optional<Order> order, Options options)
+    : Errand(remote->link(), options.timeout),
+      remote_(std::move(remote)),
+      order_(std::move(order)),
+      options_(std::move(options)) {}
+
+void Transfer::start() {
+  Remote::Path path = remote_->read_path();
+  bool writes = order_ && order_->direction == Direction::kWrite;
+  if (writes && !remote_->listing().writable) {
+    throw Error(Code::kDenied,
+                "the region is read-only: its owner must register it with writable=True");
+  }
+  if (options_.notification && options_.notification->size() > kMaxNotificationBytes) {
+    throw Error(Code::kInvalid, "a notification holds at most 64 KiB, and this one has " +
+                                    std::to_string(options_.notification->size()) + " bytes");
+  }
+  if (!order_) {
+    transport_ = link_->local() ? Transport::kRing : Transport::kTcp;
+  } else {
+    transport_ = writes ? choose_write_transport(true) : path.transport;
+  }
+
+  ++link_->context().stats.pending;
+  std::vector<std::shared_ptr<Transfer>> earlier;
+  Status started = attempt([&] {
+    earlier = remote_->track(self(), !order_);
+    if (!order_) return follow(earlier);
+    if (!writes && pulled()) return copy_from(std::move(path.source));
+    link_->submit(self(), data_route(),
+                  options_.attended ? Link::Start::kByCaller : Link::Start::kNow);
+  });
+  if (!started.ok()) finish(std::move(started));
+}
+
+void Transfer::follow(const std::vector<std::shared_ptr<Transfer>>& earlier) {
+  stage_ = Stage::kNotify;
+  if (!link_->watch(self())) return;
+  waiting_for_ = earlier.size() + 1;
+  for (const auto& transfer : earlier) {
+    transfer->when_done([self = self(), transfer] {
+      const Status& outcome = transfer->outcome();
+      if (!outcome.ok()) {
+        std::string preface = "not sent, since an earlier transfer failed: ";
+        self->finish({outcome.code, outcome.cause.starts_with(preface) ? outcome.cause
+                                                                       : preface + outcome.cause});
+      } else if (--self->waiting_for_ == 0) {
+        self->link_->submit(self, {}, Link::Start::kByReactor);
+      }
+    });
+  }
+  if (--waiting_for_ > 0) return;
+  link_->submit(self(), {}, options_.attended ? Link::Start::kByCaller : Link::Start::kNow);
+}
+
+void Transfer::copy_from(std::shared_ptr<const Remote::Source> source) {
+  // A source is null only once this fails.
+  if (Status status = remote_->check_source(); !status.ok()) throw Error(std::move(status));
+  auto copy = std::make_shared<ParallelCopy>(
+      ParallelCopy::Terms{.to = &order_->local,
+                          .from = &source->layout,
+                          .source = source->process,
+                          .plan = &order_->plan,
+                          .stores = ParallelCopy::stores_for(nbytes()),
+                          .gate = this,
+                          .check_source =
+                              [this] {
+                                link_->note_progress();
+                                return remote_->check_source();
+                              },
+                          .on_end = [self = self(), source](
+                                        Status outcome) { self->copy_ended(std::move(outcome)); }},
+      link_->context().workers);
+  if (!options_.attended) return copy->start();
+  attended_copy_ = copy;
+  copy->start_attended();
+}
+
+void Transfer::copy_ended(Status outcome) {
+  if (outcome.ok()) return data_landed();
+  if (outcome.code != Code::kPathRefused || !remote_->give_up_cma(outcome.cause)) {
+    finish(std::move(outcome));
+    return;
+  }
+  transport_ = Transport::kRing;
+  order_->plan.rewind();
+  link_->submit(self(), data_route(), Link::Start::kByReactor);
+}
+
+void Transfer::help(Instant deadline) {
+  if (attended_copy_) {
+    attended_copy_->attend(*this, deadline);
+  } else if (options_.attended || !pulled()) {
+    Errand::help(deadline);
+  }
+}
+
+bool Transfer::find_segments() {
+  const Layout& local = order_->local;
+  for (size_t i = 0; i < local.size(); ++i) {
+    auto [low, high] = local[i].reach();
+    segments_.push_back(Segment::holding(low, high));
+    if (!segments_.back()) return false;
+  }
+  return true;
+}
+
+Transport Transfer::choose_write_transport(bool may_map) {
+  if (!link_->local()) return Transport::kTcp;
+  bool worth_pulling = nbytes() >= kMinPullBytes && !order_->local.fine() &&
+                       nbytes() / order_->plan.block_count() >= kMinPullBlockBytes;
+  if (!worth_pulling || !link_->owner().process.same_user) return Transport::kRing;
+  if (may_map && remote_->allows(Transport::kMapped) && find_segments()) return Transport::kMapped;
+  return remote_->allows(Transport::kCma) && remote_->owner_may_use_cma() ? Transport::kCma
+                                                                          : Transport::kRing;
+}
+
+Errand::Route Transfer::data_route() const {
+  return {.bulk = !link_->local() && nbytes() >= kBulkBytes,
+          .write = order_->direction == Direction::kWrite,
+          .alone = pulled()};
+}
+
+bool Transfer::next(Exchange& exchange, bool on_bulk_lane) {
+  exchange.request.region = remote_->key();
+  if (stage_ == Stage::kData) {
+    deal_data(exchange, on_bulk_lane);
+    return !order_->plan.dealt_out();
+  }
+  exchange.request.op = stage_ == Stage::kConfirm ? Op::kCheck : Op::kNotify;
+  if (stage_ == Stage::kNotify) exchange.body = *options_.notification;
+  return false;
+}
+
+void Transfer::deal_data(Exchange& exchange, bool on_bulk_lane) {
+  uint64_t limit =
+      nbytes() < kBulkBytes ? kBulkBytes : std::clamp(nbytes() / 8, kMinPieceBytes, kMaxPieceBytes);
+  Piece piece;
+  order_->plan.deal(piece, pulled() ? kPullPieceBytes : limit, kMaxRequestBlocks);
+  exchange.nbytes = piece.nbytes;
+  if (pulled()) return list_source(exchange, piece);
+
+  bool reads = order_->direction == Direction::kRead;
+  exchange.request.op = reads ? Op::kRead : Op::kWrite;
+  exchange.request.flags = on_bulk_lane ? Request::kLarge : 0;
+  exchange.request.argument = piece.nbytes;
+  Encoder(exchange.body).put_rest<Extent>(reads ? piece.from : piece.to);
+  exchange.layout = &order_->local;
+  exchange.extents = std::move(reads ? piece.to : piece.from);
+  from_live_pages_ |= reads && on_bulk_lane;
+}
+
+void Transfer::list_source(Exchange& exchange, const Piece& piece) {
+  if (pull_number_ == 0) pull_number_ = ++last_pull_number;
+  link_->owner().wanted_pull->store(pull_number_);
+  exchange.request.op = Op::kPull;
+  exchange.request.argument = pull_number_;
+  if (ParallelCopy::stores_for(nbytes()) == Stores::kStreaming)
+    exchange.request.flags = Request::kLarge;
+  Encoder body(exchange.body);
+  body.put_list<Extent>(piece.to);
+  Cursor cursor(order_->local, piece.from);
+  for (uint64_t left = piece.nbytes; left > 0;) {
+    iovec run = cursor.take_run(left);
+    left -= run.iov_len;
+    SourceRun source{0, reinterpret_cast<uintptr_t>(run.iov_base), run.iov_len};
+    if (transport_ == Transport::kMapped) {
+      const auto& segment = segments_[cursor.span_index()];
+      source = {segment->id(), segment->offset_of(run.iov_base), run.iov_len};
+      if (exchange.segments.empty() || exchange.segments.back() != segment)
+        exchange.segments.push_back(segment);
+    }
+    body.put(source);
+  }
+}
+
+void Transfer::answered(Answer& answer) {
+  if (answer.status.code == Code::kPathRefused && stage_ == Stage::kData && pull_number_ != 0 &&
+      pulled()) {
+    pull_refused_ = true;
+  } else {
+    Errand::answered(answer);
+  }
+}
+
+void Transfer::all_answered() {
+  if (closed()) return;
+  if (std::exchange(pull_refused_, false)) {
+    if (transport_ == Transport::kCma) remote_->note_owner_may_not_use_cma();
+    transport_ = choose_write_transport(false);
+    order_->plan.rewind();
+    link_->resubmit(self(), data_route());
+  } else if (std::exchange(from_live_pages_, false)) {
+    // The socket held the owner's pages, not a copy, until we received them.
+    stage_ = Stage::kConfirm;
+    link_->submit(self(), {}, Link::Start::kByReactor);
+  } else {
+    data_landed();
+  }
+}
+
+void Transfer::data_landed() {
+  if (!options_.notification || stage_ == Stage::kNotify) {
+    finish({});
+    return;
+  }
+  stage_ = Stage::kNotify;
+  link_->submit(self(), {}, Link::Start::kByReactor);
+}
+
+void Transfer::settle() {
+  // First, since that takes the link's lock, after which `next` is not called again.
+  Errand::settle();
+  if (uint64_t number = pull_number_)
+    link_->owner().wanted_pull->compare_exchange_strong(number, 0);
+  segments_.clear();
+  Stats& stats = link_->context().stats;
+  if (!outcome().ok()) {
+    ++stats.failed;
+  } else if (order_) {
+    stats.count(transport_, order_->direction, nbytes());
+  }
+  --stats.pending;
+  remote_->untrack(*this, !order_ && !outcome().ok());
+}
+
+}  // namespace ferry

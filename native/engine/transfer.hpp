@@ -1,0 +1,65 @@
+#pragma once
+
+#include "engine/order.hpp"
+#include "engine/remote.hpp"
+#include "memory/parallel_copy.hpp"
+
+namespace ferry {
+
+// A read, a write or a notification, from its start to its outcome. Its data moves first, then a
+// read from live pages is confirmed, and last the notification goes.
+class Transfer final : public Errand {
+ public:
+  struct Options {
+    std::optional<std::string> notification;
+    Duration timeout;
+    bool attended = false;  // The caller goes on to wait, and helps.
+  };
+
+  // With no order it is a notification, which follows the remote's pending transfers.
+  Transfer(std::shared_ptr<Remote> remote, std::optional<Order> order, Options options);
+
+  // Throws before any byte moves, or not at all.
+  void start();
+
+  Transport transport() const { return transport_; }
+  uint64_t nbytes() const { return order_ ? order_->plan.nbytes() : 0; }
+
+  void help(Instant deadline) override;
+  bool next(Exchange& exchange, bool on_bulk_lane) override;
+  void answered(Answer& answer) override;
+  void all_answered() override;
+
+ private:
+  enum class Stage { kData, kConfirm, kNotify };
+
+  std::shared_ptr<Transfer> self() {
+    return std::static_pointer_cast<Transfer>(shared_from_this());
+  }
+  bool pulled() const { return transport_ == Transport::kMapped || transport_ == Transport::kCma; }
+  Route data_route() const;
+  void follow(const std::vector<std::shared_ptr<Transfer>>& earlier);
+  void copy_from(std::shared_ptr<const Remote::Source> source);
+  void copy_ended(Status outcome);
+  Transport choose_write_transport(bool may_map);
+  bool find_segments();
+  void deal_data(Exchange& exchange, bool on_bulk_lane);
+  void list_source(Exchange& exchange, const Piece& piece);
+  void data_landed();
+  void settle() override;
+
+  const std::shared_ptr<Remote> remote_;
+  std::optional<Order> order_;
+  const Options options_;
+  std::atomic<Transport> transport_{Transport::kTcp};
+  Stage stage_ = Stage::kData;
+  std::atomic<size_t> waiting_for_{0};
+
+  std::shared_ptr<ParallelCopy> attended_copy_;  // It lets go of us when it ends.
+  bool from_live_pages_ = false;
+  std::vector<std::shared_ptr<Segment>> segments_;  // Of each span, in a mapped write.
+  uint64_t pull_number_ = 0;
+  bool pull_refused_ = false;
+};
+
+}  // namespace ferry

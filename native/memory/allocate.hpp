@@ -1,0 +1,20 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+namespace ferry {
+
+// Both return uninitialised memory, aligned for any element, that is freed with its last holder.
+
+// Memory in a segment, which local peers can map.
+std::shared_ptr<std::byte> allocate_shared(uint64_t nbytes);
+
+// Private memory on huge pages. Freed blocks are pooled, since a first touch costs more than a
+// copy.
+std::shared_ptr<std::byte> allocate_private(uint64_t nbytes);
+// Returns the pooled blocks to the system.
+void trim_private_pool();
+
+}  // namespace ferry

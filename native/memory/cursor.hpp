@@ -1,0 +1,60 @@
+#pragma once
+
+#include <sys/uio.h>
+
+#include <span>
+
+#include "memory/layout.hpp"
+
+namespace ferry {
+
+// A range of a layout's bytes.
+struct Extent {
+  uint64_t offset;
+  uint64_t length;
+};
+
+enum class Stores { kCached, kStreaming };
+
+// Walks the memory under some extents of a layout. Both must outlive it, the extents must lie
+// inside the layout, and nobody may ask for more bytes than they have left.
+class Cursor {
+ public:
+  Cursor() = default;
+  Cursor(const Layout& layout, std::span<const Extent> extents)
+      : layout_(&layout), next_extent_(extents.data()) {}
+
+  const Layout& layout() const { return *layout_; }
+  // Of the run taken last.
+  size_t span_index() const { return span_index_; }
+
+  // Takes the next adjacent bytes, `limit` at most.
+  iovec take_run(uint64_t limit);
+  // Lists the next runs without taking them, and returns how many. `nbytes` is the most to list on
+  // entry and the amount listed on return.
+  size_t peek(std::span<iovec> runs, uint64_t& nbytes) const;
+  void skip(uint64_t nbytes);
+
+  // These touch the memory directly, so the layout must not be raw.
+  void gather(std::byte* out, uint64_t nbytes, Stores stores = Stores::kCached);
+  void scatter(const std::byte* in, uint64_t nbytes, Stores stores = Stores::kCached);
+
+ private:
+  // Equal runs at equal distances.
+  struct Row {
+    std::byte* first;
+    uint64_t length;
+    uint64_t count;
+    int64_t stride;
+  };
+
+  Row take_row(uint64_t limit, uint64_t max_count);
+  void reach_extent();
+
+  const Layout* layout_ = nullptr;
+  const Extent* next_extent_ = nullptr;
+  Extent rest_{0, 0};
+  size_t span_index_ = 0;
+};
+
+}  // namespace ferry

@@ -1,0 +1,105 @@
+#include "memory/layout.hpp"
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "base/status.hpp"
+#include "memory/plan.hpp"
+
+namespace ferry {
+
+constexpr uint64_t kFineRun = 1 * KiB;
+constexpr uint64_t kMaxBytes = uint64_t{1} << 62;
+
+Span Span::contiguous(void* base, uint64_t nbytes) {
+  Span span;
+  span.base = static_cast<std::byte*>(base);
+  span.nbytes = span.run = nbytes;
+  return span;
+}
+
+Span Span::strided(void* base, uint64_t itemsize, std::span<const Axis> dimensions) {
+  Span span = contiguous(base, itemsize);
+  for (auto axis = dimensions.rbegin(); axis != dimensions.rend(); ++axis) {
+    if (axis->count == 0) return contiguous(base, 0);
+    if (axis->count == 1) continue;
+    if (__builtin_mul_overflow(span.nbytes, axis->count, &span.nbytes)) {
+      throw Error(Code::kInvalid, "an array is too large");
+    }
+    auto stride = static_cast<uint64_t>(axis->stride);
+    if (span.axes.empty() && stride == span.run) {
+      span.run = span.nbytes;
+    } else if (!span.axes.empty() && stride == span.axes.back().stride * span.axes.back().count) {
+      span.axes.back().count *= axis->count;
+    } else {
+      span.axes.push_back(*axis);
+    }
+  }
+  std::ranges::reverse(span.axes);
+  return span;
+}
+
+std::pair<uintptr_t, uintptr_t> Span::reach() const {
+  auto low = reinterpret_cast<uintptr_t>(base);
+  uintptr_t high = low + run;
+  for (const Axis& axis : axes) (axis.stride < 0 ? low : high) += (axis.count - 1) * axis.stride;
+  return {low, high};
+}
+
+bool Span::may_overlap_itself() const {
+  if (axes.empty()) return false;
+  std::vector<Axis> sorted = axes;
+  std::ranges::sort(sorted, {}, [](const Axis& axis) { return std::abs(axis.stride); });
+  uint64_t covered = run;
+  for (const Axis& axis : sorted) {
+    auto step = static_cast<uint64_t>(std::abs(axis.stride));
+    if (step < covered) return true;
+    covered += step * (axis.count - 1);
+  }
+  return false;
+}
+
+void Layout::append(Span span) {
+  if (span.device.kind != Device::kHost) {
+    throw Error(Code::kUnavailable, "only host memory can be moved: copy the tensor to the CPU");
+  }
+  if (span.nbytes == 0) return;
+  if (span.nbytes > kMaxBytes - nbytes_) throw Error(Code::kInvalid, "the buffers are too large");
+  if (parts_.size() == kMaxSpans) {
+    throw Error(Code::kInvalid, "a list holds at most " + std::to_string(kMaxSpans) + " buffers");
+  }
+  raw_ |= span.raw;
+  fine_ |= !span.axes.empty() && span.run < kFineRun;
+  uint64_t start = std::exchange(nbytes_, nbytes_ + span.nbytes);
+  parts_.push_back({std::move(span), start});
+}
+
+size_t Layout::index_at(uint64_t offset) const {
+  return std::ranges::upper_bound(parts_, offset, {}, &Part::start) - parts_.begin() - 1;
+}
+
+void Layout::require_disjoint() const {
+  for (const Part& part : parts_) {
+    if (part.span.may_overlap_itself()) {
+      throw Error(Code::kInvalid, "the destination overlaps itself, as a broadcast array does");
+    }
+  }
+  if (parts_.size() < 2) return;
+  std::vector<std::pair<uintptr_t, uintptr_t>> reaches;
+  for (const Part& part : parts_) reaches.push_back(part.span.reach());
+  std::ranges::sort(reaches);
+  auto meet = [](const auto& lower, const auto& higher) { return higher.first < lower.second; };
+  if (std::ranges::adjacent_find(reaches, meet) == reaches.end()) return;
+
+  // Strided arrays may interleave, as the keys and values of one cache do.
+  Plan runs;
+  Extent whole{0, nbytes_};
+  for (Cursor cursor(*this, {&whole, 1}); runs.nbytes() < nbytes_;) {
+    iovec run = cursor.take_run(nbytes_);
+    runs.add({runs.nbytes(), reinterpret_cast<uintptr_t>(run.iov_base) - reaches.front().first,
+              run.iov_len});
+  }
+  if (runs.find_overlap()) throw Error(Code::kInvalid, "two buffers of the destination overlap");
+}
+
+}  // namespace ferry

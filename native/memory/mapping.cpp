@@ -1,0 +1,71 @@
+#include "memory/mapping.hpp"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/sysinfo.h>
+#include <unistd.h>
+
+#include "base/status.hpp"
+
+namespace ferry {
+
+Mapping Mapping::anonymous(uint64_t nbytes) {
+  nbytes = round_up(nbytes, getpagesize());
+  uint64_t slack = nbytes >= kHugePage ? kHugePage : 0;
+  void* area = mmap(nullptr, nbytes + slack, PROT_READ | PROT_WRITE,
+                    MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (area == MAP_FAILED) throw_errno("mmap");
+  uint64_t head = slack ? -reinterpret_cast<uintptr_t>(area) % kHugePage : 0;
+  Mapping mapping;
+  mapping.data_ = static_cast<std::byte*>(area) + head;
+  mapping.nbytes_ = nbytes;
+  if (head > 0) munmap(area, head);
+  if (slack > head) munmap(mapping.data_ + nbytes, slack - head);
+  return mapping;
+}
+
+Mapping Mapping::of(const Descriptor& memfd, uint64_t nbytes, Access access) {
+  struct stat facts;
+  int seals = fcntl(memfd.get(), F_GET_SEALS);
+  if (seals < 0 || !(seals & F_SEAL_SHRINK) || fstat(memfd.get(), &facts) != 0 ||
+      static_cast<uint64_t>(facts.st_size) < nbytes) {
+    throw Error(Code::kUnavailable, "the peer's shared memory is not a sealed file of its size");
+  }
+  Mapping mapping = anonymous(nbytes);
+  int protection = access == kReadWrite ? PROT_READ | PROT_WRITE : PROT_READ;
+  if (mmap(mapping.data_, nbytes, protection, MAP_SHARED | MAP_FIXED, memfd.get(), 0) ==
+      MAP_FAILED) {
+    throw_errno("mmap");
+  }
+  madvise(mapping.data_, nbytes, MADV_DONTFORK);
+  return mapping;
+}
+
+Mapping::~Mapping() {
+  if (data_ != nullptr) munmap(data_, nbytes_);
+}
+
+Descriptor make_memfd(const char* name, uint64_t nbytes) {
+  auto memfd =
+      Descriptor::open([&] { return memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING); });
+  if (!memfd) throw_errno("memfd_create");
+  if (ftruncate(memfd.get(), nbytes) != 0) throw_errno("ftruncate");
+  if (fcntl(memfd.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW) != 0) throw_errno("F_ADD_SEALS");
+  return memfd;
+}
+
+void seal_writes(const Descriptor& memfd) {
+  // Kernels before 5.1 lack this seal. It only stops mistakes, as the peer is trusted.
+  fcntl(memfd.get(), F_ADD_SEALS, F_SEAL_FUTURE_WRITE);
+}
+
+void require_fits_in_memory(uint64_t nbytes) {
+  struct sysinfo machine;
+  if (sysinfo(&machine) == 0 && nbytes / machine.mem_unit > machine.totalram + machine.totalswap) {
+    throw Error(Code::kNoMemory, "cannot allocate " + std::to_string(nbytes) +
+                                     " bytes: the machine has less memory");
+  }
+}
+
+}  // namespace ferry

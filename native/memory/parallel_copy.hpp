@@ -1,0 +1,54 @@
+#pragma once
+
+#include <functional>
+
+#include "base/gate.hpp"
+#include "base/workers.hpp"
+#include "memory/copy.hpp"
+#include "memory/plan.hpp"
+
+namespace ferry {
+
+// Carries out a plan between two layouts, on as many threads as call `step()`.
+class ParallelCopy : public Job, public std::enable_shared_from_this<ParallelCopy> {
+ public:
+  // All that these point to must live until `on_end` has been called.
+  struct Terms {
+    const Layout* to;
+    const Layout* from;
+    pid_t source;
+    Plan* plan;
+    Stores stores;
+    Gate* gate;  // Of the destination. The copy ends with kCancelled if it closes.
+    // Asked after each piece, and believed before the piece's own error.
+    std::function<Status()> check_source;
+    // Called once, when no thread is copying any more.
+    std::function<void(Status)> on_end;
+  };
+
+  // The stores that suit a transfer of this size.
+  static Stores stores_for(uint64_t nbytes);
+
+  ParallelCopy(Terms terms, Workers& workers);
+
+  // Leaves the copy to the workers.
+  void start();
+  // Enlists as many workers as pay beside the calling thread, which must then attend to the end.
+  void start_attended();
+  // Copies until the deadline. If the pieces run out first, polls a moment for `end`.
+  void attend(const Gate& end, Instant deadline);
+  bool step() override;
+
+ private:
+  Terms terms_;
+  Workers& workers_;
+  unsigned hands_;
+  uint64_t piece_bytes_;
+
+  std::mutex mutex_;
+  bool dealing_ = true;
+  unsigned copying_ = 0;
+  Status outcome_;
+};
+
+}  // namespace ferry

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <unordered_map>
+
+#include "memory/mapping.hpp"
+
+namespace ferry {
+
+// Memory of this process that local peers can map. A word after its end says that it is still in
+// use, so that peers can let go of it without being told.
+class Segment {
+ public:
+  static std::shared_ptr<Segment> create(uint64_t nbytes);
+  // The segment that holds all of these addresses, or null.
+  static std::shared_ptr<Segment> holding(uintptr_t low, uintptr_t high);
+
+  explicit Segment(uint64_t nbytes);
+  ~Segment();
+
+  // Never used again in this process.
+  uint64_t id() const { return id_; }
+  std::byte* data() const { return mapping_.data(); }
+  uint64_t nbytes() const { return nbytes_; }
+  const Descriptor& memfd() const { return memfd_; }
+  uint64_t offset_of(const void* address) const {
+    return static_cast<const std::byte*>(address) - data();
+  }
+
+  // Backs the first `nbytes` with huge pages where the kernel can.
+  void prepare(uint64_t nbytes);
+
+ private:
+  Birthplace birthplace_;
+  uint64_t id_;
+  uint64_t nbytes_;
+  uint64_t prepared_ = 0;
+  Descriptor memfd_;
+  Mapping mapping_;
+};
+
+// One peer's segments, mapped here for reading.
+class Imports {
+ public:
+  struct Import {
+    Mapping mapping;
+    uint64_t nbytes;
+  };
+
+  std::shared_ptr<const Import> add(uint64_t id, uint64_t nbytes, const Descriptor& memfd);
+  std::shared_ptr<const Import> find(uint64_t id);
+  // Lets go of those that the peer has freed.
+  void sweep();
+  void clear();
+
+ private:
+  std::mutex mutex_;
+  std::unordered_map<uint64_t, std::shared_ptr<const Import>> by_id_;
+};
+
+}  // namespace ferry

@@ -1,0 +1,227 @@
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+
+#include "engine/transfer.hpp"
+#include "python/pending.hpp"
+#include "wire/codec.hpp"
+
+namespace ferry::python {
+namespace {
+
+// Up to the first, a local read is over before another thread could have used the GIL. Up to the
+// second, it is not worth a `Transfer`.
+constexpr uint64_t kKeepGilBytes = 32 * KiB;
+constexpr uint64_t kDirectReadBytes = 512 * KiB;
+
+const char* name_of(Transport transport) { return kTransportNames[static_cast<int>(transport)]; }
+
+Duration timeout_on(const Link& link, nb::handle timeout) {
+  return timeout_from(timeout, link.context().settings.timeout);
+}
+
+int64_t offset_from(nb::handle number) {
+  // Clamped, so that a huge number is out of range like any other.
+  Py_ssize_t offset = PyNumber_AsSsize_t(number.ptr(), nullptr);
+  if (offset == -1 && PyErr_Occurred()) throw nb::python_error();
+  return offset;
+}
+
+std::string payload_from(nb::handle payload) {
+  if (!PyObject_CheckBuffer(payload.ptr())) throw nb::type_error("a notification must be bytes");
+  nb::object bytes = nb::steal(PyBytes_FromObject(payload.ptr()));
+  if (!bytes.is_valid()) throw nb::python_error();
+  return as_string(nb::borrow<nb::bytes>(bytes));
+}
+
+// One call of a verb. A blocking one returns None, and a background one its `Pending`.
+class Verb {
+ public:
+  Verb(const Handle<Remote>& remote, const char* action, bool background)
+      : remote_(remote.shared()), action_(action), background_(background) {
+    Loan::collect();
+  }
+
+  template <class Body>
+  nb::object run(nb::handle notify, nb::handle timeout, Body&& body) {
+    return titled(action_, peer(), [&] {
+      options_.timeout = timeout_on(*remote_->link(), timeout);
+      options_.attended = !background_;
+      if (!notify.is_none()) options_.notification = payload_from(notify);
+      return body();
+    });
+  }
+
+  uint64_t remote_size() const { return remote_->listing().nbytes; }
+
+  Layout borrow(nb::handle buffers, Direction direction) {
+    return loan_->borrow(buffers,
+                         {.writable = direction == Direction::kRead, .lasting = background_});
+  }
+
+  bool try_read_directly(const Layout& to, int64_t offset) {
+    if (background_ || options_.notification || to.nbytes() > kDirectReadBytes) return false;
+    Remote::Path path = remote_->read_path();
+    if (!path.source) return false;
+    Order::check_range(offset, to.nbytes(), remote_size());
+    to.require_disjoint();
+    bool done = false;
+    auto read = [&] {
+      done = remote_->try_read_directly(*path.source, path.transport, to, offset);
+    };
+    to.nbytes() <= kKeepGilBytes ? read() : without_gil(read);
+    return done;
+  }
+
+  template <class MakeOrder>
+  nb::object start(MakeOrder&& make_order) {
+    std::shared_ptr<Transfer> transfer;
+    bool done = false;
+    without_gil([&] {
+      transfer = std::make_shared<Transfer>(remote_, make_order(), std::move(options_));
+      transfer->start();
+      // Most transfers end here, and so take the GIL back only once.
+      if (!background_) done = help_and_wait(*transfer, now() + kForever);
+    });
+    if (background_) return nb::cast(Pending(transfer, action_, peer(), std::move(loan_)));
+    if (!done || !transfer->outcome().ok()) await(*transfer);
+    return nb::none();
+  }
+
+ private:
+  const std::string& peer() const { return remote_->link()->target().name; }
+
+  const std::shared_ptr<Remote>& remote_;
+  const char* action_;
+  bool background_;
+  Transfer::Options options_;
+  std::unique_ptr<Loan> loan_ = std::make_unique<Loan>();
+};
+
+const char* action_of(bool writes) { return writes ? "write to" : "read from"; }
+
+nb::object move_range(const Handle<Remote>& remote, bool writes, nb::handle buffers, nb::handle at,
+                      nb::handle notify, nb::handle timeout, bool background) {
+  Direction direction = writes ? Direction::kWrite : Direction::kRead;
+  Verb verb(remote, action_of(writes), background);
+  return verb.run(notify, timeout, [&]() -> nb::object {
+    int64_t offset = offset_from(at);
+    Layout local = verb.borrow(buffers, direction);
+    if (!writes && verb.try_read_directly(local, offset)) return nb::none();
+    return verb.start(
+        [&] { return Order::of_range(direction, std::move(local), offset, verb.remote_size()); });
+  });
+}
+
+nb::object move_blocks(const Handle<Remote>& remote, bool writes, nb::handle buffers,
+                       nb::handle local_offsets, nb::handle remote_offsets, nb::handle lengths,
+                       nb::handle notify, nb::handle timeout, bool background) {
+  Direction direction = writes ? Direction::kWrite : Direction::kRead;
+  Verb verb(remote, action_of(writes), background);
+  return verb.run(notify, timeout, [&] {
+    Loan lists;
+    Order::Blocks blocks{lists.borrow_items<int64_t>(local_offsets),
+                         lists.borrow_items<int64_t>(remote_offsets),
+                         lists.borrow_items<int64_t>(lengths)};
+    Layout local = verb.borrow(buffers, direction);
+    return verb.start(
+        [&] { return Order::of_blocks(direction, std::move(local), blocks, verb.remote_size()); });
+  });
+}
+
+nb::object notify(const Handle<Remote>& remote, nb::handle payload, nb::handle timeout,
+                  bool background) {
+  if (payload.is_none()) throw nb::type_error("a notification must be bytes");
+  Verb verb(remote, "notification to", background);
+  return verb.run(payload, timeout, [&] { return verb.start([] { return std::nullopt; }); });
+}
+
+uint64_t ask_sequence(const Handle<Remote>& remote, Op op, uint64_t reader, nb::handle timeout) {
+  const std::shared_ptr<Link>& link = remote->link();
+  return titled("fetch from", link->target().name, [&] {
+    Request request{.op = op, .region = remote->key(), .argument = reader};
+    return call(link, request, timeout_on(*link, timeout), await).value;
+  });
+}
+
+Handle<Remote> open(const Handle<Link>& link, uint64_t id, nb::bytes secret, nb::handle timeout) {
+  return titled("opening a region of", link->target().name, [&] {
+    RegionKey key{id, Decoder(as_string(secret)).get<Token>()};
+    return Handle(std::make_shared<Remote>(link.shared(), key, timeout_on(*link, timeout), await));
+  });
+}
+
+nb::tuple look_up(const Handle<Link>& link, uint64_t position, nb::handle timeout) {
+  return titled("look-up at", link->target().name, [&] {
+    Request request{.op = Op::kLookUp, .region = {}, .argument = position};
+    Answer answer = call(link.shared(), request, timeout_on(*link, timeout), await);
+    auto found = Decoder(answer.body).get<Regions::Published>();
+    return nb::make_tuple(found.position, found.nbytes, as_bytes(bytes_of(link->owner().id)),
+                          found.key.id, as_bytes(bytes_of(found.key.secret)));
+  });
+}
+
+}  // namespace
+
+void bind_remote(nb::module_& module) {
+  using Self = const Handle<Remote>&;
+  auto any = nb::arg().none();
+  auto flag = nb::arg();
+
+  nb::class_<Handle<Link>>(module, "Link")
+      .def_prop_ro("closed", [](const Handle<Link>& self) { return self->closed(); })
+      .def("open", open, flag, flag, any)
+      .def("look_up", look_up, flag, any);
+
+  nb::class_<Handle<Remote>>(module, "Remote")
+      .def_prop_ro("nbytes", [](Self self) { return self->listing().nbytes; })
+      .def_prop_ro("writable", [](Self self) { return self->listing().writable; })
+      .def_prop_ro("sequence", [](Self self) { return self->listing().sequence; })
+      .def_prop_ro("description", [](Self self) { return as_bytes(self->listing().description); })
+      .def_prop_ro("transport",
+                   [](Self self) -> std::optional<std::string> {
+                     if (auto transport = self->transport()) return name_of(*transport);
+                     return std::nullopt;
+                   })
+      .def_prop_ro("passed_over",
+                   [](Self self) {
+                     nb::dict reasons;
+                     for (const auto& [transport, why] : self->passed_over())
+                       reasons[name_of(transport)] = why;
+                     return reasons;
+                   })
+      .def("move", move_range, flag, any, any, any, any, flag)
+      .def("move_blocks", move_blocks, flag, any, flag, flag, flag, any, any, flag)
+      .def("notify", notify, any, any, flag)
+      .def(
+          "check",
+          [](Self self, nb::handle timeout) { return ask_sequence(self, Op::kCheck, 0, timeout); },
+          any)
+      .def(
+          "hold",
+          [](Self self, uint64_t reader, nb::handle timeout) {
+            return ask_sequence(self, Op::kHold, reader, timeout);
+          },
+          flag, any)
+      .def("release",
+           [](Self self, uint64_t reader) {
+             // Not awaited: a hold that is not released expires.
+             const std::shared_ptr<Link>& link = self->link();
+             Request request{.op = Op::kRelease, .region = self->key(), .argument = reader};
+             auto release = std::make_shared<Call>(link, link->context().settings.timeout, request);
+             link->submit(release, {}, Link::Start::kByReactor);
+           })
+      .def("close", [](Self self) {
+        if (self.inherited()) return;
+        without_gil([&] { self->close(); });
+        Loan::collect();
+      });
+
+  module.def("transport_of", [](const Pending& pending) {
+    return name_of(dynamic_cast<Transfer&>(pending.operation()).transport());
+  });
+  module.def("nbytes_of", [](const Pending& pending) {
+    return dynamic_cast<Transfer&>(pending.operation()).nbytes();
+  });
+}
+
+}  // namespace ferry::python

@@ -1,0 +1,102 @@
+#pragma once
+
+// What every binding needs: the GIL, Ctrl-C, fork and errors.
+
+#include <nanobind/nanobind.h>
+#include <unistd.h>
+
+#include <exception>
+#include <memory>
+
+#include "base/descriptor.hpp"
+#include "base/gate.hpp"
+
+namespace ferry::python {
+
+namespace nb = nanobind;
+
+// For a C API call that may take the GIL. At exit the interpreter ends daemon threads there by
+// unwinding them, which would run our destructors without the GIL, so such a thread sleeps instead.
+template <class Call>
+auto surviving_exit(Call&& call) {
+  try {
+    return call();
+  } catch (...) {
+    while (true) pause();
+  }
+}
+
+template <class Work>
+void without_gil(Work&& work) {
+  PyThreadState* thread = PyEval_SaveThread();
+  std::exception_ptr failure;
+  try {
+    work();
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  surviving_exit([thread] { PyEval_RestoreThread(thread); });
+  if (failure) std::rethrow_exception(failure);
+}
+
+// Python's reference to a native object. In a forked child it throws when used and leaks when
+// dropped.
+template <class T>
+class Handle {
+ public:
+  explicit Handle(std::shared_ptr<T> object) : object_(std::move(object)) {}
+  Handle(Handle&&) = default;
+  ~Handle() {
+    if (inherited()) new (abandoned_) std::shared_ptr<T>(std::move(object_));
+  }
+
+  bool inherited() const { return birthplace_.inherited(); }
+
+  const std::shared_ptr<T>& shared() const {
+    if (inherited()) {
+      throw Error(Code::kClosed,
+                  "this object was inherited through fork: make a new Engine in the child");
+    }
+    return object_;
+  }
+  T* operator->() const { return shared().get(); }
+  T& operator*() const { return *shared(); }
+
+ private:
+  Birthplace birthplace_;
+  std::shared_ptr<T> object_;
+  alignas(std::shared_ptr<T>) char abandoned_[sizeof(std::shared_ptr<T>)] = {};
+};
+
+// Puts what was being done, and with whom, before the cause of any error.
+template <class Work>
+auto titled(const char* action, const std::string& subject, Work&& work) {
+  try {
+    return work();
+  } catch (const Error& error) {
+    throw Error(error.code(), action + (" " + subject) + " failed: " + error.what());
+  }
+}
+
+inline nb::bytes as_bytes(std::string_view text) { return nb::bytes(text.data(), text.size()); }
+inline std::string as_string(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+
+// None means `otherwise`.
+Duration timeout_from(nb::handle seconds, Duration otherwise);
+
+// One stretch of a wait, short enough for Ctrl-C. Call it without the GIL.
+bool help_and_wait(Operation& operation, Instant deadline);
+// Waits without the GIL, and says whether the operation is done. Ctrl-C cancels it and is raised.
+bool wait_until(Operation& operation, Instant deadline);
+// Waits for the end, and throws unless it was a success.
+void await(Operation& operation);
+// Returns once the operation is done, and says whether this call ended it.
+bool cancel(Operation& operation);
+
+void bind_errors(nb::module_& module);
+void bind_memory(nb::module_& module);
+void bind_operation(nb::module_& module);
+void bind_remote(nb::module_& module);
+void bind_engine(nb::module_& module);
+
+}  // namespace ferry::python

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <forward_list>
+#include <vector>
+
+#include "memory/layout.hpp"
+#include "python/bridge.hpp"
+
+namespace ferry::python {
+
+// Keeps the memory of Python objects alive and in place. Make and destroy it under the GIL.
+class Loan {
+ public:
+  struct Terms {
+    bool writable = false;
+    bool lasting = false;  // Python code runs before the loan ends.
+  };
+
+  Loan() = default;
+  Loan(const Loan&) = delete;
+  Loan& operator=(const Loan&) = delete;
+  ~Loan();
+
+  // Takes one array, or a list or tuple of them.
+  Layout borrow(nb::handle buffers, Terms terms);
+  // Takes a contiguous array of `T`.
+  template <class T>
+  std::span<const T> borrow_items(nb::handle array) {
+    Py_buffer* view = export_buffer(array, PyBUF_C_CONTIGUOUS);
+    if (view == nullptr) throw nb::python_error();
+    return {static_cast<const T*>(view->buf), view->len / sizeof(T)};
+  }
+
+  // Ends the loan when the gate is done, at the next call of `collect` after that.
+  static void end_after(Gate& gate, std::unique_ptr<Loan> loan);
+  static void collect();
+
+ private:
+  Span borrow_one(nb::handle object, Terms terms);
+  Span borrow_described(nb::handle object, Terms terms);
+  Py_buffer* export_buffer(nb::handle object, int flags);
+
+  std::forward_list<Py_buffer> views_;
+  std::vector<nb::object> keepers_;
+};
+
+}  // namespace ferry::python

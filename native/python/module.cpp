@@ -1,0 +1,12 @@
+#include "python/bridge.hpp"
+
+NB_MODULE(_native, module) {
+  using namespace ferry::python;
+  // A daemon thread or a forked child may rightly hold our objects at exit.
+  nb::set_leak_warnings(false);
+  bind_errors(module);
+  bind_memory(module);
+  bind_operation(module);
+  bind_remote(module);
+  bind_engine(module);
+}

@@ -1,0 +1,60 @@
+#include "python/pending.hpp"
+
+#include <nanobind/stl/vector.h>
+
+#include "base/waker.hpp"
+
+namespace ferry::python {
+
+Pending::~Pending() {
+  if (loan_ && !operation_.inherited() && !operation_->done())
+    Loan::end_after(*operation_, std::move(loan_));
+}
+
+bool Pending::done() {
+  if (!operation_->done()) return false;
+  loan_.reset();
+  return true;
+}
+
+bool Pending::ends_within(nb::handle timeout) {
+  Instant deadline = now() + timeout_from(timeout, kForever);
+  if (!done()) wait_until(*operation_, deadline);
+  return done();
+}
+
+void Pending::wait(nb::handle timeout) {
+  titled(action_, subject_, [&] {
+    if (!ends_within(timeout))
+      throw Error(Code::kTimeout, "the wait timed out, and the transfer is still running");
+    if (!operation_->outcome().ok()) throw Error(operation_->outcome());
+  });
+}
+
+bool Pending::cancel() {
+  bool first = !done() && python::cancel(*operation_);
+  loan_.reset();
+  return first;
+}
+
+void bind_operation(nb::module_& module) {
+  using Tokens = Waker<uint64_t>;
+  nb::class_<Handle<Tokens>>(module, "Waker")
+      .def("__init__",
+           [](Handle<Tokens>* self) { new (self) Handle<Tokens>(std::make_shared<Tokens>()); })
+      .def("fileno", [](const Handle<Tokens>& self) { return self->fd(); })
+      .def("take", [](const Handle<Tokens>& self) { return self->take(); })
+      .def("watch", [](const Handle<Tokens>& self, const Pending& pending, uint64_t token) {
+        pending.operation().when_done([waker = std::weak_ptr(self.shared()), token] {
+          if (auto alive = waker.lock()) alive->post(token);
+        });
+      });
+
+  nb::class_<Pending>(module, "Pending")
+      .def("done", &Pending::done)
+      .def("ends_within", &Pending::ends_within)
+      .def("wait", &Pending::wait, nb::arg().none())
+      .def("cancel", &Pending::cancel);
+}
+
+}  // namespace ferry::python

@@ -1,0 +1,34 @@
+#pragma once
+
+#include "python/loan.hpp"
+
+namespace ferry::python {
+
+// Python's handle on an operation that goes on in the background, with the memory that it uses.
+class Pending {
+ public:
+  Pending(std::shared_ptr<Operation> operation, const char* action, std::string subject,
+          std::unique_ptr<Loan> loan = nullptr)
+      : operation_(std::move(operation)),
+        action_(action),
+        subject_(std::move(subject)),
+        loan_(std::move(loan)) {}
+  Pending(Pending&&) = default;
+  // The operation goes on, and keeps its memory.
+  ~Pending();
+
+  Operation& operation() const { return *operation_; }
+  bool done();
+  bool ends_within(nb::handle timeout);
+  // Throws if it failed, or if it has not ended in time.
+  void wait(nb::handle timeout);
+  bool cancel();
+
+ private:
+  Handle<Operation> operation_;
+  const char* action_;
+  std::string subject_;
+  std::unique_ptr<Loan> loan_;
+};
+
+}  // namespace ferry::python

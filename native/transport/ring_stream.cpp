@@ -1,0 +1,209 @@
+#include "transport/ring_stream.hpp"
+
+#include <poll.h>
+#include <sys/epoll.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "memory/copy.hpp"
+#include "wire/codec.hpp"
+
+namespace ferry {
+namespace {
+
+constexpr uint64_t kHeaderBytes = 4 * KiB;
+constexpr uint64_t kRingBytes = 512 * KiB;
+constexpr uint64_t kSharedBytes = kHeaderBytes + 2 * kRingBytes;
+// Published this often, so that the two sides copy at the same time.
+constexpr uint64_t kStepBytes = 64 * KiB;
+constexpr size_t kMaxQueuedDescriptors = 4096;
+
+enum Direction { kIntoRing, kOutOfRing };
+
+size_t copy_ring(std::byte* ring, uint64_t position, uint64_t limit, std::span<const iovec> runs,
+                 Direction direction, bool raw) {
+  uint64_t moved = 0;
+  for (const iovec& run : runs) {
+    for (uint64_t done = 0; done < run.iov_len;) {
+      if (moved == limit) return moved;
+      uint64_t at = (position + moved) % kRingBytes;
+      uint64_t length = std::min({run.iov_len - done, limit - moved, kRingBytes - at});
+      void* from = reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(run.iov_base) + done);
+      void* to = ring + at;
+      if (direction == kOutOfRing) std::swap(from, to);
+      if (!raw) {
+        std::memcpy(to, from, length);
+      } else if (size_t copied = guarded_copy(to, from, length); copied < length) {
+        return moved + copied > 0 ? moved + copied : Stream::kUnmapped;
+      }
+      done += length;
+      moved += length;
+    }
+  }
+  return moved;
+}
+
+// One byte of data and room for one descriptor.
+struct Note {
+  Note() {
+    message.msg_iov = &run;
+    message.msg_iovlen = 1;
+    message.msg_control = control;
+    message.msg_controllen = CMSG_LEN(sizeof(int));
+  }
+
+  char data[64] = {};
+  iovec run{data, 1};
+  alignas(cmsghdr) char control[CMSG_SPACE(sizeof(int))] = {};
+  msghdr message{};
+};
+
+}  // namespace
+
+struct RingStream::Ring {
+  alignas(64) std::atomic<uint64_t> written;
+  alignas(64) std::atomic<uint64_t> read;
+  alignas(64) std::atomic<uint32_t> reader_sleeping;
+  std::atomic<uint32_t> writer_sleeping;
+};
+
+struct RingStream::Header {
+  Ring rings[2];
+  alignas(64) std::atomic<uint64_t> wanted_pull;
+};
+
+RingStream::RingStream(Descriptor socket, Side side)
+    : Stream(std::move(socket)), side_(side), peer_(local_peer_of(fd())) {
+  if (side_ == kClient) return;
+  Descriptor memfd = make_memfd("tensorferry-ring", kSharedBytes);
+  attach(memfd);
+  if (!send_descriptor(memfd)) throw connection_error(errno);
+}
+
+void RingStream::attach(const Descriptor& memfd) {
+  if (!memfd) throw Error(Code::kUnavailable, "the ring did not arrive (raise `ulimit -n`)");
+  shared_ = std::make_shared<Mapping>(Mapping::of(memfd, kSharedBytes, Mapping::kReadWrite));
+}
+
+RingStream::Header& RingStream::header() const {
+  return *reinterpret_cast<Header*>(shared_->data());
+}
+
+RingStream::Ring& RingStream::ring_from(Side writer) const { return header().rings[writer]; }
+
+std::byte* RingStream::bytes_from(Side writer) const {
+  return shared_->data() + kHeaderBytes + writer * kRingBytes;
+}
+
+std::shared_ptr<std::atomic<uint64_t>> RingStream::wanted_pull() const {
+  return {shared_, &header().wanted_pull};
+}
+
+uint64_t RingStream::readable() const {
+  uint64_t filled = shared_ ? ring_from(other()).written.load() - received_ : 0;
+  if (filled > kRingBytes) throw_malformed("the ring's position is impossible");
+  return filled;
+}
+
+uint64_t RingStream::writable() const {
+  uint64_t filled = shared_ ? sent_ - ring_from(side_).read.load() : kRingBytes;
+  if (filled > kRingBytes) throw_malformed("the ring's position is impossible");
+  return kRingBytes - filled;
+}
+
+void RingStream::wake_if(std::atomic<uint32_t>& sleeping) {
+  // A full socket needs no further byte to wake its reader.
+  if (sleeping.load() && sleeping.exchange(0)) ::send(fd(), "", 1, MSG_NOSIGNAL);
+}
+
+size_t RingStream::send(std::span<const iovec> runs, Options options) {
+  if (hung_up_ && readable() == 0) throw connection_error(0);
+  uint64_t limit = std::min(writable(), kStepBytes);
+  if (limit == 0) {
+    if (hung_up_) throw connection_error(0);
+    return 0;
+  }
+  size_t moved = copy_ring(bytes_from(side_), sent_, limit, runs, kIntoRing, options.raw);
+  if (moved == kUnmapped) return moved;
+  Ring& ring = ring_from(side_);
+  ring.written.store(sent_ += moved);
+  wake_if(ring.reader_sleeping);
+  return moved;
+}
+
+size_t RingStream::receive(std::span<const iovec> runs, Options options) {
+  uint64_t limit = std::min(readable(), kStepBytes);
+  if (limit == 0) {
+    if (hung_up_) throw connection_error(0);
+    return 0;
+  }
+  size_t moved = copy_ring(bytes_from(other()), received_, limit, runs, kOutOfRing, options.raw);
+  if (moved == kUnmapped) return moved;
+  Ring& ring = ring_from(other());
+  ring.read.store(received_ += moved);
+  wake_if(ring.writer_sleeping);
+  return moved;
+}
+
+std::optional<uint32_t> RingStream::prepare_to_sleep(Wants wants) {
+  if (!shared_) return EPOLLIN;
+  // Stored before the positions are read, as the peer stores a position before it reads these.
+  ring_from(other()).reader_sleeping.store(wants.input);
+  ring_from(side_).writer_sleeping.store(wants.output);
+  if ((wants.input && readable() > 0) || (wants.output && writable() > 0)) return std::nullopt;
+  return EPOLLIN;
+}
+
+void RingStream::on_signal() {
+  // Bounded, so that a peer that floods the socket cannot keep the thread.
+  for (int turn = 0; turn < 64 && !hung_up_; ++turn) {
+    Note note;
+    note.run.iov_len = sizeof note.data;
+    {
+      Descriptor::Nursery nursery;
+      ssize_t received = recvmsg(fd(), &note.message, MSG_CMSG_CLOEXEC);
+      if (received < 0 && (errno == EAGAIN || errno == EINTR)) return;
+      hung_up_ = received <= 0;
+      if (hung_up_) return;
+      if (cmsghdr* control = CMSG_FIRSTHDR(&note.message);
+          control && control->cmsg_type == SCM_RIGHTS) {
+        int passed;
+        std::memcpy(&passed, CMSG_DATA(control), sizeof passed);
+        descriptors_.push_back(nursery.adopt(passed));
+      } else if (note.message.msg_flags & MSG_CTRUNC) {
+        descriptors_.emplace_back();
+      }
+    }
+    if (!shared_ && !descriptors_.empty()) attach(take_descriptor());
+    if (descriptors_.size() > (peer_.same_user ? kMaxQueuedDescriptors : 0)) {
+      throw_malformed("it sent descriptors unasked");
+    }
+  }
+}
+
+bool RingStream::peer_is_connected() {
+  pollfd socket{fd(), POLLRDHUP, 0};
+  return poll(&socket, 1, 0) <= 0;
+}
+
+bool RingStream::send_descriptor(const Descriptor& descriptor) {
+  Note note;
+  cmsghdr* control = CMSG_FIRSTHDR(&note.message);
+  control->cmsg_level = SOL_SOCKET;
+  control->cmsg_type = SCM_RIGHTS;
+  control->cmsg_len = CMSG_LEN(sizeof(int));
+  int passed = descriptor.get();
+  std::memcpy(CMSG_DATA(control), &passed, sizeof passed);
+  return sendmsg(fd(), &note.message, MSG_NOSIGNAL) == 1;
+}
+
+Descriptor RingStream::take_descriptor() {
+  if (descriptors_.empty()) on_signal();
+  if (descriptors_.empty()) throw_malformed("a descriptor is missing");
+  Descriptor first = std::move(descriptors_.front());
+  descriptors_.pop_front();
+  return first;
+}
+
+}  // namespace ferry

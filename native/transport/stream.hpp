@@ -1,0 +1,57 @@
+#pragma once
+
+#include <sys/socket.h>
+#include <sys/uio.h>
+
+#include <cstdint>
+#include <optional>
+#include <span>
+
+#include "base/descriptor.hpp"
+
+namespace ferry {
+
+struct Wants {
+  bool input = false;
+  bool output = false;
+};
+
+// An ordered flow of bytes each way. No call blocks, and one thread calls at a time. A stream whose
+// peer is gone throws, once what had arrived has been received.
+class Stream {
+ public:
+  struct Options {
+    bool raw = false;      // The addresses may be unmapped.
+    bool by_page = false;  // May send the pages themselves, which then show later changes.
+    bool more = false;     // Another send follows at once.
+  };
+
+  // In place of a count: the first byte is unmapped.
+  static constexpr size_t kUnmapped = SIZE_MAX;
+
+  explicit Stream(Descriptor socket) : socket_(std::move(socket)) {}
+  // Shuts down, because a child that has just been forked may still hold the socket.
+  virtual ~Stream() { shutdown(fd(), SHUT_RDWR); }
+
+  int fd() const { return socket_.get(); }
+
+  // Both return the bytes moved: 0 if the call would block.
+  virtual size_t send(std::span<const iovec> runs, Options options) = 0;
+  virtual size_t receive(std::span<const iovec> runs, Options options) = 0;
+  // Passes on bytes that `send` accepted and kept. True when there are none left.
+  virtual bool drain() { return true; }
+  // How many of the bytes that `send` accepted have yet to reach the peer.
+  virtual uint64_t undelivered() { return 0; }
+
+  // Called when `fd()` has fired.
+  virtual void on_signal() {}
+  // The epoll events of `fd()` to sleep on, or nothing if what is wanted is possible already.
+  virtual std::optional<uint32_t> prepare_to_sleep(Wants wants) = 0;
+  // Called now and then, to give up what only a busy stream needs.
+  virtual void tidy() {}
+
+ private:
+  Descriptor socket_;
+};
+
+}  // namespace ferry

@@ -1,0 +1,194 @@
+#include "transport/wire.hpp"
+
+#include <algorithm>
+#include <array>
+
+#include "memory/copy.hpp"
+
+namespace ferry {
+namespace {
+
+constexpr size_t kInputBytes = 32 * KiB;
+constexpr size_t kQueueBytes = 64 * KiB;
+constexpr int64_t kTurnBytes = 2 * MiB;
+constexpr int64_t kCallCost = 16 * KiB;
+// Up to here, copying a payload in with its frames is cheaper than a call of its own.
+constexpr uint64_t kSmallPayload = 8 * KiB;
+constexpr size_t kMaxRuns = 512;
+
+bool goes_through_buffer(const Payload& payload) {
+  if (payload.fate != Payload::kIntact) return true;
+  const Layout& layout = payload.cursor.layout();
+  return !layout.raw() && (layout.fine() || payload.left <= kSmallPayload);
+}
+
+Gate* gate_of(const Payload& payload) {
+  return payload.fate == Payload::kIntact ? payload.gate : nullptr;
+}
+
+void note_pin(Payload& payload, const Gate::Pin& pin) {
+  if (!pin && payload.fate == Payload::kIntact) payload.fate = Payload::kWithdrawn;
+}
+
+}  // namespace
+
+Wire::Wire(std::unique_ptr<Stream> stream)
+    : stream_(std::move(stream)), in_(std::make_unique_for_overwrite<std::byte[]>(kInputBytes)) {}
+
+void Wire::begin_turn() {
+  in_budget_ = out_budget_ = kTurnBytes;
+  wants_ = {};
+}
+
+void Wire::tidy() {
+  stream_->tidy();
+  if (out_.empty()) out_.shrink_to_fit();
+}
+
+size_t Wire::receive(std::span<const iovec> runs, Stream::Options options) {
+  size_t moved = in_budget_ > 0 ? stream_->receive(runs, options) : 0;
+  if (moved == Stream::kUnmapped) return moved;
+  wants_.input |= moved == 0;
+  in_budget_ -= moved + kCallCost;
+  received_ += moved;
+  return moved;
+}
+
+bool Wire::fill() {
+  std::memmove(in_.get(), in_.get() + in_begin_, in_end_ - in_begin_);
+  in_end_ -= std::exchange(in_begin_, 0);
+  iovec room{in_.get() + in_end_, kInputBytes - in_end_};
+  size_t moved = receive({&room, 1}, {});
+  in_end_ += moved;
+  return moved > 0;
+}
+
+bool Wire::read_exactly(void* out, size_t size) {
+  while (in_end_ - in_begin_ < size) {
+    if (!fill()) return false;
+  }
+  std::memcpy(out, in_.get() + in_begin_, size);
+  in_begin_ += size;
+  return true;
+}
+
+bool Wire::read(std::string& body, size_t size) {
+  while (body.size() < size) {
+    if (!has_input() && !fill()) return false;
+    size_t step = std::min(size - body.size(), in_end_ - in_begin_);
+    body.append(reinterpret_cast<char*>(in_.get() + in_begin_), step);
+    in_begin_ += step;
+  }
+  return true;
+}
+
+bool Wire::read(Payload& payload) {
+  while (payload.left > 0) {
+    Gate::Pin pin(gate_of(payload));
+    note_pin(payload, pin);
+    if (has_input()) {
+      size_t step = std::min<uint64_t>(payload.left, in_end_ - in_begin_);
+      if (pin && !scatter_checked(payload.cursor, in_.get() + in_begin_, step)) {
+        payload.fate = Payload::kUnmapped;
+      }
+      in_begin_ += step;
+      payload.left -= step;
+    } else if (!(goes_through_buffer(payload) ? fill() : receive_directly(payload))) {
+      return false;
+    }
+  }
+  return true;
+}
+
+bool Wire::receive_directly(Payload& payload) {
+  std::array<iovec, kMaxRuns + 1> runs;
+  uint64_t listed = std::min<uint64_t>(payload.left, kTurnBytes);
+  size_t count = payload.cursor.peek({runs.data(), kMaxRuns}, listed);
+  // The frames behind the payload come with the same call.
+  if (listed == payload.left) runs[count++] = {in_.get(), 4 * KiB};
+  size_t moved = receive({runs.data(), count}, {.raw = payload.cursor.layout().raw()});
+  if (moved == Stream::kUnmapped) {
+    payload.fate = Payload::kUnmapped;
+    return true;
+  }
+  uint64_t landed = std::min<uint64_t>(moved, listed);
+  payload.cursor.skip(landed);
+  payload.left -= landed;
+  in_begin_ = 0;
+  in_end_ = moved - landed;
+  return moved > 0;
+}
+
+size_t Wire::send(std::span<const iovec> runs, Stream::Options options) {
+  size_t moved = out_budget_ > 0 ? stream_->send(runs, options) : 0;
+  if (moved == Stream::kUnmapped) return moved;
+  wants_.output |= moved == 0;
+  out_budget_ -= moved + kCallCost;
+  sent_ += moved;
+  return moved;
+}
+
+// Returns how many of the bytes sent came from beyond the queue.
+size_t Wire::dequeue(size_t sent) {
+  size_t from_queue = std::min(sent, queued().iov_len);
+  out_begin_ += from_queue;
+  if (out_begin_ == out_.size()) {
+    out_.clear();
+    out_begin_ = 0;
+  }
+  return sent - from_queue;
+}
+
+bool Wire::congested() const { return out_.size() >= kQueueBytes; }
+
+bool Wire::flush() {
+  while (!out_.empty()) {
+    iovec run = queued();
+    size_t moved = send({&run, 1}, {});
+    if (moved == 0) return false;
+    dequeue(moved);
+  }
+  bool drained = stream_->drain();
+  wants_.output |= !drained;
+  return drained;
+}
+
+bool Wire::write(Payload& payload) {
+  while (payload.left > 0) {
+    if (congested() && !flush()) return false;
+    Gate::Pin pin(gate_of(payload));
+    note_pin(payload, pin);
+    if (goes_through_buffer(payload)) {
+      size_t step = std::min<uint64_t>(payload.left, kQueueBytes), start = out_.size();
+      out_.resize(start + step);
+      if (pin) payload.cursor.gather(reinterpret_cast<std::byte*>(&out_[start]), step);
+      payload.left -= step;
+    } else if (!send_directly(payload)) {
+      return false;
+    }
+  }
+  return true;
+}
+
+bool Wire::send_directly(Payload& payload) {
+  // The queue is reused at once, so it must not be sent by page.
+  if (payload.options.by_page && !out_.empty() && !flush()) return false;
+  std::array<iovec, kMaxRuns + 1> runs;
+  size_t count = 0;
+  if (!out_.empty()) runs[count++] = queued();
+  uint64_t listed = std::min<uint64_t>(payload.left, kTurnBytes);
+  count += payload.cursor.peek({runs.data() + count, kMaxRuns}, listed);
+  Stream::Options options = payload.options;
+  options.raw = payload.cursor.layout().raw();
+  size_t moved = send({runs.data(), count}, options);
+  if (moved == Stream::kUnmapped) {
+    payload.fate = Payload::kUnmapped;
+    return true;
+  }
+  size_t from_payload = dequeue(moved);
+  payload.cursor.skip(from_payload);
+  payload.left -= from_payload;
+  return moved > 0;
+}
+
+}  // namespace ferry

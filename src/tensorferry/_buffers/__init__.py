@@ -1,0 +1,7 @@
+"""Where the bytes of NumPy arrays, torch tensors and other buffers are, and how to make new ones."""
+
+from tensorferry._buffers.raw import Buffer
+from tensorferry._buffers.spec import Spec
+from tensorferry._buffers.view import View, is_buffer, view_of
+
+__all__ = ["Buffer", "Spec", "View", "is_buffer", "view_of"]

@@ -1,0 +1,95 @@
+"""Element types under names that NumPy, torch and the wire have in common."""
+
+import functools
+import importlib
+import sys
+from types import ModuleType
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tensorferry._errors import InvalidArgumentError, UnavailableError
+
+# A name such as "bfloat16", or else NumPy's description of a structure, string or byte order.
+TypeName: TypeAlias = str | list[Any]
+
+_DLPACK_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
+_DLPACK_BYTES = {
+    6: "bool",
+    7: "float8_e3m4",
+    8: "float8_e4m3",
+    9: "float8_e4m3b11fnuz",
+    10: "float8_e4m3fn",
+    11: "float8_e4m3fnuz",
+    12: "float8_e5m2",
+    13: "float8_e5m2fnuz",
+    14: "float8_e8m0fnu",
+}
+
+
+@functools.cache
+def optional_module(name: str) -> ModuleType | None:
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        return None
+
+
+def is_torch_dtype(dtype: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(dtype, torch.dtype)
+
+
+def name_of_torch(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+@functools.lru_cache(maxsize=256)
+def name_of_numpy(dtype: np.dtype[Any]) -> TypeName:
+    if dtype.hasobject or dtype.kind == "T":
+        raise InvalidArgumentError(f"an array of {dtype} holds pointers, which cannot be moved")
+    if dtype.isnative and (dtype.kind in "biufc" or dtype.type.__module__ == "ml_dtypes"):
+        return dtype.name
+    described: TypeName = np.lib.format.dtype_to_descr(dtype)
+    return described
+
+
+def name_of_dlpack(code: int, bits: int, lanes: int) -> str:
+    if lanes == 1 and bits == 8 and code in _DLPACK_BYTES:
+        return _DLPACK_BYTES[code]
+    if lanes == 1 and bits % 8 == 0 and code in _DLPACK_KINDS:
+        return f"{_DLPACK_KINDS[code]}{bits}"
+    raise InvalidArgumentError(f"DLPack's type {code} with {lanes} x {bits} bits is not supported")
+
+
+def to_numpy(name: TypeName) -> np.dtype[Any]:
+    try:
+        dtype = np.lib.format.descr_to_dtype(name if isinstance(name, str) else _fields(name))
+    except (TypeError, ValueError):
+        extra = getattr(optional_module("ml_dtypes"), str(name), None)
+        if not (isinstance(extra, type) and issubclass(extra, np.generic)):
+            raise UnavailableError(
+                f"NumPy has no dtype {name!r}; bfloat16 and the float8 types need ml_dtypes"
+            ) from None
+        dtype = np.dtype(extra)
+    name_of_numpy(dtype)  # A peer must not make us fill an array of pointers.
+    return dtype
+
+
+def to_torch(name: TypeName) -> Any:
+    """Return None where torch is missing or lacks the type."""
+    torch = optional_module("torch")
+    dtype = getattr(torch, name, None) if isinstance(name, str) else None
+    return dtype if is_torch_dtype(dtype) else None
+
+
+def _fields(described: list[Any]) -> list[Any]:
+    """Restore the tuples that JSON turned into lists."""
+    return [
+        (
+            name if isinstance(name, str) else tuple(name),
+            kind if isinstance(kind, str) else _fields(kind),
+            *map(tuple, shape),
+        )
+        for name, kind, *shape in described
+    ]

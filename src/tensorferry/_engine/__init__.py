@@ -1,0 +1,1 @@
+"""Regions, tickets and one-sided transfers."""

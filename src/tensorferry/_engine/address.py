@@ -1,0 +1,74 @@
+"""Reading, printing and resolving ``host:port``."""
+
+import ipaddress
+import queue
+import re
+import socket
+import threading
+from typing import NamedTuple, Self
+
+from tensorferry._errors import InvalidArgumentError, PeerLostError, TransferTimeoutError
+
+_FORM = re.compile(
+    r"(?:\[(?P<v6>[0-9A-Fa-f:.]{2,45}(?:%[\w.-]{1,15})?)\]|(?P<host>[\w.-]{1,253}))"
+    r"(?::(?P<port>\d{1,5}))?",
+    re.ASCII,
+)
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    @classmethod
+    def parse(cls, text: str, default_port: int | None = None) -> Self:
+        if not isinstance(text, str):
+            raise TypeError(f"an address is text such as '127.0.0.1:0', not {type(text).__name__}")
+        bare_v6 = default_port is not None and ":" in text and _is_ip(text)
+        match = _FORM.fullmatch(f"[{text}]" if bare_v6 else text)
+        port = int(match["port"]) if match and match["port"] else default_port
+        if not match or port is None or port > 65535 or (match["v6"] and not _is_ip(match["v6"])):
+            raise InvalidArgumentError(
+                f"{text!r} is not an address: write host:port or [IPv6]:port, with a port up to 65535"
+            )
+        return cls(match["v6"] or match["host"], port)
+
+    @property
+    def is_wildcard(self) -> bool:
+        return _is_ip(self.host) and ipaddress.ip_address(self.host).is_unspecified
+
+    def resolve(self, timeout: float) -> list[str]:
+        """The host's numeric addresses, IPv4 first so that both ends agree on a name with both."""
+        if _is_ip(self.host):
+            return [self.host]
+        answers: queue.SimpleQueue[list[str] | Exception] = queue.SimpleQueue()
+        # The resolver heeds neither timeouts nor Ctrl-C, so it gets a thread of its own.
+        threading.Thread(target=_look_up, args=(self.host, answers), daemon=True).start()
+        try:
+            answer = answers.get(timeout=min(timeout, threading.TIMEOUT_MAX))
+        except queue.Empty:
+            raise TransferTimeoutError(f"looking up {self.host!r} timed out") from None
+        if isinstance(answer, Exception):
+            raise PeerLostError(f"looking up {self.host!r} failed: {answer}")
+        return answer
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def _is_ip(host: str) -> bool:
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    return True
+
+
+def _look_up(host: str, answers: queue.SimpleQueue[list[str] | Exception]) -> None:
+    try:
+        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError) as error:
+        answers.put(error)
+    else:
+        found.sort(key=lambda entry: entry[0] != socket.AF_INET)
+        answers.put(list(dict.fromkeys(str(entry[4][0]) for entry in found)))

@@ -1,0 +1,238 @@
+"""The engine: one per process is enough."""
+
+import atexit
+import contextlib
+import socket
+import time
+import weakref
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from tensorferry import _native
+from tensorferry._buffers import Spec, view_of
+from tensorferry._engine import description, settings
+from tensorferry._engine.address import Address
+from tensorferry._engine.closing import Closing
+from tensorferry._engine.fetch import Fetch
+from tensorferry._engine.peers import Peers
+from tensorferry._engine.region import Region
+from tensorferry._engine.remote import Remote
+from tensorferry._engine.share import Share
+from tensorferry._engine.ticket import Ticket, as_ticket
+from tensorferry._errors import ClosedError, InvalidArgumentError, PeerLostError, UnavailableError
+
+_DEFAULT_TIMEOUT = 30.0
+
+_open_engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
+# An engine with open regions has to live on, even if its user keeps only their tickets.
+_serving: "set[Engine]" = set()
+
+
+@dataclass(frozen=True, slots=True)
+class Notification:
+    payload: bytes
+    peer: str
+    """The address that the sender's engine gives for itself."""
+    region: Region | None
+    """None if it has been closed since."""
+
+
+class Engine(Closing):
+    """Serves this process's regions and opens those of others. Any thread may use it.
+
+    Args:
+        address: Where to listen, as ``host:port``. Port 0 takes a free one.
+        transports: The only ones to use and to serve. Defaults to ``TENSORFERRY_TRANSPORTS``, or
+            else all.
+        key: If set, only engines with the same key can connect. Defaults to ``TENSORFERRY_KEY``.
+        timeout: How many seconds a transfer may go without progress.
+        advertise: The ``host`` or ``host:port`` that tickets name, where peers cannot reach
+            ``address`` itself. For a wildcard address it defaults to this host's name.
+    """
+
+    def __init__(
+        self,
+        address: str = "127.0.0.1:0",
+        *,
+        transports: Iterable[str] | None = None,
+        key: str | bytes | None = None,
+        timeout: float | None = _DEFAULT_TIMEOUT,
+        advertise: str | None = None,
+    ) -> None:
+        bound = Address.parse(address)
+        host = socket.gethostname() if bound.is_wildcard else bound.host
+        public = Address(host, 0) if advertise is None else Address.parse(advertise, default_port=0)
+        if public.is_wildcard:
+            raise InvalidArgumentError(f"no peer can reach the advertised address {advertise!r}")
+        self._transports = settings.choose_transports(transports)
+        self._timeout = settings.checked_timeout(timeout, _DEFAULT_TIMEOUT)
+        try:
+            self._native = _native.Engine(
+                bound.resolve(self._timeout)[0],
+                bound.port,
+                settings.transport_bits(self._transports),
+                settings.choose_key(key),
+                self._timeout,
+            )
+        except (UnavailableError, PeerLostError) as error:
+            raise UnavailableError(f"listening on {address} failed: {error}") from None
+        self._address = Address(public.host, public.port or self._native.port)
+        self._peers = Peers(self._native, self._address, self._transports, self._timeout)
+        self._regions: dict[int, Region] = {}
+        self._closed = False
+        _open_engines.add(self)
+
+    @property
+    def address(self) -> str:
+        """The ``host:port`` that its tickets name."""
+        return str(self._address)
+
+    @property
+    def transports(self) -> tuple[str, ...]:
+        return self._transports
+
+    @property
+    def closed(self) -> bool:
+        return self._closed
+
+    def empty(self, shape: int | Iterable[int], dtype: Any = "float64") -> Any:
+        """An uninitialised array that local peers can map: a tensor for a torch dtype.
+
+        It may outlive the engine. A forked child shares it, and does not get a copy.
+        """
+        self._require_open()
+        return Spec.of(shape, dtype).allocate(_native.allocate_shared)
+
+    def register(self, array: object, *, writable: bool = False) -> Region:
+        """Open an array, or a list of them, to the holders of the region's ticket.
+
+        The region keeps the array alive. A torch storage can never be resized afterwards.
+        """
+        is_list = isinstance(array, list | tuple)
+        views = [view_of(each) for each in array] if is_list else [view_of(array)]  # type: ignore[attr-defined]
+        if writable and any(view.readonly for view in views):
+            raise InvalidArgumentError("a read-only array cannot be registered with writable=True")
+        contents = description.encode(arrays=[view.spec.to_json() for view in views], list=is_list)
+        return self._register(views, bool(writable), contents)
+
+    def open(self, ticket: Ticket | str, *, timeout: float | None = None) -> Remote:
+        """Connect to a ticket's region, on the fastest transport that works."""
+        self._require_open()
+        return Remote(self, as_ticket(ticket), timeout)
+
+    def share(self, tree: object) -> Share:
+        """Serve nested dicts, lists and tuples of tensors and plain values to ``fetch``."""
+        return Share(self, tree)
+
+    def fetch(
+        self,
+        ticket: Ticket | str,
+        *,
+        into: Any = None,
+        names: Iterable[str] | None = None,
+        min_version: int = 0,
+        timeout: float | None = None,
+        stream: object = None,
+    ) -> Any:
+        """Return one whole version of a share, ``min_version`` or later.
+
+        ``into`` is a tree like the share's, which is filled in place and returned. If the fetch
+        fails after its checks, the values there are undefined. ``names`` picks tensors or whole
+        subtrees by their dotted paths.
+        """
+        return self.fetch_versioned(
+            ticket, into=into, names=names, min_version=min_version, timeout=timeout, stream=stream
+        )[0]
+
+    def fetch_versioned(
+        self,
+        ticket: Ticket | str,
+        *,
+        into: Any = None,
+        names: Iterable[str] | None = None,
+        min_version: int = 0,
+        timeout: float | None = None,
+        stream: object = None,
+    ) -> tuple[Any, int]:
+        """Like ``fetch``, and also return the version that arrived."""
+        self._require_open()
+        limit = settings.checked_timeout(timeout, self._timeout)
+        return Fetch(self, as_ticket(ticket), limit).run(into, names, min_version)
+
+    def notifications(self, timeout: float | None = 0) -> list[Notification]:
+        """Take all that have arrived, oldest first. If none has, wait up to ``timeout`` for one."""
+        deadline = time.monotonic() + settings.checked_timeout(timeout, self._timeout)
+        while not (taken := self._take_notifications()) and time.monotonic() < deadline:
+            self._native.arrival().ends_within(max(deadline - time.monotonic(), 0))
+        return taken
+
+    async def notifications_async(self, timeout: float | None = None) -> list[Notification]:
+        """Like ``notifications``, without blocking the event loop. Cancelling it loses none."""
+        import asyncio  # It takes a while to import, and a caller of this has done so.
+
+        from tensorferry._engine.awaiting import ended
+
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(min(settings.checked_timeout(timeout, self._timeout), 1e9)):
+                while not (taken := self._take_notifications()):
+                    await ended(self._native.arrival())
+                return taken
+        return []
+
+    def stats(self) -> dict[str, Any]:
+        """What is open now, and what this engine has read and written on each transport."""
+        return self._native.stats()
+
+    def close(self) -> None:
+        """Cancel the pending transfers, close the regions and free the port."""
+        self._closed = True
+        self._native.close()
+        self._peers.clear()
+        for region in list(self._regions.values()):
+            region.close()
+        _open_engines.discard(self)
+        if not _open_engines:
+            _native.trim_private_pool()
+
+    def __repr__(self) -> str:
+        return f"<Engine at {self.address}{', closed' if self._closed else ''}>"
+
+    def _require_not_inherited(self) -> None:
+        if self._native.inherited:
+            raise ClosedError("this engine was inherited through fork: make a new one in the child")
+
+    def _require_open(self) -> None:
+        self._require_not_inherited()
+        if self._closed:
+            raise ClosedError(f"the engine at {self.address} is closed")
+
+    def _register(self, buffers: object, writable: bool, contents: bytes) -> Region:
+        self._require_open()
+        region = Region(self, _native.Region(self._native, buffers, writable, contents), writable)
+        self._regions[region._ticket._region] = region
+        _serving.add(self)
+        if self._closed:  # By another thread, just now.
+            region.close()
+        return region
+
+    def _forget(self, region: int) -> None:
+        self._regions.pop(region, None)
+        if not self._regions:
+            _serving.discard(self)
+        if self._regions:  # Another thread may have registered one since the check above.
+            _serving.add(self)
+
+    def _take_notifications(self) -> list[Notification]:
+        self._require_open()
+        return [
+            Notification(payload, peer, self._regions.get(region))
+            for payload, peer, region in self._native.take_notifications()
+        ]
+
+
+@atexit.register
+def _close_all() -> None:
+    """Stop the native threads before the interpreter frees the memory that they use."""
+    for engine in list(_open_engines):
+        engine.close()

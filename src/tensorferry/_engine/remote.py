@@ -1,0 +1,266 @@
+"""A peer's region, and the verbs that move its bytes."""
+
+import functools
+from typing import TYPE_CHECKING, Any, TypeVar, overload
+
+from tensorferry import _native
+from tensorferry._buffers import Spec
+from tensorferry._engine import blocks, description
+from tensorferry._engine.blocks import Offsets
+from tensorferry._engine.closing import Closing
+from tensorferry._engine.ticket import Ticket
+from tensorferry._engine.transfer import Transfer
+from tensorferry._errors import ClosedError, InvalidArgumentError, LinkDownError
+
+if TYPE_CHECKING:
+    from tensorferry._engine.engine import Engine
+
+T = TypeVar("T")
+
+
+class Remote(Closing):
+    """What ``engine.open`` returns. Any thread may use it.
+
+    In every verb, a list of buffers counts as one, laid end to end, and offsets are bytes in C
+    order. ``notify`` is sent to the owner once the data has landed. ``timeout`` limits the time
+    without progress. ``stream`` has no effect on host memory.
+
+    All arguments are checked before any byte moves. A transfer that fails later leaves its
+    destination range undefined, and never touches its local buffer again.
+    """
+
+    def __init__(self, engine: "Engine", ticket: Ticket, timeout: float | None) -> None:
+        self._engine = engine
+        self._ticket = ticket
+        self._closed = False
+        self._native, self._reasons = engine._peers.open(ticket, timeout)
+
+    @property
+    def transport(self) -> str:
+        """The transport of reads: "mapped", "cma", "ring" or "tcp"."""
+        return self._native.transport or self._reconnect(None).transport or ""
+
+    @property
+    def passed_over(self) -> dict[str, str]:
+        """Each faster transport, with the reason why it is not used."""
+        return self._reasons | self._native.passed_over
+
+    @property
+    def peer(self) -> str:
+        return self._ticket.address
+
+    @property
+    def nbytes(self) -> int:
+        return self._native.nbytes
+
+    @property
+    def writable(self) -> bool:
+        return self._native.writable
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of the registered array. A list of buffers counts as its bytes."""
+        return self._contents.shape if isinstance(self._contents, Spec) else (self.nbytes,)
+
+    @property
+    def dtype(self) -> Any:
+        spec = self._contents if isinstance(self._contents, Spec) else Spec((), "uint8", 1)
+        return spec.native_dtype()
+
+    @property
+    def closed(self) -> bool:
+        return self._closed or self._engine.closed
+
+    @overload
+    def read(
+        self,
+        dst: None = None,
+        offset: int = 0,
+        *,
+        notify: bytes | None = None,
+        timeout: float | None = None,
+        stream: object = None,
+    ) -> Any: ...
+
+    @overload
+    def read(
+        self,
+        dst: T,
+        offset: int = 0,
+        *,
+        notify: bytes | None = None,
+        timeout: float | None = None,
+        stream: object = None,
+    ) -> T: ...
+
+    def read(
+        self,
+        dst: Any = None,
+        offset: int = 0,
+        *,
+        notify: bytes | None = None,
+        timeout: float | None = None,
+        stream: object = None,
+    ) -> Any:
+        """Fill ``dst`` and return it. With none, return a new copy of what was registered."""
+        if dst is None:
+            dst = self._allocate(offset)
+        # Spelled out, since going through `_call` would add a quarter to a small read's time.
+        try:
+            self._native.move(False, dst, offset, notify, timeout, False)
+        except LinkDownError:
+            self._reconnect(timeout).move(False, dst, offset, notify, timeout, False)
+        return dst
+
+    def write(
+        self,
+        src: object,
+        offset: int = 0,
+        *,
+        notify: bytes | None = None,
+        timeout: float | None = None,
+        stream: object = None,
+    ) -> None:
+        """Return once all of ``src`` is in the owner's memory."""
+        self._call("move", (True, src, offset, notify), timeout, False)
+
+    def read_blocks(
+        self,
+        dst: T,
+        local_offsets: Offsets,
+        remote_offsets: Offsets,
+        lengths: Offsets | int,
+        *,
+        notify: bytes | None = None,
+        timeout: float | None = None,
+        stream: object = None,
+    ) -> T:
+        """Read many ranges at once. They must not overlap in ``dst``."""
+        batch = blocks.columns(local_offsets, remote_offsets, lengths)
+        self._call("move_blocks", (False, dst, *batch, notify), timeout, False)
+        return dst
+
+    def write_blocks(
+        self,
+        src: object,
+        local_offsets: Offsets,
+        remote_offsets: Offsets,
+        lengths: Offsets | int,
+        *,
+        notify: bytes | None = None,
+        timeout: float | None = None,
+        stream: object = None,
+    ) -> None:
+        """Write many ranges at once. They must not overlap in the region."""
+        batch = blocks.columns(local_offsets, remote_offsets, lengths)
+        self._call("move_blocks", (True, src, *batch, notify), timeout, False)
+
+    def notify(self, payload: bytes, *, timeout: float | None = None) -> None:
+        """Put up to 64 KiB in the owner's queue, after every transfer pending on this remote.
+
+        If one of those fails, so does this, and the owner gets nothing.
+        """
+        self._call("notify", (payload,), timeout, False)
+
+    def start_read(
+        self,
+        dst: Any = None,
+        offset: int = 0,
+        *,
+        notify: bytes | None = None,
+        timeout: float | None = None,
+        stream: object = None,
+    ) -> Transfer[Any]:
+        if dst is None:
+            dst = self._allocate(offset)
+        return Transfer(self, self._call("move", (False, dst, offset, notify), timeout, True), dst)
+
+    def start_write(
+        self,
+        src: object,
+        offset: int = 0,
+        *,
+        notify: bytes | None = None,
+        timeout: float | None = None,
+        stream: object = None,
+    ) -> Transfer[None]:
+        return Transfer(self, self._call("move", (True, src, offset, notify), timeout, True), None)
+
+    def start_read_blocks(
+        self,
+        dst: T,
+        local_offsets: Offsets,
+        remote_offsets: Offsets,
+        lengths: Offsets | int,
+        *,
+        notify: bytes | None = None,
+        timeout: float | None = None,
+        stream: object = None,
+    ) -> Transfer[T]:
+        batch = blocks.columns(local_offsets, remote_offsets, lengths)
+        return Transfer(
+            self, self._call("move_blocks", (False, dst, *batch, notify), timeout, True), dst
+        )
+
+    def start_write_blocks(
+        self,
+        src: object,
+        local_offsets: Offsets,
+        remote_offsets: Offsets,
+        lengths: Offsets | int,
+        *,
+        notify: bytes | None = None,
+        timeout: float | None = None,
+        stream: object = None,
+    ) -> Transfer[None]:
+        batch = blocks.columns(local_offsets, remote_offsets, lengths)
+        return Transfer(
+            self, self._call("move_blocks", (True, src, *batch, notify), timeout, True), None
+        )
+
+    def start_notify(self, payload: bytes, *, timeout: float | None = None) -> Transfer[None]:
+        return Transfer(self, self._call("notify", (payload,), timeout, True), None)
+
+    def close(self) -> None:
+        """Cancel the pending transfers, and return once none touches its buffer."""
+        self._closed = True
+        self._native.close()
+
+    def __repr__(self) -> str:
+        return f"<Remote of region {self._ticket._region} at {self.peer}>"
+
+    def _call(
+        self, verb: str, arguments: tuple[Any, ...], timeout: float | None, background: bool
+    ) -> Any:
+        try:
+            return getattr(self._native, verb)(*arguments, timeout, background)
+        except LinkDownError:
+            return getattr(self._reconnect(timeout), verb)(*arguments, timeout, background)
+
+    def _reconnect(self, timeout: float | None) -> _native.Remote:
+        self._engine._require_open()
+        broken = self._native
+        native, reasons = self._engine._peers.open(self._ticket, timeout)
+        if self._native is broken:  # Another thread may have been quicker.
+            self._native, self._reasons = native, reasons
+        if self._closed:
+            self._native.close()
+            raise ClosedError(f"the remote at {self.peer} is closed")
+        return self._native
+
+    @functools.cached_property
+    def _contents(self) -> Spec | list[Spec]:
+        with description.decoding(self._native.description, self.peer) as fields:
+            if "tree" in fields:
+                raise InvalidArgumentError("this is the ticket of a share: use engine.fetch")
+            specs = [Spec.from_json(spec) for spec in fields["arrays"]]
+            if sum(spec.nbytes for spec in specs) != self.nbytes:
+                raise ValueError("the arrays do not add up to the region")
+            return specs if fields["list"] else specs[0]
+
+    def _allocate(self, offset: int) -> Any:
+        if offset != 0:
+            raise InvalidArgumentError("a read at an offset needs a destination")
+        if isinstance(self._contents, Spec):
+            return self._contents.allocate()
+        return [spec.allocate() for spec in self._contents]

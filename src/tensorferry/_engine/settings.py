@@ -1,0 +1,47 @@
+"""An engine's arguments, with their defaults from the environment."""
+
+import os
+from collections.abc import Iterable
+
+from tensorferry import _native
+from tensorferry._errors import InvalidArgumentError
+
+
+def choose_transports(names: Iterable[str] | None) -> tuple[str, ...]:
+    """Return them fastest first."""
+    origin = "transports"
+    if names is None:
+        origin = "TENSORFERRY_TRANSPORTS"
+        names = os.environ.get(origin, "").strip() or _native.TRANSPORTS
+    if isinstance(names, str):
+        names = names.lower().replace(",", " ").split()
+    wanted = list(names)
+    known = ", ".join(_native.TRANSPORTS)
+    for name in wanted:
+        if name not in _native.TRANSPORTS:
+            raise InvalidArgumentError(f"{origin} names {name!r}, but the transports are {known}")
+    if not wanted:
+        raise InvalidArgumentError(f"{origin} is empty: name one or more of {known}")
+    return tuple(name for name in _native.TRANSPORTS if name in wanted)
+
+
+def transport_bits(names: Iterable[str]) -> int:
+    return sum(1 << _native.TRANSPORTS.index(name) for name in names)
+
+
+def choose_key(key: str | bytes | None) -> bytes | None:
+    if key is None:
+        return os.environb.get(b"TENSORFERRY_KEY") or None
+    if not isinstance(key, str | bytes | bytearray):
+        raise TypeError(f"a key is text or bytes, not {type(key).__name__}")
+    if not key:
+        raise InvalidArgumentError("the key is empty: pass None to go without one")
+    return key.encode(errors="surrogateescape") if isinstance(key, str) else bytes(key)
+
+
+def checked_timeout(timeout: float | None, default: float) -> float:
+    if timeout is None:
+        return default
+    if not timeout >= 0:
+        raise InvalidArgumentError(f"a timeout is a number of seconds, 0 or more, not {timeout}")
+    return float(timeout)

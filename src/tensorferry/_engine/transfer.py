@@ -1,0 +1,54 @@
+"""The handle on a transfer in the background."""
+
+from collections.abc import Generator
+from typing import Any, Generic, TypeVar
+
+from tensorferry import _native
+
+T = TypeVar("T")
+
+
+class Transfer(Generic[T]):
+    """What a ``start_`` verb returns. The buffer is the transfer's until it is done.
+
+    Dropping the handle leaves the transfer running. Ctrl-C in ``wait`` cancels it, and so does
+    cancelling a task that awaits it.
+    """
+
+    __slots__ = ("_pending", "_result", "_source")
+
+    def __init__(self, source: object, pending: _native.Pending, result: T) -> None:
+        self._source = source  # An engine that nothing refers to closes itself.
+        self._pending = pending
+        self._result = result
+
+    @property
+    def transport(self) -> str:
+        """The transport that carries it. A write picks its own."""
+        return _native.transport_of(self._pending)
+
+    @property
+    def nbytes(self) -> int:
+        return _native.nbytes_of(self._pending)
+
+    def done(self) -> bool:
+        """Whether it has ended, in success or not."""
+        return self._pending.done()
+
+    def wait(self, timeout: float | None = None) -> T:
+        """Return what the blocking verb would, or raise what it would.
+
+        If ``timeout`` seconds pass first, raise ``TransferTimeoutError`` and leave it running.
+        """
+        self._pending.wait(timeout)
+        return self._result
+
+    def cancel(self) -> bool:
+        """End it, and return once nothing touches its buffer. False if it had already ended."""
+        return self._pending.cancel()
+
+    def __await__(self) -> Generator[Any, None, T]:
+        from tensorferry._engine.awaiting import ended  # Importing asyncio takes a while.
+
+        yield from ended(self._pending).__await__()
+        return self.wait()
