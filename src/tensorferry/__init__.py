@@ -1,7 +1,8 @@
 """Moves tensors between processes and hosts, fast, and without hangs or wrong bytes."""
 
+from tensorferry._api import Engine
 from tensorferry._buffers import Buffer
-from tensorferry._engine.engine import Engine, Notification
+from tensorferry._engine.engine import Notification
 from tensorferry._engine.region import Region
 from tensorferry._engine.remote import Remote
 from tensorferry._engine.share import Share

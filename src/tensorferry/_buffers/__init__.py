@@ -1,4 +1,4 @@
-"""Where the bytes of NumPy arrays, torch tensors and other buffers are, and how to make new ones."""
+"""Where the bytes of arrays, tensors and other buffers are, and how to make new ones."""
 
 from tensorferry._buffers.raw import Buffer
 from tensorferry._buffers.spec import Spec

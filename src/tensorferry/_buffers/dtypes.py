@@ -64,7 +64,8 @@ def name_of_dlpack(code: int, bits: int, lanes: int) -> str:
 
 def to_numpy(name: TypeName) -> np.dtype[Any]:
     try:
-        dtype = np.lib.format.descr_to_dtype(name if isinstance(name, str) else _fields(name))
+        described: Any = name if isinstance(name, str) else _fields(name)
+        dtype = np.lib.format.descr_to_dtype(described)
     except (TypeError, ValueError):
         extra = getattr(optional_module("ml_dtypes"), str(name), None)
         if not (isinstance(extra, type) and issubclass(extra, np.generic)):

@@ -29,7 +29,7 @@ class Address(NamedTuple):
         port = int(match["port"]) if match and match["port"] else default_port
         if not match or port is None or port > 65535 or (match["v6"] and not _is_ip(match["v6"])):
             raise InvalidArgumentError(
-                f"{text!r} is not an address: write host:port or [IPv6]:port, with a port up to 65535"
+                f"{text!r} is not an address: write host:port or [IPv6]:port, up to port 65535"
             )
         return cls(match["v6"] or match["host"], port)
 

@@ -1,4 +1,4 @@
-"""What a region says of its contents. It is JSON, so that reading a peer's runs none of its code."""
+"""What a region says of its contents. It is JSON, so reading a peer's runs none of its code."""
 
 import contextlib
 import json

@@ -1,4 +1,4 @@
-"""The engine: one per process is enough."""
+"""An engine's regions, remotes, shares and notifications."""
 
 import atexit
 import contextlib
@@ -24,9 +24,9 @@ from tensorferry._errors import ClosedError, InvalidArgumentError, PeerLostError
 
 _DEFAULT_TIMEOUT = 30.0
 
-_open_engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
+_open_engines: "weakref.WeakSet[CoreEngine]" = weakref.WeakSet()
 # An engine with open regions has to live on, even if its user keeps only their tickets.
-_serving: "set[Engine]" = set()
+_serving: "set[CoreEngine]" = set()
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,18 +38,8 @@ class Notification:
     """None if it has been closed since."""
 
 
-class Engine(Closing):
-    """Serves this process's regions and opens those of others. Any thread may use it.
-
-    Args:
-        address: Where to listen, as ``host:port``. Port 0 takes a free one.
-        transports: The only ones to use and to serve. Defaults to ``TENSORFERRY_TRANSPORTS``, or
-            else all.
-        key: If set, only engines with the same key can connect. Defaults to ``TENSORFERRY_KEY``.
-        timeout: How many seconds a transfer may go without progress.
-        advertise: The ``host`` or ``host:port`` that tickets name, where peers cannot reach
-            ``address`` itself. For a wildcard address it defaults to this host's name.
-    """
+class CoreEngine(Closing):
+    """The part of ``Engine`` that the layers above it build on."""
 
     def __init__(
         self,
@@ -80,6 +70,7 @@ class Engine(Closing):
         self._address = Address(public.host, public.port or self._native.port)
         self._peers = Peers(self._native, self._address, self._transports, self._timeout)
         self._regions: dict[int, Region] = {}
+        self._adopted: weakref.WeakSet[Closing] = weakref.WeakSet()
         self._closed = False
         _open_engines.add(self)
 
@@ -187,6 +178,8 @@ class Engine(Closing):
     def close(self) -> None:
         """Cancel the pending transfers, close the regions and free the port."""
         self._closed = True
+        for adopted in [] if self._native.inherited else list(self._adopted):
+            adopted.close()
         self._native.close()
         self._peers.clear()
         for region in list(self._regions.values()):
@@ -207,6 +200,12 @@ class Engine(Closing):
         if self._closed:
             raise ClosedError(f"the engine at {self.address} is closed")
 
+    def _adopt(self, closable: Closing) -> None:
+        """Close it before the engine, if it is still there by then."""
+        self._adopted.add(closable)
+        if self._closed:  # By another thread, just now.
+            closable.close()
+
     def _register(self, buffers: object, writable: bool, contents: bytes) -> Region:
         self._require_open()
         region = Region(self, _native.Region(self._native, buffers, writable, contents), writable)
@@ -215,6 +214,11 @@ class Engine(Closing):
         if self._closed:  # By another thread, just now.
             region.close()
         return region
+
+    def _publish(self, region: Region, position: int) -> None:
+        """Hand its ticket to any peer that asks for a position in it, for APIs with no tickets."""
+        self._native.start_publishing()
+        region._native.publish(position)
 
     def _forget(self, region: int) -> None:
         self._regions.pop(region, None)

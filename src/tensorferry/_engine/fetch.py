@@ -19,7 +19,7 @@ from tensorferry._errors import (
 )
 
 if TYPE_CHECKING:
-    from tensorferry._engine.engine import Engine
+    from tensorferry._engine.engine import CoreEngine
 
 _RENEW_HOLD_SECONDS = 0.2
 _MIN_POLL_SECONDS = 0.0002
@@ -33,7 +33,7 @@ class Fetch:
     chance, which costs the owner nothing. Later ones take a hold, for which updates wait.
     """
 
-    def __init__(self, engine: "Engine", ticket: Ticket, timeout: float) -> None:
+    def __init__(self, engine: "CoreEngine", ticket: Ticket, timeout: float) -> None:
         self._engine = engine
         self._ticket = ticket
         self._timeout = timeout

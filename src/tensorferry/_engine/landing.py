@@ -106,7 +106,7 @@ class Landing:
             path = paths[number]
             if start < furthest and leaves[path].part != leaves[holder].part:
                 raise InvalidArgumentError(
-                    f"{dotted(holder)!r} and {dotted(path)!r} overlap in `into`, but not in the share"
+                    f"{dotted(holder)!r} and {dotted(path)!r} overlap in `into` only"
                 )
             if end > furthest:
                 furthest, holder = end, path
@@ -174,7 +174,7 @@ def _refuse_extra_tensors(into: Any, node: Node, path: Path) -> None:
     for key in into if isinstance(into, Mapping) else range(len(into)):
         if key not in node.children:
             raise InvalidArgumentError(
-                f"the share has no {dotted((*path, key))!r}: pass names= to fill only a part of `into`"
+                f"the share has no {dotted((*path, key))!r}: pass names= to fill part of `into`"
             )
         _refuse_extra_tensors(into[key], node.children[key], (*path, key))
 

@@ -147,7 +147,7 @@ def _outermost_contiguous(views: list[View]) -> list[View]:
 
 
 def _leaf_from_json(fields: Any, parts: list[Spec]) -> Leaf:
-    spec, part, *place = Spec.from_json(fields[0]), *fields[1:]
+    spec, part, place = Spec.from_json(fields[0]), int(fields[1]), fields[2:]
     if not 0 <= part < len(parts):
         raise ValueError("a tensor names a part that does not exist")
     if not place:

@@ -7,13 +7,13 @@ from tensorferry._engine.closing import Closing
 from tensorferry._engine.ticket import Ticket
 
 if TYPE_CHECKING:
-    from tensorferry._engine.engine import Engine
+    from tensorferry._engine.engine import CoreEngine
 
 
 class Region(Closing):
-    """Memory that the holders of its ticket can reach. It stays open until it or its engine closes."""
+    """Memory that the holders of its ticket can reach, until it or its engine is closed."""
 
-    def __init__(self, engine: "Engine", native: _native.Region, writable: bool) -> None:
+    def __init__(self, engine: "CoreEngine", native: _native.Region, writable: bool) -> None:
         self._engine = engine
         self._native = native
         self._ticket = Ticket._make(engine._address, engine._native.id, native.id, native.secret)

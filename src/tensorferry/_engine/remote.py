@@ -13,7 +13,7 @@ from tensorferry._engine.transfer import Transfer
 from tensorferry._errors import ClosedError, InvalidArgumentError, LinkDownError
 
 if TYPE_CHECKING:
-    from tensorferry._engine.engine import Engine
+    from tensorferry._engine.engine import CoreEngine
 
 T = TypeVar("T")
 
@@ -29,7 +29,7 @@ class Remote(Closing):
     destination range undefined, and never touches its local buffer again.
     """
 
-    def __init__(self, engine: "Engine", ticket: Ticket, timeout: float | None) -> None:
+    def __init__(self, engine: "CoreEngine", ticket: Ticket, timeout: float | None) -> None:
         self._engine = engine
         self._ticket = ticket
         self._closed = False

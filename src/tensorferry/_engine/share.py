@@ -13,7 +13,7 @@ from tensorferry._engine.ticket import Ticket
 from tensorferry._errors import ClosedError, InvalidArgumentError
 
 if TYPE_CHECKING:
-    from tensorferry._engine.engine import Engine
+    from tensorferry._engine.engine import CoreEngine
 
 _HOLD_POLL_SECONDS = 0.0005
 
@@ -21,7 +21,7 @@ _HOLD_POLL_SECONDS = 0.0005
 class Share(Closing):
     """What ``engine.share`` returns. It serves the tensors themselves, not a copy."""
 
-    def __init__(self, engine: "Engine", tree: object) -> None:
+    def __init__(self, engine: "CoreEngine", tree: object) -> None:
         self._engine = engine
         self._tree = tree
         self._update_lock = threading.Lock()
