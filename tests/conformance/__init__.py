@@ -1,0 +1,1 @@
+"""What every transport and every kind of memory must do, faults included."""

@@ -1,0 +1,46 @@
+"""Runs every test of this folder once for each case in tests/support/cases.py."""
+
+import pytest
+
+from tests.support import CASES
+
+
+@pytest.fixture(params=CASES, ids=lambda case: case.name)
+def case(request):
+    return request.param
+
+
+@pytest.fixture(params=["read", "write"])
+def verb(request):
+    return request.param
+
+
+@pytest.fixture(
+    params=[pytest.param("read", marks=pytest.mark.needs(reads_need_owner=True)), "write"]
+)
+def stalling_verb(request):
+    """Each verb that cannot finish while the owner is frozen."""
+    return request.param
+
+
+@pytest.fixture(params=["blocking", "started"])
+def perform(request):
+    """Calls a verb by name, in each of its two forms."""
+
+    def perform(remote, verb, *args, **kwargs):
+        if request.param == "blocking":
+            return getattr(remote, verb)(*args, **kwargs)
+        return getattr(remote, f"start_{verb}")(*args, **kwargs).wait()
+
+    return perform
+
+
+def pytest_collection_modifyitems(items):
+    def applies(item):
+        return all(
+            getattr(item.callspec.params["case"], capability) == value
+            for mark in item.iter_markers("needs")
+            for capability, value in mark.kwargs.items()
+        )
+
+    items[:] = filter(applies, items)

@@ -1,0 +1,204 @@
+"""Idle engines use no CPU, and long use makes nothing grow."""
+
+import contextlib
+import resource
+import time
+
+import pytest
+
+import tensorferry as ferry
+from tests.support import (
+    BIG,
+    SANITIZED,
+    SMALL,
+    Loop,
+    MiB,
+    Site,
+    cpu_share,
+    eventually,
+    pattern,
+    settle,
+    usage,
+)
+from tests.support.resources import status_bytes
+
+
+def connect(site, ticket):
+    site.remote = site.engine.open(ticket)
+    site.check_round_trip(site.remote)
+
+
+def measure(site):
+    return usage()
+
+
+def assert_flat(child, before, slack=0):
+    """Peers clean up after a closed connection a moment later, so this waits for that."""
+
+    def counts(now):
+        return now.descriptors, now.threads, now.shared_mappings
+
+    def settled():
+        now = counts(child.call(measure))
+        return all(new <= old + slack for new, old in zip(now, counts(before), strict=True))
+
+    with contextlib.suppress(AssertionError):
+        eventually(settled)
+    after = child.call(measure)
+    assert settled(), f"{before} grew to {after}"
+    if not SANITIZED:
+        assert after.private_bytes - before.private_bytes < MiB
+
+
+def test_connected_engines_are_idle_and_so_is_one_that_waits(spawn):
+    def idle(site):
+        settle()
+        return cpu_share(lambda: time.sleep(1))
+
+    def wait_in_vain(site):
+        def wait():
+            with contextlib.suppress(ferry.TransferTimeoutError):
+                site.remote.write(src, timeout=1)
+
+        src = site.blank(SMALL)
+        return cpu_share(wait)
+
+    owner, user, stuck, waiter = (spawn(fresh=True) for _ in range(4))
+    user.call(connect, owner.serve(BIG))
+    waiter.call(connect, stuck.serve(BIG))
+    stuck.freeze()
+    owner.begin(idle)
+    user.begin(idle)
+    waiter.begin(wait_in_vain)
+    assert owner.result() < 0.01
+    assert user.result() < 0.01
+    # Waking up to check the timeout and Ctrl-C costs a little; spinning would cost it all.
+    assert waiter.result() < 0.05
+
+
+def test_regions_and_transfers_leak_nothing(spawn):
+    def rounds(site, count):
+        src, dst = site.filled(SMALL, seed=1), site.blank(SMALL)
+        for index in range(count):
+            with site.other.engine.register(site.other.blank(SMALL), writable=True) as region:
+                remote = site.engine.open(region.ticket)
+                remote.write(src, notify=b"written")
+                remote.start_read(dst).wait()
+                remote.start_write(src).cancel()
+                remote.start_write(src)
+            with contextlib.suppress(ferry.StaleTicketError):
+                remote.read(dst)
+            # The rest are just dropped.
+            if index % 2:
+                remote.close()
+            site.other.engine.notifications()
+
+    def add_engine(site):
+        site.other = Site()
+        site.other.start(site.case)
+
+    child = spawn(fresh=True)
+    child.call(add_engine)
+    child.call(rounds, 500)
+    before = child.call(measure)
+    child.call(rounds, 300 if SANITIZED else 3000)
+    assert_flat(child, before, slack=4)
+
+
+def test_reconnecting_leaks_nothing_at_either_end(case, spawn):
+    def visit(site, ticket, count):
+        for index in range(count):
+            visitor = Site()
+            visitor.start(case, key="wrong" if index % 10 == 9 else None)
+            with contextlib.suppress(ferry.AccessDeniedError):
+                remote = visitor.engine.open(ticket)
+                buffer = remote.read(visitor.blank(BIG if index % 10 == 0 else SMALL))
+                remote.start_write(buffer)
+            visitor.stop()
+
+    owner, user = spawn(fresh=True), spawn(fresh=True, engine=False)
+    ticket = owner.serve(BIG)
+    user.call(visit, ticket, 30)
+    settle()
+    before = owner.call(measure), user.call(measure)
+    user.call(visit, ticket, 100)
+    assert_flat(owner, before[0])
+    assert_flat(user, before[1])
+
+
+def test_many_transfers_use_no_more_sockets_than_one(spawn):
+    def transfer(site):
+        buffer = site.blank(64)
+        for _ in range(2000):
+            site.remote.write(site.remote.read(buffer))
+
+    owner, user = spawn(fresh=True), spawn(fresh=True)
+    user.call(connect, owner.serve())
+    user.call(transfer)
+    before = owner.call(measure), user.call(measure)
+    user.call(transfer)
+    assert_flat(owner, before[0])
+    assert_flat(user, before[1])
+
+
+def test_closing_an_engine_gives_everything_back(case, spawn, here):
+    child, ticket = spawn(fresh=True, engine=False), here.serve(BIG)
+
+    def live_once():
+        child.start(case)
+        child.call(connect, ticket)
+        with here.engine.open(child.serve(BIG)) as remote:
+            here.check_round_trip(remote)
+        child.call(Site.stop)
+
+    unused = child.call(measure)
+    live_once()
+    once = child.call(measure)
+    assert once.descriptors == unused.descriptors
+    assert once.shared_mappings == unused.shared_mappings
+    for _ in range(3):
+        live_once()
+    assert child.call(measure).threads == once.threads
+
+
+def test_ten_thousand_regions_need_no_locked_memory(case, here, spawn):
+    def register(site):
+        values = site.filled(10_000 * 16)
+        return [site.engine.register(values[at : at + 16]).ticket for at in range(0, 160_000, 16)]
+
+    owner = spawn(fresh=True, engine=False)
+    owner.call(lambda site: resource.setrlimit(resource.RLIMIT_MEMLOCK, (0, 0)))
+    owner.start(case)
+    tickets, values = owner.call(register), pattern(160_000).reshape(-1, 16)
+    for index in range(9999, 0, -101):
+        here.expect(here.engine.open(tickets[index]).read(), values[index])
+    assert owner.call(lambda site: status_bytes("VmLck") + status_bytes("VmPin")) == 0
+
+
+@pytest.mark.skipif(SANITIZED, reason="a sanitizer's shadow memory grows with what is touched")
+def test_a_contiguous_transfer_is_not_staged(spawn):
+    nbytes = 96 * MiB
+
+    def watch_memory(site):
+        site.start_bytes = site.peak_bytes = status_bytes("RssAnon")
+
+        def sample():
+            site.peak_bytes = max(site.peak_bytes, status_bytes("RssAnon"))
+            time.sleep(0.001)
+
+        site.loop = Loop(sample)
+
+    def growth(site):
+        site.loop.advance()
+        site.loop.stop()
+        return site.peak_bytes - site.start_bytes
+
+    owner, user = spawn(), spawn()
+    ticket = owner.serve(nbytes)
+    user.call(lambda site: setattr(site, "buffer", site.blank(nbytes)))
+    for child in (owner, user):
+        child.call(watch_memory)
+    user.call(lambda site: site.engine.open(ticket).read(site.buffer).nbytes)
+    user.call(lambda site: site.engine.open(ticket).write(site.buffer))
+    assert owner.call(growth) < 32 * MiB
+    assert user.call(growth) < 32 * MiB

@@ -1,0 +1,76 @@
+"""Fixtures for the two ends of a transfer: `here` in this process and `owner` in a child."""
+
+import contextlib
+import os
+
+import pytest
+
+from tests.support import AUTOMATIC, Child, Nursery, Site
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: takes many seconds or several GiB of memory")
+    config.addinivalue_line("markers", "needs(**capabilities): only for cases that declare them")
+    # The caller's settings must not reach the engines under test.
+    for name in ("TENSORFERRY_TRANSPORTS", "TENSORFERRY_KEY"):
+        os.environ.pop(name, None)
+
+
+@pytest.fixture(scope="session")
+def nursery():
+    with contextlib.closing(Nursery()) as nursery:
+        yield nursery
+
+
+@pytest.fixture
+def case():
+    """The transport and memory to use. The conformance suite overrides this with each of CASES."""
+    return AUTOMATIC
+
+
+@pytest.fixture
+def spawn(nursery, case):
+    """Makes children, each with an engine built from the keyword arguments.
+
+    Ask for a `fresh` one to change or measure the process itself: it serves no other test. With
+    `engine=False` the test calls `start` when it is ready.
+    """
+    with contextlib.ExitStack() as cleanup:
+
+        def spawn(*, fresh=False, launcher=(), engine=True, **options):
+            child = Child(launcher) if launcher else nursery.take(fresh)
+            cleanup.callback(nursery.give_back, child, reusable=not (fresh or launcher))
+            if engine:
+                child.start(case, **options)
+            return child
+
+        yield spawn
+
+
+@pytest.fixture
+def new_site(case):
+    """Makes sites in this process, each with an engine built from the keyword arguments."""
+    with contextlib.ExitStack() as cleanup:
+
+        def new_site(**options):
+            site = Site()
+            site.start(case, **options)
+            cleanup.callback(site.stop)
+            return site
+
+        yield new_site
+
+
+@pytest.fixture
+def owner(spawn):
+    return spawn()
+
+
+@pytest.fixture
+def here(new_site):
+    return new_site()
+
+
+@pytest.fixture
+def engine(here):
+    return here.engine

@@ -1,0 +1,1 @@
+"""The parts of the engine that do not depend on the transport."""

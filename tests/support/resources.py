@@ -1,0 +1,69 @@
+"""What the calling process holds, as the kernel counts it."""
+
+import contextlib
+import gc
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+# A sanitizer's allocator holds freed memory back, so memory cannot be flat under one.
+SANITIZED = os.environ.get("TENSORFERRY_SANITIZED") == "1"
+
+
+@dataclass(frozen=True)
+class Usage:
+    descriptors: int
+    threads: int
+    shared_mappings: int
+    private_bytes: int
+
+
+def descriptors():
+    """What each open descriptor refers to."""
+    targets = []
+    for name in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(FileNotFoundError):
+            targets.append(os.readlink(f"/proc/self/fd/{name}"))
+    return targets
+
+
+def shared_mappings():
+    """The lines of the memory map that describe shared memory."""
+    lines = Path("/proc/self/maps").read_text().splitlines()
+    return [line for line in lines if line.split()[1].endswith("s")]
+
+
+def status_bytes(field):
+    for line in Path("/proc/self/status").read_text().splitlines():
+        if line.startswith(f"{field}:"):
+            return int(line.split()[1]) * 1024
+    raise KeyError(field)
+
+
+def usage():
+    gc.collect()
+    return Usage(
+        descriptors=len(descriptors()),
+        threads=len(os.listdir("/proc/self/task")),
+        shared_mappings=len(shared_mappings()),
+        private_bytes=status_bytes("RssAnon"),
+    )
+
+
+def listening_ports():
+    ours = set(descriptors())
+    ports = []
+    for table in Path("/proc/self/net").glob("tcp*"):
+        for row in table.read_text().splitlines()[1:]:
+            fields = row.split()
+            if fields[3] == "0A" and f"socket:[{fields[9]}]" in ours:
+                ports.append(int(fields[1].rpartition(":")[2], 16))
+    return ports
+
+
+def cpu_share(wait):
+    """The share of one core that all threads together use while `wait()` runs."""
+    cpu, wall = time.process_time(), time.monotonic()
+    wait()
+    return (time.process_time() - cpu) / (time.monotonic() - wall)
