@@ -137,6 +137,15 @@ def test_a_mangled_ticket_is_refused(here, owner):
     here.check_round_trip(here.engine.open(text))
 
 
+def test_the_secret_of_one_region_does_not_open_another(here, owner):
+    ours, theirs = owner.serve(), owner.serve()
+    remote = here.engine.open(ours)
+    forged = ferry.Ticket._make(theirs._address, theirs._owner, theirs._region, ours._secret)
+    with pytest.raises(ferry.AccessDeniedError, match="secret"):
+        here.engine.open(forged)
+    here.check_round_trip(remote)
+
+
 @pytest.mark.parametrize(("theirs", "ours"), [("right", "wrong"), ("right", None), (None, "right")])
 def test_both_ends_must_have_the_same_key(spawn, new_site, theirs, ours):
     owner = spawn(key=theirs)

@@ -204,7 +204,7 @@ def test_ctrl_c_cancels_a_stalled_transfer(spawn, owner, stalling_verb, form):
     with owner.frozen(), promptly():
         assert user.call(stall)
         assert user.call(lambda site: site.engine.stats()["pending_transfers"]) == 0
-    user.call(lambda site: site.check_round_trip(site.remote))
+    user.check_round_trip()
     user.call(lambda site: (settle(), assert_marked(site.load(site.buffer))))
 
 

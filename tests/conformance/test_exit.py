@@ -21,7 +21,7 @@ def test_exit_with_stalled_transfers_pending(spawn, owner):
         remote.start_read(site.blank(BIG), timeout=math.inf, notify=b"")
 
     user, ticket = spawn(fresh=True), owner.serve(BIG)
-    user.call(lambda site: setattr(site, "remote", site.engine.open(ticket)))
+    user.connect(ticket)
     with owner.frozen():
         user.call(start)
         assert_exits_quietly(user)
@@ -38,7 +38,7 @@ def test_exit_with_daemon_threads_blocked(spawn, owner):
 
     user, ticket = spawn(fresh=True), owner.serve()
     shared = owner.call(lambda site: site.engine.share([site.filled(SMALL)]).ticket)
-    user.call(lambda site: setattr(site, "remote", site.engine.open(ticket)))
+    user.connect(ticket)
     with owner.frozen():
         user.call(block)
         assert_exits_quietly(user)

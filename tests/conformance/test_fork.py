@@ -112,7 +112,7 @@ def test_a_fork_that_ends_its_inherited_objects_does_not_end_the_parents(here, p
     assert parent.call(end_in_fork) == 0
     here.expect(remote.read(), pattern(BIG))
     here.check_round_trip(remote)
-    parent.call(lambda site: site.check_round_trip(site.remote))
+    parent.check_round_trip()
 
 
 def test_new_engines_work_in_forks_made_under_traffic(here, parent, owner):
@@ -136,7 +136,7 @@ def test_new_engines_work_in_forks_made_under_traffic(here, parent, owner):
         here.loop.advance()
         here.loop.stop()
         parent.call(lambda site: (site.loop.advance(), site.loop.stop()))
-    parent.call(lambda site: site.check_round_trip(site.remote))
+    parent.check_round_trip()
 
 
 def test_a_region_follows_the_parents_memory_after_a_fork(here, parent):

@@ -179,7 +179,7 @@ def test_a_long_line_of_notifications_is_cheap_to_keep_and_to_fail(spawn, owner)
         return usage().private_bytes - before
 
     sender, ticket = spawn(fresh=True), owner.serve()
-    sender.call(lambda site: setattr(site, "remote", site.engine.open(ticket)))
+    sender.connect(ticket)
     with owner.frozen():
         growth = sender.call(line_up)
         with pytest.raises(ferry.TransferCancelledError) as caught:

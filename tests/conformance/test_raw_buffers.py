@@ -91,7 +91,7 @@ def test_a_bad_local_address_is_an_error(spawn, owner, verb, make, nbytes):
     user, ticket = spawn(), owner.serve(nbytes)
     with promptly(), pytest.raises(ferry.OutOfRangeError):
         user.call(attempt, ticket)
-    user.call(lambda site: site.check_round_trip(site.remote))
+    user.check_round_trip()
 
 
 @sizes
@@ -103,7 +103,7 @@ def test_a_write_protected_destination_is_an_error(spawn, owner, nbytes):
     user, ticket = spawn(), owner.serve(nbytes)
     with promptly(), pytest.raises(ferry.OutOfRangeError):
         user.call(attempt, ticket)
-    user.call(lambda site: site.check_round_trip(site.remote))
+    user.check_round_trip()
 
 
 @sizes
@@ -124,7 +124,7 @@ def test_a_source_unmapped_after_its_write_was_cancelled_harms_nobody(spawn, own
             return site.remote.start_write(ferry.Buffer(address, nbytes)).cancel()
 
     writer, ticket = spawn(), owner.serve(nbytes)
-    writer.call(lambda site: setattr(site, "remote", site.engine.open(ticket)))
+    writer.connect(ticket)
     with owner.frozen():
         assert writer.call(write_cancel_and_unmap)
-    writer.call(lambda site: site.check_round_trip(site.remote))
+    writer.check_round_trip()

@@ -83,7 +83,7 @@ def test_a_peer_that_stops_with_many_requests_out_does_not_hold_up_the_owner(her
         site.transfers = [site.remote.start_read(dst, notify=b"") for _ in range(30)]
 
     peer, ticket = spawn(), owner.serve(BIG)
-    peer.call(lambda site: setattr(site, "remote", site.engine.open(ticket)))
+    peer.connect(ticket)
     peer.call(lambda site: site.remote.read().nbytes)
     with owner.frozen():
         peer.call(request)
@@ -112,7 +112,7 @@ def test_a_started_write_goes_on_while_the_writer_holds_the_gil(spawn, owner):
         site.transfer = site.remote.start_write(site.filled(HUGE, seed=1), notify=b"done")
 
     writer, ticket = spawn(), owner.serve(HUGE)
-    writer.call(lambda site: setattr(site, "remote", site.engine.open(ticket)))
+    writer.connect(ticket)
     owner.freeze()
     writer.call(write)
     with writer.holding_the_gil():

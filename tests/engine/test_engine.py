@@ -1,16 +1,20 @@
 """The engine object: its statistics, its errors, closing it and importing it."""
 
+import gc
 import math
 import pickle
+import socket
 import subprocess
 import sys
+import weakref
 
 import numpy as np
 import pytest
 
 import tensorferry as ferry
-from tests.support import BIG, SMALL, pattern
+from tests.support import BIG, SMALL, assert_same, pattern
 from tests.support.child import child_environment
+from tests.support.relay import split_address
 
 BUILT_INS = {
     "PeerLostError": ConnectionError,
@@ -121,6 +125,17 @@ def test_a_closed_engine_closes_what_it_made_and_refuses_more(engine):
             attempt()
     for thing in (region, shared, remote, engine):
         thing.close()
+
+
+def test_an_engine_that_nobody_holds_lives_only_as_long_as_its_regions(engine):
+    region = ferry.Engine().register(pattern(8))
+    ticket, forgotten = region.ticket, weakref.ref(region)
+    del region
+    gc.collect()
+    assert_same(engine.open(ticket).read(), pattern(8))
+    forgotten().close()
+    gc.collect()
+    socket.create_server(split_address(ticket.address)).close()
 
 
 def test_live_objects_cannot_be_pickled(engine):

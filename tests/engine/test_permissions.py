@@ -75,7 +75,7 @@ def test_an_owner_that_cannot_be_traced_is_read_through_the_ring(unprivileged):
     transport, reasons = reader.call(connect, owner.serve(BIG))
     assert transport == "ring"
     assert "not permitted" in reasons["cma"]
-    reader.call(lambda site: site.check_round_trip(site.remote))
+    reader.check_round_trip()
     assert not owner.call(is_dumpable)
 
 

@@ -17,6 +17,7 @@ from tests.support import (
     BIG,
     BRIEF,
     CASES,
+    MARK,
     PROMPT,
     SMALL,
     MiB,
@@ -129,6 +130,33 @@ def test_a_cut_off_or_damaged_conversation_stays_inside_its_region(here, relay, 
             send_and_drain(relay.target, said[:at] + bytes([said[at] ^ damage]) + said[at + 1 :])
     assert_marked(owner.contents().reshape(3, SMALL)[::2])
     here.check_round_trip(here.engine.open(ticket))
+
+
+@pytest.mark.parametrize("target", ["writable", "read_only", "too_small"])
+def test_the_owner_checks_permission_and_range_itself(here, relay, behind_relay, target):
+    def serve_target(site):
+        site.served = site.blank(SMALL)
+        part = site.served[:20] if target == "too_small" else site.served
+        return site.engine.register(part, writable=target != "read_only").ticket
+
+    def on_the_wire(ticket):
+        return ticket._region.to_bytes(8, "little") + ticket._secret
+
+    owner = behind_relay()
+    first, second = owner.serve(), owner.call(serve_target)
+    said = record_a_conversation(here, relay, first)
+    send_and_drain(relay.target, said.replace(on_the_wire(first), on_the_wire(second)))
+    # The writable target shows that the redirected writes do arrive.
+    assert (owner.contents() != MARK).any() == (target == "writable")
+
+
+def test_a_peer_with_another_wire_version_is_named_as_such(here, new_site, relay, behind_relay):
+    ticket = behind_relay().serve()
+    here.engine.open(ticket)
+    greeting = bytes(relay.links[0].from_server)
+    future = greeting[:4] + (999).to_bytes(4, "little")
+    with answering(future) as relay.target, pytest.raises(ferry.UnavailableError, match="999"):
+        new_site().engine.open(ticket)
 
 
 def test_the_key_is_never_sent_and_a_recording_does_not_stand_in_for_it(

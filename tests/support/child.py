@@ -104,6 +104,12 @@ class Child:
     def revoke(self):
         self.call(Site.revoke)
 
+    def connect(self, ticket):
+        self.call(Site.connect, ticket)
+
+    def check_round_trip(self):
+        self.call(lambda site: site.check_round_trip(site.remote))
+
     def keep_moving(self, *args, **kwargs):
         self.call(Site.keep_moving, *args, **kwargs)
 

@@ -61,6 +61,9 @@ class Site:
         self.region.close()
         self.store(self.served, MARK)
 
+    def connect(self, ticket):
+        self.remote = self.engine.open(ticket)
+
     def check_round_trip(self, remote, seed=99):
         """Write through `remote` and read the bytes back, a few and then many."""
         for nbytes in sorted({min(remote.nbytes, size) for size in (SMALL, BIG)}):
