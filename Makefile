@@ -11,7 +11,7 @@ CONFINE := $(wildcard ../shared/bin/loopback-only)
 
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: demo test setup lint format test-sanitized test-install wheel bench clean
+.PHONY: demo test setup lint format test-sanitized test-install wheel peers bench clean
 
 demo: $(VENV)/.built
 	$(BIN)/tensorferry demo
@@ -50,17 +50,24 @@ test-sanitized: setup
 
 # Installs from a wheel built from the sdist, and from a git URL, each in a bare environment.
 test-install: setup
-	$(BIN)/python -m pytest tests/install --install
+	TEST_INSTALL=1 $(BIN)/python -m pytest tests/install
 
+# Builds the sdist, and the wheel from that.
 wheel: $(VENV)/.tools
-	$(BIN)/python -m build --no-isolation
+	$(BIN)/python -m build --no-isolation --outdir $(or $(DIST),dist)
 
-bench: setup
-	benchmarks/install-peers.sh
+# The libraries that benchmarks and some tests compare with, in an environment of their own.
+peers: .venv-peers/.installed
+
+bench: setup peers
 	$(CONFINE) $(BIN)/python -m benchmarks.engine $(ARGS)
 
 clean:
 	rm -rf build dist $(VENV) .venv-peers
+
+.venv-peers/.installed: benchmarks/install-peers.sh
+	PYTHON=$(PYTHON) $<
+	touch $@
 
 $(VENV)/.tools: requirements-build.txt
 	$(PYTHON) -m venv $(VENV)

@@ -7,6 +7,9 @@
 namespace ferry {
 namespace {
 
+// A firewall may have forgotten the connection, which the kernel would take minutes to give up.
+constexpr Duration kBlackHoleTime = std::chrono::seconds(20);
+
 Status timed_out(Duration timeout) {
   char text[128];
   std::snprintf(text, sizeof text,
@@ -238,15 +241,17 @@ Instant Link::quiet_since() const {
 void Link::expire_stalled() {
   for (const auto& lane : lanes()) lane->note_delivery();
   std::vector<std::shared_ptr<Errand>> stalled;
-  {
-    std::lock_guard lock(mutex_);
-    if (watched_.empty()) return;
-    Instant time = now(), quiet = quiet_since();
-    for (const auto& [_, errand] : watched_) {
-      if (time - std::max(errand->since_, quiet) > errand->timeout_) stalled.push_back(errand);
-    }
+  std::unique_lock lock(mutex_);
+  if (watched_.empty()) return;
+  Instant time = now(), quiet = quiet_since();
+  for (const auto& [_, errand] : watched_) {
+    if (time - std::max(errand->since_, quiet) > errand->timeout_) stalled.push_back(errand);
   }
+  bool hopeless =
+      !local() && ready_ && stalled.size() == watched_.size() && time - quiet > kBlackHoleTime;
+  lock.unlock();
   for (const auto& errand : stalled) errand->finish(timed_out(errand->timeout_));
+  if (hopeless) close({Code::kPeerLost, "the connection went silent"});
 }
 
 void Link::tidy() {

@@ -105,7 +105,7 @@ Regions::Published Regions::look_up(uint64_t position) {
     const Published& found = std::prev(after)->second;
     if (position - found.position < found.nbytes) return found;
   }
-  throw Error(Code::kDenied, "nothing is registered at that address");
+  throw Error(Code::kOutOfRange, "nothing is published at that position");
 }
 
 }  // namespace ferry

@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Iterable, Mapping, MutableMapping
 from typing import Any
 
+import numpy as np
+
 from tensorferry._buffers import View, view_of
 from tensorferry._engine.manifest import Branch, Leaf, Manifest, Node, Path, dotted, walk
 from tensorferry._errors import InvalidArgumentError
@@ -91,25 +93,33 @@ class Landing:
                         f"{dotted(path)!r} is tied, so it cannot be a Buffer"
                     )
                 self._copies.append((targets[path], leaf))
-        self._refuse_ties_of_its_own(targets, leaves)
+        _refuse_ties_of_its_own(targets, leaves)
 
-    def _refuse_ties_of_its_own(self, targets: dict[Path, View], leaves: dict[Path, Leaf]) -> None:
-        """Two parts cannot both end up in one piece of memory."""
-        spans = sorted(
-            (view.address, view.address + (view.spec.nbytes if view.contiguous else 1), number)
-            for number, view in enumerate(targets.values())
-            if view.spec.nbytes
-        )
-        paths = list(targets)
-        furthest, holder = 0, paths[0] if paths else ()
-        for start, end, number in spans:
-            path = paths[number]
-            if start < furthest and leaves[path].part != leaves[holder].part:
+
+def _refuse_ties_of_its_own(targets: dict[Path, View], leaves: dict[Path, Leaf]) -> None:
+    """Memory that two tensors share in ``into`` must get the same values from both."""
+    nearby: list[Path] = []
+    for path in sorted(targets, key=lambda path: targets[path].reach()):
+        target, leaf = targets[path], leaves[path]
+        if leaf.spec.nbytes == 0:
+            continue
+        nearby = [other for other in nearby if targets[other].reach()[1] > target.reach()[0]]
+        for other in nearby:
+            agree = _placement(target, leaf) == _placement(targets[other], leaves[other])
+            if not agree and np.shares_memory(target.elements(), targets[other].elements()):
                 raise InvalidArgumentError(
-                    f"{dotted(holder)!r} and {dotted(path)!r} overlap in `into` only"
+                    f"{dotted(other)!r} and {dotted(path)!r} overlap in `into`, "
+                    "and not in that way in the share"
                 )
-            if end > furthest:
-                furthest, holder = end, path
+        nearby.append(path)
+
+
+def _placement(target: View, leaf: Leaf) -> object:
+    """Equal for two targets only if they put each byte of a part at the same address."""
+    as_in_part = target.contiguous if leaf.strides is None else _same_steps(target, leaf.strides)
+    if as_in_part:
+        return leaf.part, target.address - leaf.offset
+    return leaf, target.address, target.strides
 
 
 def _select(root: Node, names: Iterable[str] | None) -> dict[Path, Node]:
@@ -182,7 +192,11 @@ def _refuse_extra_tensors(into: Any, node: Node, path: Path) -> None:
 def _already_is(target: View, part: View, leaf: Leaf) -> bool:
     """Whether reading the part fills the target too."""
     strides = part.strides if leaf.strides is None else leaf.strides
-    return target.address == part.address + leaf.offset and all(
+    return target.address == part.address + leaf.offset and _same_steps(target, strides)
+
+
+def _same_steps(target: View, strides: tuple[int, ...]) -> bool:
+    return all(
         size == 1 or ours == theirs
         for size, ours, theirs in zip(target.shape, target.strides, strides, strict=False)
     )

@@ -4,18 +4,24 @@ import hashlib
 import secrets
 import threading
 from collections.abc import Callable
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from tensorferry import _native
 from tensorferry._engine.address import Address
 from tensorferry._engine.settings import checked_timeout
 from tensorferry._engine.ticket import Ticket
-from tensorferry._errors import PeerLostError, UnavailableError
+from tensorferry._errors import OutOfRangeError, PeerLostError, UnavailableError
 
 T = TypeVar("T")
 
 _ANY_OWNER = bytes(16)
 _LOCAL_TRANSPORTS = ("mapped", "cma", "ring")
+
+
+class Published(NamedTuple):
+    start: int
+    nbytes: int
+    ticket: Ticket
 
 
 class Peers:
@@ -56,12 +62,15 @@ class Peers:
         causes = "; ".join(f"{name}: {why}" for name, why in reasons.items())
         raise UnavailableError(f"no transport can read the region of {ticket.address} ({causes})")
 
-    def look_up(self, address: Address, position: int) -> tuple[int, int, Ticket]:
-        """The start, size and ticket of the published region that holds a position."""
-        start, nbytes, owner, region, secret = self._over_tcp(
-            _ANY_OWNER, address, lambda link: link.look_up(position, None), None
-        )
-        return start, nbytes, Ticket._make(address, owner, region, secret)
+    def look_up(self, address: Address, position: int) -> Published | None:
+        """The published region that holds a position, if there is one."""
+        try:
+            start, nbytes, owner, region, secret = self._over_tcp(
+                _ANY_OWNER, address, lambda link: link.look_up(position, None), None
+            )
+        except OutOfRangeError:
+            return None
+        return Published(start, nbytes, Ticket._make(address, owner, region, secret))
 
     def clear(self) -> None:
         self._links = {}

@@ -58,8 +58,10 @@ def _listen(address: str, nbytes: int) -> None:
 
 def _between_hosts(target: str) -> list[_workloads.Result]:
     with ferry.Engine() as engine, Progress("Measuring", _workloads.COUNT) as progress:
-        ticket = engine._peers.look_up(Address.parse(target), 0)[2]
-        return list(_workloads.measure(engine, engine.open(ticket), progress))
+        found = engine._peers.look_up(Address.parse(target), 0)
+        if found is None:
+            raise ferry.UnavailableError(f"{target} is not `tensorferry bench --listen`")
+        return list(_workloads.measure(engine, engine.open(found.ticket), progress))
 
 
 def _here(nbytes: int) -> list[_workloads.Result]:

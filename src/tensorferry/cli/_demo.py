@@ -52,9 +52,7 @@ def run(arguments: argparse.Namespace) -> int:
     median = statistics.median(seconds)
     print(f"Weights:      {len(weights)} tensors, {nbytes / 1e6:.1f} MB, owned by another process")
     print(f"Transport:    {', '.join(used)}")
-    print(
-        f"Speed:        {nbytes / median / 1e9:.2f} GB/s ({median * 1e3:.1f} ms, median of {_PULLS})"
-    )
+    print(f"Speed:        {nbytes / median / 1e9:.2f} GB/s ({median * 1e3:.1f} ms per pull)")
     if wrong:
         print(f"Verification: FAILED for {len(wrong)} tensors, the first being {wrong[0]}")
         return 1

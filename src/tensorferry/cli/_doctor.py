@@ -44,7 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
                 print(f"  {name:<7} unavailable: {failure}\n{'':10}remedy: {_remedy(name)}")
             elif name not in allowed:
                 print(
-                    f"  {name:<7} works, but is off\n{'':10}remedy: add it to TENSORFERRY_TRANSPORTS"
+                    f"  {name:<7} works, but off\n{'':10}remedy: add it to TENSORFERRY_TRANSPORTS"
                 )
             else:
                 print(f"  {name:<7} works")

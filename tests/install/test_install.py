@@ -1,0 +1,55 @@
+"""Each way to install, into a bare environment. Slow, so only `make test-install` runs these."""
+
+import os
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from tests.support.outside import ROOT
+
+pytestmark = [
+    pytest.mark.skipif(not os.environ.get("TEST_INSTALL"), reason="run `make test-install`"),
+    pytest.mark.timeout(900),
+]
+
+USE = """
+import importlib.util, pkgutil, sys
+import tensorferry
+assert tensorferry.__file__.startswith(sys.prefix), tensorferry.__file__
+assert not any(importlib.util.find_spec(name) for name in ("torch", "ray", "cuda", "yr"))
+for module in pkgutil.walk_packages(tensorferry.__path__, "tensorferry."):
+    if not module.name.endswith("__main__"):
+        __import__(module.name)
+import importlib.metadata
+assert importlib.metadata.version("tensorferry") == tensorferry.__version__
+"""
+
+
+def run(*command, cwd):
+    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def install_and_use(requirement, folder):
+    run(sys.executable, "-m", "venv", "env", cwd=folder)
+    run("env/bin/pip", "install", requirement, cwd=folder)
+    run("env/bin/python", "-c", USE, cwd=folder)
+    (folder / "program.py").write_text("from yr.datasystem import Result; print(Result())")
+    assert "code=0" in run("env/bin/tensorferry", "run", "program.py", cwd=folder)
+    assert "every byte verified" in run("env/bin/tensorferry", "demo", cwd=folder)
+
+
+def test_the_sdist_builds_a_wheel_that_runs_anywhere(tmp_path):
+    run("make", "wheel", f"DIST={tmp_path}", cwd=ROOT)
+    (wheel,) = tmp_path.glob("*.whl")
+    names = zipfile.ZipFile(wheel).namelist()
+    assert {name.split("/")[0].split("-")[0] for name in names} == {"tensorferry"}
+    assert {"tensorferry/py.typed", "tensorferry/_native.pyi"} <= set(names)
+    install_and_use(wheel, tmp_path)
+
+
+def test_a_git_url_installs(tmp_path):
+    install_and_use(f"git+{ROOT.as_uri()}", tmp_path)

@@ -1,0 +1,39 @@
+"""What some tests need from outside the repository. Each skips with a reason where it is absent."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+def shared(name):
+    path = ROOT.parent / "shared" / name
+    if not path.exists():
+        pytest.skip(f"needs ../shared/{name}")
+    return path
+
+
+def confined():
+    """The prefix that runs another project's program where loopback is the only network."""
+    if os.geteuid() != 0:
+        pytest.skip("needs root, to make a network namespace")
+    return [str(shared("bin/loopback-only"))]
+
+
+def peer_python(package):
+    """The interpreter that has the libraries which the drop-ins stand in for."""
+    environment = ROOT / ".venv-peers"
+    if not any(environment.glob(f"lib/*/site-packages/{package}")):
+        pytest.skip(f"needs the real {package}: run `make peers`")
+    return str(environment / "bin/python")
+
+
+def gpt2_checkpoint():
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return hf_hub_download("openai-community/gpt2", "model.safetensors")
+    except OSError as error:
+        pytest.skip(f"needs openai-community/gpt2: {error}")
