@@ -12,6 +12,7 @@ struct Source {
 
 Source mapped_source(Imports& imports, std::span<const SourceRun> runs) {
   Source source;
+  source.layout.reserve(runs.size());
   uint64_t segment = 0;
   for (const SourceRun& run : runs) {
     if (source.mappings.empty() || run.segment != segment) {
@@ -32,6 +33,7 @@ Source process_source(RingStream& writer, std::span<const SourceRun> runs) {
   // A request can outlive its writer, whose pid may then be another process's.
   if (!writer.peer_is_connected()) throw connection_error(0);
   Source source;
+  source.layout.reserve(runs.size());
   for (const SourceRun& run : runs) {
     source.layout.append(Span::contiguous(reinterpret_cast<void*>(run.position), run.length));
   }
@@ -52,6 +54,7 @@ void pull_from_writer(Context& context, RingStream& writer, Imports& imports, co
   }
   Source source = mapped ? mapped_source(imports, pull.runs) : process_source(writer, pull.runs);
   Plan plan;
+  plan.reserve(pull.extents.size());
   for (const Extent& extent : pull.extents) plan.add({plan.nbytes(), extent.offset, extent.length});
   if (plan.nbytes() != source.layout.nbytes()) {
     throw Error(Code::kInvalid, "the source and the ranges differ in size");

@@ -7,7 +7,7 @@ constexpr uint64_t kBulkBytes = 4 * MiB;
 constexpr uint64_t kMinPieceBytes = 512 * KiB;
 constexpr uint64_t kMaxPieceBytes = 4 * MiB;
 // The owner's threads meet after each piece of a pull, so those are larger.
-constexpr uint64_t kPullPieceBytes = 16 * MiB;
+constexpr uint64_t kPullPieceBytes = 64 * MiB;
 // Below these, the ring's second copy costs less than setting up a pull.
 constexpr uint64_t kMinPullBytes = 32 * KiB;
 constexpr uint64_t kMinPullBlockBytes = 512;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -48,6 +49,7 @@ class Layout {
  public:
   static constexpr size_t kMaxSpans = 1 << 20;
 
+  void reserve(size_t count) { parts_.reserve(std::min(count, kMaxSpans)); }
   void append(Span span);
 
   uint64_t nbytes() const { return nbytes_; }

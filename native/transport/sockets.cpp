@@ -9,6 +9,8 @@
 #include <cstdio>
 #include <cstring>
 
+#include "transport/pacing.hpp"
+
 namespace ferry {
 namespace {
 
@@ -51,6 +53,7 @@ Descriptor socket_for(const Address& address) {
     return socket(address.storage.ss_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
   });
   if (!made) throw_errno("socket");
+  if (address.storage.ss_family != AF_UNIX) start_without_pacing(made.get());
   return made;
 }
 

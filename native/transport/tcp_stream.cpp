@@ -13,6 +13,7 @@
 
 #include "base/threads.hpp"
 #include "memory/layout.hpp"
+#include "transport/pacing.hpp"
 #include "transport/sockets.hpp"
 
 namespace ferry {
@@ -26,12 +27,19 @@ void set_option(int socket, int level, int name, int value) {
   setsockopt(socket, level, name, &value, sizeof value);
 }
 
+struct SystemCall {
+  long plain, vectored;
+};
+
 // Called directly, since sanitizers would object to a raw address that the kernel handles well.
-size_t transmit(long call, int socket, std::span<const iovec> runs, int flags) {
+size_t transmit(SystemCall call, int socket, std::span<const iovec> runs, int flags) {
   msghdr message{};
   message.msg_iov = const_cast<iovec*>(runs.data());
   message.msg_iovlen = runs.size();
-  ssize_t moved = syscall(call, socket, &message, flags);
+  // The plain calls spare the kernel two copies, which shows in a small round trip.
+  ssize_t moved = runs.size() == 1 ? syscall(call.plain, socket, runs[0].iov_base, runs[0].iov_len,
+                                             flags, nullptr, nullptr)
+                                   : syscall(call.vectored, socket, &message, flags);
   if (moved > 0) return moved;
   if (moved == 0) throw connection_error(0);
   if (errno == EAGAIN || errno == EINTR) return 0;
@@ -77,7 +85,8 @@ size_t TcpStream::send(std::span<const iovec> runs, Options options) {
   if (options.by_page) {
     if (size_t sent = send_pages(runs)) return sent;
   }
-  return transmit(SYS_sendmsg, fd(), runs, MSG_NOSIGNAL | (options.more ? MSG_MORE : 0));
+  return transmit({SYS_sendto, SYS_sendmsg}, fd(), runs,
+                  MSG_NOSIGNAL | (options.more ? MSG_MORE : 0));
 }
 
 // Returns 0 where pages cannot be had. A plain send then works, or tells why not.
@@ -116,7 +125,9 @@ uint64_t TcpStream::undelivered() {
 }
 
 size_t TcpStream::receive(std::span<const iovec> runs, Options) {
-  return transmit(SYS_recvmsg, fd(), runs, 0);
+  size_t moved = transmit({SYS_recvfrom, SYS_recvmsg}, fd(), runs, 0);
+  if (moved > 0 && !std::exchange(connected_, true)) resume_pacing_if_far(fd());
+  return moved;
 }
 
 std::optional<uint32_t> TcpStream::prepare_to_sleep(Wants wants) {

@@ -23,6 +23,7 @@ class TcpStream final : public Stream {
 
   size_t send_pages(std::span<const iovec> runs);
 
+  bool connected_ = false;
   std::unique_ptr<Pipe> pipe_;
   size_t in_pipe_ = 0;
   bool pipe_used_ = false;
