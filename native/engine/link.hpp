@@ -46,6 +46,10 @@ class Link : public std::enable_shared_from_this<Link> {
   Context& context() const { return *context_; }
   const Target& target() const { return target_; }
   bool local() const { return !target_.endpoint; }
+  // Of its lanes.
+  Transport transport() const {
+    return local() ? Transport::kRing : target_.hello.over_ucx ? Transport::kUcx : Transport::kTcp;
+  }
   // Valid once any errand has succeeded.
   const Owner& owner() const { return owner_; }
   Imports& imports() { return imports_; }

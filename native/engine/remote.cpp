@@ -50,9 +50,9 @@ bool Remote::allows(Transport transport) const {
 }
 
 void Remote::choose_path(Duration timeout, const Await& await) {
-  for (Transport transport :
-       {Transport::kMapped, Transport::kCma, Transport::kRing, Transport::kTcp}) {
-    if ((transport == Transport::kTcp) == link_->local()) continue;
+  std::vector<Transport> candidates{link_->transport()};
+  if (link_->local()) candidates = {Transport::kMapped, Transport::kCma, Transport::kRing};
+  for (Transport transport : candidates) {
     try {
       path_ = {transport, source_for(transport, timeout, await)};
       return;
@@ -71,7 +71,7 @@ std::shared_ptr<const Remote::Source> Remote::source_for(Transport transport, Du
   if (!link_->context().settings.transports.has(transport))
     pass_over("not among this engine's transports");
   if (!owner.transports.has(transport)) pass_over("not among the owner's transports");
-  if (transport == Transport::kRing || transport == Transport::kTcp) return nullptr;
+  if (transport == link_->transport()) return nullptr;
   if (!owner.process.same_user) pass_over("the owner runs as another user");
   if (!owner.table) pass_over("the owner's region table could not be mapped");
   auto source = transport == Transport::kMapped ? map_source(timeout, await) : process_source();

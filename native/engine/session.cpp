@@ -149,8 +149,7 @@ uint64_t Session::check_access(Direction direction) const {
 void Session::prepare_payload() {
   bool reads = request_.op == Op::kRead;
   // The ring takes the writes of every local transport.
-  if ((reads || !ring()) &&
-      !context_->settings.transports.has(ring() ? Transport::kRing : Transport::kTcp)) {
+  if ((reads || !ring()) && !context_->settings.transports.has(wire().stream().transport())) {
     throw Error(Code::kUnavailable, "the owner does not allow this transport");
   }
   Decoder(body_).get_rest(extents_);

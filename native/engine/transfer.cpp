@@ -34,7 +34,7 @@ void Transfer::start() {
                                     std::to_string(options_.notification->size()) + " bytes");
   }
   if (!order_) {
-    transport_ = link_->local() ? Transport::kRing : Transport::kTcp;
+    transport_ = link_->transport();
   } else {
     transport_ = writes ? choose_write_transport(true) : path.transport;
   }
@@ -124,7 +124,7 @@ bool Transfer::find_segments() {
 }
 
 Transport Transfer::choose_write_transport(bool may_map) {
-  if (!link_->local()) return Transport::kTcp;
+  if (!link_->local()) return link_->transport();
   bool worth_pulling = nbytes() >= kMinPullBytes && !order_->local.fine() &&
                        nbytes() / order_->plan.block_count() >= kMinPullBlockBytes;
   if (!worth_pulling || !link_->owner().process.same_user) return Transport::kRing;

@@ -4,6 +4,7 @@
 
 #include "engine/engine.hpp"
 #include "python/pending.hpp"
+#include "ucx/library.hpp"
 #include "wire/codec.hpp"
 
 namespace ferry::python {
@@ -48,12 +49,13 @@ void make_engine(Handle<Engine>* self, std::string ip, uint16_t port, uint32_t t
 
 std::optional<Handle<Link>> connect(Self self,
                                     std::optional<std::pair<std::string, uint16_t>> endpoint,
-                                    nb::bytes owner, uint64_t link, uint64_t epoch,
+                                    bool over_ucx, nb::bytes owner, uint64_t link, uint64_t epoch,
                                     std::string own_address, std::string name) {
   Link::Target target{{}, std::move(own_address), name, std::nullopt};
   target.hello.owner = Decoder(as_string(owner)).get<Token>();
   target.hello.link = link;
   target.hello.epoch = epoch;
+  target.hello.over_ucx = over_ucx;
   if (endpoint) target.endpoint = Endpoint{endpoint->first, endpoint->second};
   auto made = titled("connecting to", name, [&] { return self->connect(std::move(target)); });
   if (!made) return std::nullopt;
@@ -101,6 +103,7 @@ void bind_engine(nb::module_& module) {
   nb::list names;
   for (const char* name : kTransportNames) names.append(name);
   module.attr("TRANSPORTS") = nb::tuple(names);
+  module.def("load_ucx", ucx::load);
   module.def("hmac", [](nb::bytes key, nb::bytes message) {
     return as_bytes(bytes_of(hmac(as_string(key), as_string(message))));
   });
@@ -110,7 +113,7 @@ void bind_engine(nb::module_& module) {
       .def_prop_ro("inherited", &Handle<Engine>::inherited)
       .def_prop_ro("port", [](Self self) { return self->port(); })
       .def_prop_ro("id", [](Self self) { return as_bytes(bytes_of(self->context()->id)); })
-      .def("connect", connect, any, flag, flag, flag, flag, flag)
+      .def("connect", connect, any, flag, flag, flag, flag, flag, flag)
       .def("start_publishing", [](Self self) { self->context()->regions.start_publishing(); })
       .def("stats", stats)
       .def("take_notifications", take_notifications)

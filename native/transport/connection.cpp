@@ -8,12 +8,13 @@ Connection::Connection(std::unique_ptr<Stream> stream, Reactor& reactor)
     : reactor_(reactor),
       ring_(dynamic_cast<RingStream*>(stream.get())),
       wire_(std::in_place, std::move(stream)),
+      fd_(wire_->stream().fd()),
       events_(EPOLLIN) {}
 
 void Connection::open() {
   std::unique_lock lock(mutex_);
   if (!wire_) return;
-  Status added = attempt([&] { reactor_.add(wire_->stream().fd(), events_, shared_from_this()); });
+  Status added = attempt([&] { reactor_.add(fd_, events_, shared_from_this()); });
   added.ok() ? wake() : close_locked(lock, added);
 }
 
@@ -25,7 +26,7 @@ void Connection::close(const Status& why) {
 void Connection::close_locked(std::unique_lock<std::mutex>& lock, const Status& why) {
   std::shared_ptr<Pollable> keep = shared_from_this();
   attempt([&] { on_closing(why); });
-  reactor_.remove(wire_->stream().fd());
+  reactor_.remove(fd_);
   wire_.reset();
   lock.unlock();
   on_closed(why);
@@ -56,6 +57,10 @@ Pulse Connection::poll_locked(std::unique_lock<std::mutex>& lock, bool signalled
     wire_->begin_turn();
     if (signalled) wire_->stream().on_signal();
     advance(signalled);
+    if (int fd = wire_->stream().fd(); fd != fd_) {
+      reactor_.remove(std::exchange(fd_, fd));
+      reactor_.add(fd_, events_ = EPOLLIN, shared_from_this());
+    }
   });
   if (!status.ok()) {
     close_locked(lock, status);
@@ -73,7 +78,7 @@ bool Connection::rest() {
     close_locked(lock, status);
     return true;
   }
-  if (events && *events != events_) reactor_.listen_for(wire_->stream().fd(), events_ = *events);
+  if (events && *events != events_) reactor_.listen_for(fd_, events_ = *events);
   return events.has_value();
 }
 

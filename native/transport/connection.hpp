@@ -56,6 +56,7 @@ class Connection : public Pollable {
   std::mutex mutex_;
   RingStream* const ring_;
   std::optional<Wire> wire_;
+  int fd_;  // As the reactor knows it. A wire that changes its stream changes its descriptor.
   uint32_t events_;
 };
 

@@ -1,5 +1,7 @@
 #include "transport/handshake.hpp"
 
+#include "ucx/ucx_stream.hpp"
+
 namespace ferry {
 namespace {
 
@@ -71,12 +73,18 @@ Routine Handshake::greet(Hello hello, std::string address) {
   while (!wire_.read(welcome_)) co_await Pause{};
   if (welcome_.code == Code::kDenied) throw_denied("the owner refused the key");
   if (!same_secret(welcome_.mac, sign(welcome_))) throw_denied("the owner does not know the key");
+  if (welcome_.code == Code::kUnavailable) {
+    throw Error(Code::kUnavailable, welcome_.transports.has(Transport::kUcx)
+                                        ? "the peer could not start UCX"
+                                        : "not among the peer's transports");
+  }
   if (welcome_.code != Code::kOk) {
     if (hello.owner == Token{})
       throw Error(Code::kUnavailable, "the engine there publishes nothing");
     throw Error(Code::kStale,
                 "the ticket is stale: its owner is gone, and another engine has its address");
   }
+  if (hello.over_ucx) wire_.change_to(std::make_unique<UcxStream>(wire_.stream()));
 }
 
 Routine Handshake::challenge() {
@@ -103,8 +111,18 @@ Routine Handshake::challenge() {
 }
 
 void Handshake::answer(Welcome welcome) {
+  // Only now, so that UCX parses nothing from a peer that has not been admitted.
+  std::unique_ptr<Stream> fabric;
+  if (welcome.code == Code::kOk && hello_.over_ucx) {
+    if (welcome.transports.has(Transport::kUcx) && wire_.stream().transport() == Transport::kTcp) {
+      attempt([&] { fabric = std::make_unique<UcxStream>(wire_.stream()); });
+    }
+    if (!fabric) welcome.code = Code::kUnavailable;
+  }
   welcome.mac = sign(welcome);
   wire_.queue(bytes_of(welcome));
+  if (welcome.code == Code::kUnavailable) throw Error(welcome.code, "the peer asked for UCX");
+  if (fabric) wire_.change_to(std::move(fabric));
 }
 
 }  // namespace ferry

@@ -24,6 +24,7 @@ class Handshake {
   Routine challenge();
   const Hello& hello() const { return hello_; }
   const std::string& peer_address() const { return peer_address_; }
+  // Throws if the peer asked for UCX and cannot have it.
   void answer(Welcome welcome);
 
  private:

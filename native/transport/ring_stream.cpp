@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <cstring>
 
-#include "memory/copy.hpp"
 #include "wire/codec.hpp"
 
 namespace ferry {
@@ -19,29 +18,10 @@ constexpr uint64_t kSharedBytes = kHeaderBytes + 2 * kRingBytes;
 constexpr uint64_t kStepBytes = 64 * KiB;
 constexpr size_t kMaxQueuedDescriptors = 4096;
 
-enum Direction { kIntoRing, kOutOfRing };
-
-size_t copy_ring(std::byte* ring, uint64_t position, uint64_t limit, std::span<const iovec> runs,
-                 Direction direction, bool raw) {
-  uint64_t moved = 0;
-  for (const iovec& run : runs) {
-    for (uint64_t done = 0; done < run.iov_len;) {
-      if (moved == limit) return moved;
-      uint64_t at = (position + moved) % kRingBytes;
-      uint64_t length = std::min({run.iov_len - done, limit - moved, kRingBytes - at});
-      void* from = reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(run.iov_base) + done);
-      void* to = ring + at;
-      if (direction == kOutOfRing) std::swap(from, to);
-      if (!raw) {
-        std::memcpy(to, from, length);
-      } else if (size_t copied = guarded_copy(to, from, length); copied < length) {
-        return moved + copied > 0 ? moved + copied : Stream::kUnmapped;
-      }
-      done += length;
-      moved += length;
-    }
-  }
-  return moved;
+// What can be copied in one go at a position.
+std::span<std::byte> stretch(std::byte* ring, uint64_t position, uint64_t limit) {
+  uint64_t at = position % kRingBytes;
+  return {ring + at, std::min(limit, kRingBytes - at)};
 }
 
 // One byte of data and room for one descriptor.
@@ -124,7 +104,8 @@ size_t RingStream::send(std::span<const iovec> runs, Options options) {
     if (hung_up_) throw connection_error(0);
     return 0;
   }
-  size_t moved = copy_ring(bytes_from(side_), sent_, limit, runs, kIntoRing, options.raw);
+  size_t moved =
+      copy_runs(runs, kIntoBuffer, stretch(bytes_from(side_), sent_, limit), options.raw);
   if (moved == kUnmapped) return moved;
   Ring& ring = ring_from(side_);
   ring.written.store(sent_ += moved);
@@ -138,7 +119,8 @@ size_t RingStream::receive(std::span<const iovec> runs, Options options) {
     if (hung_up_) throw connection_error(0);
     return 0;
   }
-  size_t moved = copy_ring(bytes_from(other()), received_, limit, runs, kOutOfRing, options.raw);
+  size_t moved =
+      copy_runs(runs, kOutOfBuffer, stretch(bytes_from(other()), received_, limit), options.raw);
   if (moved == kUnmapped) return moved;
   Ring& ring = ring_from(other());
   ring.read.store(received_ += moved);

@@ -20,6 +20,7 @@ class RingStream final : public Stream {
   // The owner makes the rings. Until they arrive, the client's stream acts as if it were full.
   RingStream(Descriptor socket, Side side);
 
+  Transport transport() const override { return Transport::kRing; }
   size_t send(std::span<const iovec> runs, Options options) override;
   size_t receive(std::span<const iovec> runs, Options options) override;
   void on_signal() override;

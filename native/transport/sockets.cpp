@@ -107,6 +107,16 @@ Descriptor accept_from(const Descriptor& listener) {
       [&] { return accept4(listener.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC); });
 }
 
+bool peer_is_on_loopback(int socket) {
+  Address address;
+  if (getpeername(socket, address.get(), &address.length) != 0) return false;
+  if (address.storage.ss_family == AF_INET) {
+    return ntohl(reinterpret_cast<sockaddr_in*>(&address.storage)->sin_addr.s_addr) >> 24 == 127;
+  }
+  const in6_addr& ip = reinterpret_cast<sockaddr_in6*>(&address.storage)->sin6_addr;
+  return IN6_IS_ADDR_LOOPBACK(&ip) || (IN6_IS_ADDR_V4MAPPED(&ip) && ip.s6_addr[12] == 127);
+}
+
 LocalPeer local_peer_of(int socket) {
   ucred peer{};
   socklen_t length = sizeof peer;

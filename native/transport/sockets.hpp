@@ -30,6 +30,8 @@ Descriptor connect_local(const Token& owner);
 // Empty, with errno set, if there is no connection to take.
 Descriptor accept_from(const Descriptor& listener);
 
+bool peer_is_on_loopback(int socket);
+
 struct LocalPeer {
   pid_t pid = 0;  // 0 if it is in a pid namespace that ours cannot see.
   bool same_user = false;

@@ -4,10 +4,13 @@
 #include <sys/uio.h>
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <span>
+#include <string>
 
 #include "base/descriptor.hpp"
+#include "wire/frames.hpp"
 
 namespace ferry {
 
@@ -26,6 +29,13 @@ class Stream {
     bool more = false;     // Another send follows at once.
   };
 
+  // A stream that another replaces, with the bytes that were still on their way through its wire.
+  struct Handover {
+    std::unique_ptr<Stream> stream;
+    std::string unsent;
+    std::string unread;
+  };
+
   // In place of a count: the first byte is unmapped.
   static constexpr size_t kUnmapped = SIZE_MAX;
 
@@ -34,6 +44,8 @@ class Stream {
   virtual ~Stream() { shutdown(fd(), SHUT_RDWR); }
 
   int fd() const { return socket_.get(); }
+  virtual Transport transport() const = 0;
+  virtual void take_over(Handover) {}
 
   // Both return the bytes moved: 0 if the call would block.
   virtual size_t send(std::span<const iovec> runs, Options options) = 0;
@@ -49,6 +61,13 @@ class Stream {
   virtual std::optional<uint32_t> prepare_to_sleep(Wants wants) = 0;
   // Called now and then, to give up what only a busy stream needs.
   virtual void tidy() {}
+
+ protected:
+  enum Flow { kIntoBuffer, kOutOfBuffer };
+
+  // For streams with a buffer of their own. Returns what `send` and `receive` do.
+  static size_t copy_runs(std::span<const iovec> runs, Flow flow, std::span<std::byte> buffer,
+                          bool raw);
 
  private:
   Descriptor socket_;

@@ -11,6 +11,7 @@ class TcpStream final : public Stream {
   explicit TcpStream(Descriptor socket);
   ~TcpStream() override;
 
+  Transport transport() const override { return Transport::kTcp; }
   size_t send(std::span<const iovec> runs, Options options) override;
   size_t receive(std::span<const iovec> runs, Options options) override;
   bool drain() override;

@@ -35,6 +35,14 @@ void note_pin(Payload& payload, const Gate::Pin& pin) {
 Wire::Wire(std::unique_ptr<Stream> stream)
     : stream_(std::move(stream)), in_(std::make_unique_for_overwrite<std::byte[]>(kInputBytes)) {}
 
+void Wire::change_to(std::unique_ptr<Stream> stream) {
+  std::string unread(reinterpret_cast<char*>(in_.get() + in_begin_), in_end_ - in_begin_);
+  std::string unsent = std::exchange(out_, {}).substr(out_begin_);
+  in_begin_ = in_end_ = out_begin_ = 0;
+  std::swap(stream, stream_);
+  stream_->take_over({std::move(stream), std::move(unsent), std::move(unread)});
+}
+
 void Wire::begin_turn() {
   in_budget_ = out_budget_ = kTurnBytes;
   wants_ = {};

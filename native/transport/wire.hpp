@@ -29,6 +29,8 @@ class Wire {
   explicit Wire(std::unique_ptr<Stream> stream);
 
   Stream& stream() { return *stream_; }
+  // What is queued or unread by now still belongs to the old stream.
+  void change_to(std::unique_ptr<Stream> stream);
 
   template <Plain T>
   bool read(T& frame) {

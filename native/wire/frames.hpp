@@ -14,8 +14,8 @@ namespace ferry {
 static_assert(std::endian::native == std::endian::little, "the wire is little-endian");
 
 // Fastest first.
-enum class Transport : uint8_t { kMapped, kCma, kRing, kTcp };
-inline constexpr const char* kTransportNames[] = {"mapped", "cma", "ring", "tcp"};
+enum class Transport : uint8_t { kMapped, kCma, kRing, kUcx, kTcp };
+inline constexpr const char* kTransportNames[] = {"mapped", "cma", "ring", "ucx", "tcp"};
 
 struct TransportSet {
   uint32_t bits = 0;
@@ -51,7 +51,8 @@ struct Hello {
   uint64_t link;
   uint64_t epoch;
   Purpose purpose;
-  uint32_t keyed;
+  uint16_t keyed;
+  uint16_t over_ucx;  // Both ends change to UCX after the welcome.
 };
 
 struct Challenge {

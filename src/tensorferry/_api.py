@@ -9,7 +9,7 @@ class Engine(CoreEngine):
     Args:
         address: Where to listen, as ``host:port``. Port 0 takes a free one.
         transports: The only ones to use and to serve. Defaults to ``TENSORFERRY_TRANSPORTS``, or
-            else all.
+            else all but "ucx".
         key: If set, only engines with the same key can connect. Defaults to ``TENSORFERRY_KEY``.
         timeout: How many seconds a transfer may go without progress.
         advertise: The ``host`` or ``host:port`` that tickets name, where peers cannot reach

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from tensorferry import _native
+from tensorferry import _native, _ucx
 from tensorferry._buffers import Spec, view_of
 from tensorferry._engine import description, settings
 from tensorferry._engine.address import Address
@@ -56,6 +56,8 @@ class CoreEngine(Closing):
         if public.is_wildcard:
             raise InvalidArgumentError(f"no peer can reach the advertised address {advertise!r}")
         self._transports = settings.choose_transports(transports)
+        if "ucx" in self._transports:
+            _native.load_ucx(_ucx.library_path())
         self._timeout = settings.checked_timeout(timeout, _DEFAULT_TIMEOUT)
         try:
             self._native = _native.Engine(

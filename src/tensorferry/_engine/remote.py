@@ -37,7 +37,7 @@ class Remote(Closing):
 
     @property
     def transport(self) -> str:
-        """The transport of reads: "mapped", "cma", "ring" or "tcp"."""
+        """The transport of reads: "mapped", "cma", "ring", "ucx" or "tcp"."""
         return self._native.transport or self._reconnect(None).transport or ""
 
     @property

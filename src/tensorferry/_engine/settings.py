@@ -6,13 +6,16 @@ from collections.abc import Iterable
 from tensorferry import _native
 from tensorferry._errors import InvalidArgumentError
 
+# UCX is used only on request.
+_AUTOMATIC = [name for name in _native.TRANSPORTS if name != "ucx"]
+
 
 def choose_transports(names: Iterable[str] | None) -> tuple[str, ...]:
     """Return them fastest first."""
     origin = "transports"
     if names is None:
         origin = "TENSORFERRY_TRANSPORTS"
-        names = os.environ.get(origin, "").strip() or _native.TRANSPORTS
+        names = os.environ.get(origin, "").strip() or _AUTOMATIC
     if isinstance(names, str):
         names = names.lower().replace(",", " ").split()
     wanted = list(names)

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import tensorferry as ferry
-from tensorferry import _native
+from tensorferry import _native, _ucx
 from tensorferry._engine.settings import choose_transports
 from tensorferry.cli._child import in_child
 
@@ -21,6 +21,7 @@ _SANDBOX = "let this sandbox use memfd_create and abstract Unix sockets"
 _REMEDIES = {
     "mapped": _SANDBOX,
     "ring": _SANDBOX,
+    "ucx": "check UCX_TLS and UCX_NET_DEVICES; `ucx_info -d` lists what UCX finds",
     "tcp": "bring the loopback interface up, and let the firewall pass the engine's port",
 }
 
@@ -40,15 +41,9 @@ def run(arguments: argparse.Namespace) -> int:
     with in_child(_own) as tickets:
         for name, ticket in tickets.items():
             failure = _try(name, ticket)
-            if failure:
-                print(f"  {name:<7} unavailable: {failure}\n{'':10}remedy: {_remedy(name)}")
-            elif name not in allowed:
-                print(
-                    f"  {name:<7} works, but off\n{'':10}remedy: add it to TENSORFERRY_TRANSPORTS"
-                )
-            else:
-                print(f"  {name:<7} works")
-                usable += 1
+            usable += not failure and name in allowed
+            state, advice = _verdict(name, failure, name in allowed)
+            print(f"  {name:<7} {state}" + (f"\n{'':10}{advice}" if advice else ""))
     print("\nSettings:")
     for line in _settings():
         print(f"  {line}")
@@ -82,6 +77,20 @@ def _try(name: str, ticket: ferry.Ticket | str) -> str | None:
     return None if np.array_equal(words, np.arange(_WORDS)) else "it delivered wrong bytes"
 
 
+def _verdict(name: str, failure: str | None, allowed: bool) -> tuple[str, str]:
+    if failure:
+        cause = failure.removesuffix(f": {_ucx.REMEDY}")
+        return (
+            f"unavailable: {cause}",
+            f"remedy: {_ucx.REMEDY if cause != failure else _remedy(name)}",
+        )
+    if name == "ucx":
+        return "works on this host; it has never been tried on RDMA hardware", ""
+    if not allowed:
+        return "works, but off", "remedy: add it to TENSORFERRY_TRANSPORTS"
+    return "works", ""
+
+
 def _setting(path: str) -> str | None:
     try:
         return Path(path).read_text().strip()
@@ -107,6 +116,14 @@ def _settings() -> Iterator[str]:
     )
     yield f"TENSORFERRY_KEY: {keyed}"
     yield f"TENSORFERRY_TRANSPORTS: {os.environ.get('TENSORFERRY_TRANSPORTS') or 'not set'}"
+    devices = sorted(path.name for path in Path("/sys/class/infiniband").glob("*"))
+    if devices:
+        yield (
+            f"RDMA devices: {', '.join(devices)}; to use them, set "
+            "TENSORFERRY_TRANSPORTS=mapped,cma,ring,ucx on both hosts"
+        )
+    else:
+        yield "RDMA devices: none, so ucx would gain nothing"
     huge = _setting("/sys/kernel/mm/transparent_hugepage/enabled") or "[never]"
     if "[never]" in huge:
         yield "huge pages: off, which slows large transfers; set transparent_hugepage to madvise"

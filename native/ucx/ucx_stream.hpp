@@ -1,0 +1,43 @@
+#pragma once
+
+#include <memory>
+
+#include "base/clock.hpp"
+#include "transport/stream.hpp"
+#include "ucx/worker.hpp"
+
+namespace ferry {
+
+// Bytes travel through UCX. The tcp connection on which the two ends met carries their UCX
+// addresses, and stays open to show the peer's death.
+class UcxStream final : public Stream {
+ public:
+  // Throws if UCX cannot start, and then `socket` can still carry the refusal.
+  explicit UcxStream(const Stream& socket);
+
+  void take_over(Handover handover) override;
+  Transport transport() const override { return Transport::kUcx; }
+
+  size_t send(std::span<const iovec> runs, Options options) override;
+  size_t receive(std::span<const iovec> runs, Options options) override;
+  bool drain() override;
+  uint64_t undelivered() override { return worker_.undelivered(); }
+  void on_signal() override;
+  std::optional<uint32_t> prepare_to_sleep(Wants wants) override;
+
+ private:
+  void watch(int descriptor, int operation, uint32_t events);
+  void exchange_addresses();
+  void progress();
+  void throw_if_lost() const;
+
+  // Before the worker, so that the peer sees the socket close only when UCX has.
+  Handover socket_;
+  ucx::Worker worker_;
+  Descriptor timer_;
+  bool hung_up_ = false;
+  bool send_blocked_ = false;
+  Instant last_event_ = now();
+};
+
+}  // namespace ferry

@@ -1,0 +1,72 @@
+#pragma once
+
+#include <array>
+#include <span>
+#include <string>
+
+#include "memory/mapping.hpp"
+#include "ucx/library.hpp"
+
+namespace ferry::ucx {
+
+// A UCX worker with one endpoint, which exchanges chunks of bytes with its like, in order.
+//
+// UCX cannot cancel a send and crashes on memory that has gone, so it only ever sees the buffers
+// here. A send ends when the peer has a buffer for it, which bounds what either side holds.
+class Worker {
+ public:
+  explicit Worker(bool loopback);
+  Worker(const Worker&) = delete;
+  Worker& operator=(const Worker&) = delete;
+  ~Worker() { shut_down(); }
+
+  std::string address() const;
+  void connect(const std::string& peer_address);
+  bool connected() const { return endpoint_ != nullptr; }
+  // Why the peer is lost, or null.
+  const char* failure() const { return failure_ == kOk ? nullptr : ucp_.status_string(failure_); }
+
+  // Says whether anything happened.
+  bool progress();
+  // Has `fd()` fire at the next event. False if UCX wants to be polled instead.
+  bool arm();
+  int fd() const { return fd_; }
+
+  // Empty while every buffer is in use.
+  std::span<std::byte> next_to_fill();
+  void send(size_t nbytes);
+  uint64_t undelivered();
+
+  // Empty if nothing has arrived.
+  std::span<std::byte> arrived();
+  void consume(size_t nbytes);
+
+ private:
+  static constexpr size_t kChunks = 8;
+
+  struct Chunk {
+    std::byte* data = nullptr;
+    void* request = nullptr;
+    size_t begin = 0;
+    size_t end = 0;
+  };
+
+  void post_receive(Chunk& chunk);
+  void note_start(Chunk& chunk, void* request);
+  void note_end(Chunk& chunk, Result result);
+  bool sent(Chunk& chunk);
+  void shut_down();
+
+  const Library& ucp_ = library();
+  std::shared_ptr<void> context_;
+  Mapping memory_;
+  void* worker_ = nullptr;
+  void* endpoint_ = nullptr;
+  int fd_ = -1;
+  Result failure_ = kOk;
+  std::array<Chunk, kChunks> outgoing_, incoming_;
+  size_t sends_ = 0;
+  size_t receives_ = 0;
+};
+
+}  // namespace ferry::ucx
