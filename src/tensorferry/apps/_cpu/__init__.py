@@ -1,0 +1,1 @@
+"""Executes an application's graph on the host."""
