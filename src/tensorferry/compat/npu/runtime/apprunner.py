@@ -1,0 +1,5 @@
+"""``npu.runtime.apprunner``: applications and their buffers."""
+
+from tensorferry.apps import AppRunner, IPUAppAlreadyLoaded, PynqBuffer
+
+__all__ = ["AppRunner", "IPUAppAlreadyLoaded", "PynqBuffer"]
