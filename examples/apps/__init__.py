@@ -1,0 +1,1 @@
+"""Applications for the NPU runtime."""
