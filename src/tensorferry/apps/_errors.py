@@ -1,8 +1,6 @@
 """The errors of loading and running applications."""
 
-
-class FerryError(Exception):
-    """Stands in for the engine's base class until the engine exists."""
+from tensorferry._errors import FerryError
 
 
 class AppFileError(FerryError, ValueError, RuntimeError):
@@ -30,7 +28,3 @@ class RunStopped(AppRunError):
 
 class IPUAppAlreadyLoaded(FerryError, RuntimeError):
     """The NPU has no room for an application, because others are loaded."""
-
-
-class NoNpuError(FerryError, RuntimeError):
-    """There is no NPU to use."""

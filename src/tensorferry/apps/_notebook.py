@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Mapping
 from types import ModuleType
 from typing import Any
 
+from tensorferry._errors import InvalidArgumentError
 from tensorferry.apps._formats.operations import RTPOp
 from tensorferry.apps._parameters import NamedParameter, ParametersByKernel
 
@@ -64,11 +65,13 @@ def show_widgets(
             return []
         kind = descriptions[name].get("type")
         if kind not in _BUILDERS:
-            raise ValueError(f"the widget for {name} has the type {kind!r}, not {list(_BUILDERS)}")
+            raise InvalidArgumentError(
+                f"the widget for {name} has the type {kind!r}, not {list(_BUILDERS)}"
+            )
         try:
             return _BUILDERS[kind](kernel, name, descriptions[name])
         except KeyError as missing:
-            raise ValueError(f"the {kind} for {name} needs {missing}") from None
+            raise InvalidArgumentError(f"the {kind} for {name} needs {missing}") from None
 
     return _show_rows(parameters, described)
 

@@ -13,6 +13,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
+from tensorferry._errors import InvalidArgumentError
 from tensorferry.apps import _drawing, _notebook, pyxrt
 from tensorferry.apps._buffer import Allocation, PynqBuffer
 from tensorferry.apps._errors import AppFileError, AppRunError, MissingAppFileError
@@ -121,7 +122,9 @@ class AppRunner:
         sizes = tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
         item = np.dtype(dtype)
         if item.hasobject or not item.itemsize or any(size <= 0 for size in sizes):
-            raise ValueError(f"a buffer cannot have the shape {sizes} and the dtype {item}")
+            raise InvalidArgumentError(
+                f"a buffer cannot have the shape {sizes} and the dtype {item}"
+            )
         bo = self._open_session().allocate(math.prod(sizes) * item.itemsize, cacheable)
         buffer = PynqBuffer(sizes, item, buffer=bo.map(), bo=bo, cacheable=cacheable)
         self._allocations.add(buffer._live_allocation())

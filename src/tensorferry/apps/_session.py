@@ -8,6 +8,7 @@ import warnings
 import weakref
 from typing import Any
 
+from tensorferry._errors import InvalidArgumentError
 from tensorferry.apps import _backend, _xrt, pyxrt
 from tensorferry.apps._errors import AppRunError, AppTimeoutError, IPUAppAlreadyLoaded, RunStopped
 from tensorferry.apps._formats.sequence import Sequence
@@ -66,7 +67,9 @@ class Session:
 
     def run(self, sequence: Sequence, arguments: list[Any], timeout: float) -> None:
         if not timeout > 0:
-            raise ValueError(f"timeout must be a positive number of seconds, not {timeout}")
+            raise InvalidArgumentError(
+                f"timeout must be a positive number of seconds, not {timeout}"
+            )
         words = sequence.buffer
         with self._calling:
             if self._instructions is None or self._instructions.size() < words.nbytes:

@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from tensorferry._errors import InvalidArgumentError
 from tensorferry.apps._errors import AppFileError
 
 WRITE_WORD = 2
@@ -60,7 +61,7 @@ def to_word(value: int, what: str) -> int:
     except TypeError:
         raise TypeError(f"{what} must be an integer, not {value!r}") from None
     if not -(1 << 31) <= number <= WORD_MASK:
-        raise ValueError(f"{what} is {number}, which does not fit in 32 bits")
+        raise InvalidArgumentError(f"{what} is {number}, which does not fit in 32 bits")
     return number & WORD_MASK
 
 
@@ -70,7 +71,7 @@ def createOpBin(opcode: int, coords: Coord, bdId: int) -> int:
     fields = {"opcode": opcode, "col": col, "row": row, "bdId": bdId}
     for name, value in fields.items():
         if not 0 <= value <= 0xFF:
-            raise ValueError(f"{name} is {value}, which does not fit in 8 bits")
+            raise InvalidArgumentError(f"{name} is {value}, which does not fit in 8 bits")
     return int.from_bytes(bytes(fields.values()), "big")
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import ClassVar, SupportsIndex, TypeVar
 from uuid import UUID
 
+from tensorferry._errors import InvalidArgumentError
 from tensorferry.apps._formats.files import StrPath
 from tensorferry.apps._formats.xclbin import KernelEntry, Memory, read_xclbin
 
@@ -18,7 +19,7 @@ class uuid:
         try:
             self._value = UUID(text)
         except ValueError:
-            raise ValueError(f"{text!r} is not a UUID") from None
+            raise InvalidArgumentError(f"{text!r} is not a UUID") from None
 
     def to_string(self) -> str:
         return str(self._value)

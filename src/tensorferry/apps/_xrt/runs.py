@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, overload
 
+from tensorferry._errors import OutOfRangeError
 from tensorferry.apps._errors import AppRunError, RunStopped
 from tensorferry.apps._xrt import enums
 from tensorferry.apps._xrt.binary import uuid
@@ -47,7 +48,7 @@ class kernel:
     def _check_index(self, index: int) -> None:
         count = len(self._entry.arguments)
         if not 0 <= index < count:
-            raise IndexError(f"{self._entry.name} has {count} arguments, so none at {index}")
+            raise OutOfRangeError(f"{self._entry.name} has {count} arguments, so none at {index}")
 
     def group_id(self, index: int) -> int:
         """The memory group of an argument, or -1 for a scalar."""
