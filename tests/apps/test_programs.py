@@ -58,9 +58,41 @@ def test_every_name_in_the_specification_exists(shared):
         assert repr(member) == f"<{enum}.{name}: {value}>"
 
 
+def run_on_myapp(program, folder):
+    python(EXAMPLES / "write_myapp.py", cwd=folder)
+    return python("-m", "tensorferry", "run", program, cwd=folder)
+
+
+def test_the_vendors_example_runs_unchanged(shared, tmp_path):
+    printed = run_on_myapp(shared / "programs" / "npu_apprunner_example.py", tmp_path)
+    values = printed.strip("[]\n").split()
+    assert (len(values), set(values)) == (256, {"0", "255"})
+
+
+def test_every_submodule_has_its_vendor_name(tmp_path):
+    (tmp_path / "program.py").write_text(
+        "import npu.runtime.aie_host_utils, npu.runtime.apprunner, npu.runtime.kernelinstance\n"
+        "from npu.runtime import AppRunner, bo\n"
+        "from npu.runtime.pyxrt import run\n"
+        "from npu.runtime.sequence import RTPOp\n"
+        "app = AppRunner('myapp.xclbin')\n"
+        "print(type(app.threshold) is npu.runtime.kernelinstance.KernelInstance,\n"
+        "      type(app.threshold.level) is RTPOp, type(app.allocate(1).bo) is bo)\n"
+    )
+    assert run_on_myapp("program.py", tmp_path) == "True True True\n"
+
+
+def test_the_first_program_of_the_manual_prints_what_it_says(tmp_path):
+    manual = (ROOT / "docs" / "npu-runtime.md").read_text()
+    program = re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1]
+    (tmp_path / "program.py").write_text(program)
+    assert run_on_myapp("program.py", tmp_path) == program.rpartition("# ")[2]
+
+
 def test_importing_loads_no_extra_and_looks_for_no_npu():
     program = (
-        "import sys, threading, tensorferry.compat.npu, tensorferry.apps._backend as backend;"
+        "import sys, threading, tensorferry.compat.npu.runtime;"
+        "import tensorferry.apps._backend as backend;"
         "print({'ipywidgets', 'IPython', 'PIL'} & set(sys.modules), threading.active_count(),"
         "backend.pyxrt.cache_info().misses)"
     )
