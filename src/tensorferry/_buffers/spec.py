@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorferry import _native
-from tensorferry._buffers import dtypes
+from tensorferry._buffers import dtypes, emulated
 from tensorferry._errors import InvalidArgumentError, OutOfMemoryError
 
 Bytes: TypeAlias = NDArray[np.uint8]
@@ -31,6 +31,7 @@ class Spec:
     dtype: dtypes.TypeName
     itemsize: int
     torch: bool = False
+    device: str = "cpu"
 
     @classmethod
     def of(cls, shape: int | Iterable[int], dtype: Any) -> Self:
@@ -49,13 +50,13 @@ class Spec:
 
     @classmethod
     def from_json(cls, fields: Any) -> Self:
-        shape, dtype, itemsize, torch = fields
+        shape, dtype, itemsize, torch, device = fields
         if not all(type(size) is int and size >= 0 for size in [*shape, itemsize]):
             raise ValueError("a size is not a whole number")
-        return cls(tuple(shape), dtype, itemsize, bool(torch))
+        return cls(tuple(shape), dtype, itemsize, bool(torch), str(device))
 
     def to_json(self) -> list[Any]:
-        return [self.shape, self.dtype, self.itemsize, self.torch]
+        return [self.shape, self.dtype, self.itemsize, self.torch, self.device]
 
     @property
     def nbytes(self) -> int:
@@ -89,11 +90,14 @@ class Spec:
             if not isinstance(memory, np.ndarray):
                 memory = memory.reshape(-1).view(dtypes.to_torch("uint8")).numpy()
             return np.ndarray(self.shape, dtype, _flat_bytes(memory), offset, strides)
-        if self.nbytes == 0:
-            return torch.empty(self.shape, dtype=dtype, device="cpu")
         if isinstance(memory, np.ndarray):
             memory = torch.from_numpy(_flat_bytes(memory))
-        tensor = torch.empty(0, dtype=dtype, device="cpu")
+        if self.device != "cpu" and memory.is_cpu:
+            whole = torch.empty(0, dtype=torch.uint8, device="cpu").set_(memory.untyped_storage())
+            memory = emulated.labelled(whole, self.device)
+        if self.nbytes == 0:
+            return torch.empty(self.shape, dtype=dtype, device=memory.device)
+        tensor = torch.empty(0, dtype=dtype, device=memory.device)
         steps = [stride // self.itemsize for stride in strides or ()]
         return tensor.set_(memory.untyped_storage(), offset // self.itemsize, self.shape, steps)
 

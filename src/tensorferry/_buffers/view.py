@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorferry import _native
-from tensorferry._buffers import dtypes
+from tensorferry._buffers import dtypes, emulated
 from tensorferry._buffers.raw import Buffer
 from tensorferry._buffers.spec import Spec
 from tensorferry._errors import InvalidArgumentError, UnavailableError
@@ -91,7 +91,7 @@ def view_of(source: Any, lasting: bool = True) -> View:
     if torch is not None and isinstance(source, torch.Tensor):
         return _view_of_torch(torch, source, lasting)
     if isinstance(source, Buffer):
-        _require_host(source.device == "cpu", source.device)
+        _require_host(source.device == "cpu" or emulated.is_emulated(source.device), source.device)
         return View(Spec((source.nbytes,), "uint8", 1), source.address, (1,), source, raw=True)
     if hasattr(source, "__dlpack__"):
         return _view_of_dlpack(source)
@@ -118,13 +118,14 @@ def _view_of_numpy(array: NDArray[Any], readonly: bool = False) -> View:
 
 
 def _view_of_torch(torch: Any, tensor: Any, lasting: bool) -> View:
-    _require_host(tensor.is_cpu, tensor.device)
+    device = "cpu" if tensor.is_cpu else str(tensor.device)
+    _require_host(device == "cpu" or emulated.is_emulated(device), device)
     if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
         raise InvalidArgumentError("a sparse, quantized or nested tensor cannot be moved")
     if tensor.is_conj() or tensor.is_neg():
         raise InvalidArgumentError("call resolve_conj() and resolve_neg() on a lazy tensor first")
     itemsize = tensor.element_size()
-    spec = Spec(tuple(tensor.shape), dtypes.name_of_torch(tensor.dtype), itemsize, torch=True)
+    spec = Spec(tuple(tensor.shape), dtypes.name_of_torch(tensor.dtype), itemsize, True, device)
     strides = tuple([stride * itemsize for stride in tensor.stride()])
     try:
         storage = tensor.untyped_storage()
@@ -136,7 +137,7 @@ def _view_of_torch(torch: Any, tensor: Any, lasting: bool) -> View:
     view = View(spec, start + tensor.storage_offset() * itemsize, strides, storage)
     if spec.nbytes > 0 and (start == 0 or view.reach()[1] > start + size):
         raise InvalidArgumentError("the tensor's storage has been freed, or it never had any")
-    if lasting and size > 0:
+    if lasting and size > 0 and device == "cpu":
         # A NumPy view is the only thing that stops storage.resize_(0) from freeing the memory.
         view.keeper = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy()
     return view
