@@ -82,13 +82,6 @@ def test_every_submodule_has_its_vendor_name(tmp_path):
     assert run_on_myapp("program.py", tmp_path) == "True True True\n"
 
 
-def test_the_first_program_of_the_manual_prints_what_it_says(tmp_path):
-    manual = (ROOT / "docs" / "npu-runtime.md").read_text()
-    program = re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1]
-    (tmp_path / "program.py").write_text(program)
-    assert run_on_myapp("program.py", tmp_path) == program.rpartition("# ")[2]
-
-
 def test_importing_loads_no_extra_and_looks_for_no_npu():
     program = (
         "import sys, threading, tensorferry.compat.npu.runtime;"

@@ -55,7 +55,8 @@ class Peers:
                 route, lambda link: link.open(ticket._region, ticket._secret, timeout), timeout
             )
 
-        reasons, answered = {}, False
+        reasons: dict[str, str] = {}
+        answered = False
         for kind, names in _LINKS.items():
             if kind == "ucx" and kind not in self._kinds:
                 continue
