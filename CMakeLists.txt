@@ -32,4 +32,6 @@ target_compile_options(_native PRIVATE -Wall -Wextra -Wno-missing-field-initiali
 target_precompile_headers(_native PRIVATE <algorithm> <chrono> <condition_variable> <deque>
                           <functional> <map> <memory> <mutex> <string> <thread> <unordered_map> <vector>)
 
+include(native/storage/liburing.cmake)
+
 install(TARGETS _native LIBRARY DESTINATION tensorferry)

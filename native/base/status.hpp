@@ -25,11 +25,13 @@ enum class Code : uint16_t {
   kNoMemory,
   kPathRefused,  // The kernel refused this transport; another may work.
   kLinkDown,     // Nothing was started, because the connection had already ended.
+  kFile,         // A system call on a file failed.
 };
 
 struct Status {
   Code code = Code::kOk;
   std::string cause;
+  int number = 0;  // The errno, for kFile.
 
   bool ok() const { return code == Code::kOk; }
 };

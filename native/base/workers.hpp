@@ -20,7 +20,9 @@ class Job {
 // A few threads, started on first use, that take turns among jobs.
 class Workers {
  public:
+  // As many as pay for copying.
   Workers();
+  explicit Workers(unsigned width) : width_(width) {}
 
   // How many threads one job can use to advantage.
   unsigned width() const { return width_; }

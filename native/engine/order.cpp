@@ -21,12 +21,13 @@ Plan::Block block_for(Direction direction, uint64_t local, uint64_t remote, uint
 
 }  // namespace
 
-void Order::check_range(int64_t offset, uint64_t nbytes, uint64_t remote_size) {
-  if (!fits(offset, nbytes, remote_size)) throw_outside("", offset, nbytes, "region", remote_size);
+void Order::check_range(int64_t offset, uint64_t nbytes, uint64_t remote_size, const char* what) {
+  if (!fits(offset, nbytes, remote_size)) throw_outside("", offset, nbytes, what, remote_size);
 }
 
-Order Order::of_range(Direction direction, Layout local, int64_t offset, uint64_t remote_size) {
-  check_range(offset, local.nbytes(), remote_size);
+Order Order::of_range(Direction direction, Layout local, int64_t offset, uint64_t remote_size,
+                      const char* what) {
+  check_range(offset, local.nbytes(), remote_size, what);
   if (direction == Direction::kRead) local.require_disjoint();
   Order order{direction, std::move(local), {}};
   order.plan.add(block_for(direction, 0, offset, order.local.nbytes()));
@@ -34,7 +35,7 @@ Order Order::of_range(Direction direction, Layout local, int64_t offset, uint64_
 }
 
 Order Order::of_blocks(Direction direction, Layout local, const Blocks& blocks,
-                       uint64_t remote_size) {
+                       uint64_t remote_size, const char* what) {
   size_t count = blocks.local_offsets.size();
   if (blocks.remote_offsets.size() != count ||
       (blocks.lengths.size() != count && blocks.lengths.size() != 1)) {
@@ -50,8 +51,7 @@ Order Order::of_blocks(Direction direction, Layout local, const Blocks& blocks,
     if (!fits(here, length, order.local.nbytes())) {
       throw_outside(name(), here, length, "local buffer", order.local.nbytes());
     }
-    if (!fits(there, length, remote_size))
-      throw_outside(name(), there, length, "region", remote_size);
+    if (!fits(there, length, remote_size)) throw_outside(name(), there, length, what, remote_size);
     order.plan.add(block_for(direction, here, there, length));
   }
   if (std::optional<uint64_t> offset = order.plan.find_overlap()) {

@@ -18,10 +18,12 @@ struct Order {
     std::span<const int64_t> lengths;
   };
 
-  static void check_range(int64_t offset, uint64_t nbytes, uint64_t remote_size);
-  static Order of_range(Direction direction, Layout local, int64_t offset, uint64_t remote_size);
+  static void check_range(int64_t offset, uint64_t nbytes, uint64_t remote_size,
+                          const char* what = "region");
+  static Order of_range(Direction direction, Layout local, int64_t offset, uint64_t remote_size,
+                        const char* what = "region");
   static Order of_blocks(Direction direction, Layout local, const Blocks& blocks,
-                         uint64_t remote_size);
+                         uint64_t remote_size, const char* what = "region");
 
   Direction direction = Direction::kWrite;
   Layout local;

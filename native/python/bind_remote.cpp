@@ -19,13 +19,6 @@ Duration timeout_on(const Link& link, nb::handle timeout) {
   return timeout_from(timeout, link.context().settings.timeout);
 }
 
-int64_t offset_from(nb::handle number) {
-  // Clamped, so that a huge number is out of range like any other.
-  Py_ssize_t offset = PyNumber_AsSsize_t(number.ptr(), nullptr);
-  if (offset == -1 && PyErr_Occurred()) throw nb::python_error();
-  return offset;
-}
-
 std::string payload_from(nb::handle payload) {
   if (!PyObject_CheckBuffer(payload.ptr())) throw nb::type_error("a notification must be bytes");
   nb::object bytes = nb::steal(PyBytes_FromObject(payload.ptr()));

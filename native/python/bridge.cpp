@@ -14,7 +14,9 @@ void raise_in_python(const std::exception_ptr& failure, void*) {
   try {
     std::rethrow_exception(failure);
   } catch (const Error& error) {
-    PyErr_SetString(PyTuple_GetItem(error_types, static_cast<int>(error.code())), error.what());
+    PyObject* type = PyTuple_GetItem(error_types, static_cast<int>(error.code()));
+    if (error.status().number == 0) return PyErr_SetString(type, error.what());
+    PyErr_SetObject(type, nb::make_tuple(error.status().number, error.what()).ptr());
   }
 }
 

@@ -74,12 +74,21 @@ auto titled(const char* action, const std::string& subject, Work&& work) {
   try {
     return work();
   } catch (const Error& error) {
-    throw Error(error.code(), action + (" " + subject) + " failed: " + error.what());
+    Status status = error.status();
+    status.cause = action + (" " + subject) + " failed: " + status.cause;
+    throw Error(std::move(status));
   }
 }
 
 inline nb::bytes as_bytes(std::string_view text) { return nb::bytes(text.data(), text.size()); }
 inline std::string as_string(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+
+inline int64_t offset_from(nb::handle number) {
+  // Clamped, so that a huge number is out of range like any other.
+  Py_ssize_t offset = PyNumber_AsSsize_t(number.ptr(), nullptr);
+  if (offset == -1 && PyErr_Occurred()) throw nb::python_error();
+  return offset;
+}
 
 // None means `otherwise`.
 Duration timeout_from(nb::handle seconds, Duration otherwise);
@@ -98,5 +107,6 @@ void bind_memory(nb::module_& module);
 void bind_operation(nb::module_& module);
 void bind_remote(nb::module_& module);
 void bind_engine(nb::module_& module);
+void bind_storage(nb::module_& module);
 
 }  // namespace ferry::python

@@ -30,6 +30,7 @@ class Loan {
     if (view == nullptr) throw nb::python_error();
     return {static_cast<const T*>(view->buf), view->len / sizeof(T)};
   }
+  void keep_alive(nb::handle object) { keepers_.push_back(nb::borrow(object)); }
 
   // Ends the loan when the gate is done, at the next call of `collect` after that.
   static void end_after(Gate& gate, std::unique_ptr<Loan> loan);

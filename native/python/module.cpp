@@ -9,4 +9,5 @@ NB_MODULE(_native, module) {
   bind_operation(module);
   bind_remote(module);
   bind_engine(module);
+  bind_storage(module);
 }

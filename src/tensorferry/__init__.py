@@ -13,6 +13,7 @@ from tensorferry._errors import (
     CheckpointError,
     ClosedError,
     FerryError,
+    FileError,
     InvalidArgumentError,
     InvalidTicketError,
     OutOfRangeError,
@@ -22,6 +23,9 @@ from tensorferry._errors import (
     TransferTimeoutError,
     UnavailableError,
 )
+from tensorferry._storage.file import File
+from tensorferry._storage.loading import load
+from tensorferry._storage.saving import save
 
 __version__ = "0.1.0"
 
@@ -32,6 +36,8 @@ __all__ = [
     "ClosedError",
     "Engine",
     "FerryError",
+    "File",
+    "FileError",
     "InvalidArgumentError",
     "InvalidTicketError",
     "Notification",
@@ -47,4 +53,6 @@ __all__ = [
     "TransferTimeoutError",
     "UnavailableError",
     "__version__",
+    "load",
+    "save",
 ]

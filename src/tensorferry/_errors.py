@@ -39,6 +39,10 @@ class CheckpointError(FerryError, ValueError):
     """A checkpoint is damaged or in another format."""
 
 
+class FileError(FerryError, OSError):
+    """A system call on a file failed, as on a full disk. ``errno`` says how."""
+
+
 class InvalidArgumentError(FerryError, ValueError):
     """An argument has the right type and an impossible value."""
 
@@ -80,5 +84,6 @@ _native.set_error_types(
         OutOfMemoryError,
         UnavailableError,
         LinkDownError,
+        FileError,
     )
 )

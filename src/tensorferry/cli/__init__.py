@@ -5,12 +5,19 @@ import sys
 from collections.abc import Sequence
 
 import tensorferry
-from tensorferry.cli import _bench, _demo, _doctor, _run
+from tensorferry.cli import _bench, _demo, _doctor, _pull, _run, _serve
 
 __all__ = ["main"]
 
 # Each has a docstring for its help, `add_arguments(parser)` and `run(arguments) -> int`.
-_COMMANDS = {"demo": _demo, "bench": _bench, "doctor": _doctor, "run": _run}
+_COMMANDS = {
+    "demo": _demo,
+    "bench": _bench,
+    "doctor": _doctor,
+    "run": _run,
+    "serve": _serve,
+    "pull": _pull,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

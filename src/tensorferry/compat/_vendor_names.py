@@ -13,6 +13,7 @@ from types import ModuleType
 # A vendor's module, with all of its submodules, and what stands in for it.
 DROP_INS = {
     "npu.runtime": "tensorferry.compat.npu.runtime",
+    "cuda.bindings.cufile": "tensorferry.compat.cufile",
     "yr.datasystem": "tensorferry.compat.yr",
 }
 

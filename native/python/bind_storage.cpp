@@ -1,0 +1,235 @@
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "memory/copy.hpp"
+#include "python/pending.hpp"
+#include "storage/arena.hpp"
+#include "storage/batch.hpp"
+#include "storage/file.hpp"
+
+namespace ferry::python {
+namespace {
+
+Direction direction_of(bool writes) { return writes ? Direction::kWrite : Direction::kRead; }
+
+// Python's handle on a file. A verb's `keeper` is None if it is to block, and it then returns the
+// count of bytes. Otherwise it returns a `Pending` that keeps the keeper alive.
+class OpenFile {
+ public:
+  OpenFile(int fd, std::string name, std::optional<bool> direct, nb::handle timeout,
+           const Disk::Limits& limits)
+      : name_(std::move(name)),
+        timeout_(timeout_from(timeout, kForever)),
+        file_(titled("opening", name_, [&] {
+          std::shared_ptr<File> file;
+          without_gil([&] { file = std::make_shared<File>(fd, direct, limits); });
+          return file;
+        })) {}
+  ~OpenFile() {
+    if (!file_.inherited()) file_->close();
+  }
+
+  const std::shared_ptr<File>& file() const { return file_.shared(); }
+
+  template <class Question>
+  auto ask(Question question) const {
+    return titled("a look at", name_, [&] { return std::invoke(question, *file_); });
+  }
+
+  nb::object move(bool writes, nb::handle buffers, nb::handle at, bool may_end_early,
+                  nb::handle timeout, nb::handle keeper) {
+    int64_t offset = offset_from(at);
+    return run(writes, buffers, may_end_early, timeout, keeper, [&](Layout local) {
+      return file_->order_range(direction_of(writes), std::move(local), offset, may_end_early);
+    });
+  }
+
+  nb::object move_blocks(bool writes, nb::handle buffers, nb::handle local_offsets,
+                         nb::handle file_offsets, nb::handle lengths, nb::handle timeout,
+                         nb::handle keeper) {
+    Loan lists;
+    Order::Blocks blocks{lists.borrow_items<int64_t>(local_offsets),
+                         lists.borrow_items<int64_t>(file_offsets),
+                         lists.borrow_items<int64_t>(lengths)};
+    return run(writes, buffers, false, timeout, keeper, [&](Layout local) {
+      return file_->order_blocks(direction_of(writes), std::move(local), blocks);
+    });
+  }
+
+  Pending start_sync(nb::handle keeper) {
+    Loan::collect();
+    auto loan = std::make_unique<Loan>();
+    loan->keep_alive(keeper);
+    auto sync = titled("sync of", name_, [&] { return file_->start_sync(); });
+    return Pending(std::move(sync), "sync of", name_, std::move(loan));
+  }
+
+  void close() {
+    if (file_.inherited()) return;
+    without_gil([this] { file_->close(); });
+    Loan::collect();
+  }
+
+ private:
+  template <class MakeOrder>
+  nb::object run(bool writes, nb::handle buffers, bool may_end_early, nb::handle timeout,
+                 nb::handle keeper, MakeOrder&& make_order) {
+    Loan::collect();
+    const char* action = writes ? "write to" : "read from";
+    bool background = !keeper.is_none();
+    return titled(action, name_, [&]() -> nb::object {
+      FileTransfer::Options options{timeout_from(timeout, timeout_), !background, may_end_early};
+      auto loan = std::make_unique<Loan>();
+      Layout local = loan->borrow(buffers, {.writable = !writes, .lasting = background});
+      std::shared_ptr<FileTransfer> transfer;
+      bool done = false;
+      without_gil([&] {
+        transfer = file_->start(make_order(std::move(local)), options);
+        if (!background) done = help_and_wait(*transfer, now() + kForever);
+      });
+      if (background) {
+        loan->keep_alive(keeper);
+        return nb::cast(Pending(transfer, action, name_, std::move(loan)));
+      }
+      if (!done || !transfer->outcome().ok()) await(*transfer);
+      return nb::int_(transfer->nbytes());
+    });
+  }
+
+  const std::string name_;
+  const Duration timeout_;
+  Handle<File> file_;
+};
+
+// The file, whether it writes, the address, size and file offset, and the cookie.
+using Entry = std::tuple<OpenFile*, bool, uintptr_t, uint64_t, int64_t, int64_t>;
+
+void submit(const Handle<Batch>& self, const std::vector<Entry>& entries) {
+  Batch& batch = *self;
+  without_gil([&] {
+    for (const auto& [open, writes, address, size, offset, cookie] : entries) {
+      Status status = attempt([&] {
+        Span span = Span::contiguous(reinterpret_cast<void*>(address), size);
+        span.raw = true;
+        Layout local;
+        local.append(std::move(span));
+        File& file = *open->file();
+        Order order = file.order_range(direction_of(writes), std::move(local), offset, !writes);
+        batch.add(cookie, file.start(std::move(order), {.may_end_early = !writes}));
+      });
+      if (!status.ok()) batch.add_failure(cookie, std::move(status));
+    }
+  });
+}
+
+// A count of bytes, or a negated errno.
+int64_t result_of(const Batch::Ending& ending) {
+  switch (ending.outcome.code) {
+    case Code::kOk:
+      return ending.nbytes;
+    case Code::kFile:
+      return -ending.outcome.number;
+    case Code::kCancelled:
+    case Code::kClosed:
+      return -ECANCELED;
+    case Code::kOutOfRange:
+      return -EFAULT;
+    case Code::kNoMemory:
+      return -ENOMEM;
+    default:
+      return -EINVAL;
+  }
+}
+
+void bind_batch(nb::module_& module) {
+  using Self = const Handle<Batch>&;
+  nb::class_<Handle<Batch>>(module, "Batch")
+      .def("__init__", [](Handle<Batch>* self) { new (self) Handle(std::make_shared<Batch>()); })
+      .def("__len__", [](Self self) { return self->size(); })
+      .def("submit", submit)
+      .def("wait",
+           [](Self self, size_t count, double seconds) {
+             bool enough = false;
+             without_gil([&] { enough = self->wait_until(count, now() + from_seconds(seconds)); });
+             return enough;
+           })
+      .def("take",
+           [](Self self, size_t most) {
+             nb::list taken;
+             for (const Batch::Ending& each : self->take(most)) {
+               taken.append(nb::make_tuple(each.cookie, result_of(each)));
+             }
+             return taken;
+           })
+      .def("cancel", [](Self self) { without_gil([&] { self->cancel(); }); });
+}
+
+void bind_addresses(nb::module_& module) {
+  module.def("allocate_side_by_side", [](const std::vector<uint64_t>& sizes) {
+    using Block = std::shared_ptr<std::byte>;
+    nb::list arrays;
+    for (Block& block : allocate_side_by_side(sizes)) {
+      nb::capsule owner(new Block(block),
+                        [](void* held) noexcept { delete static_cast<Block*>(held); });
+      arrays.append(
+          nb::ndarray<nb::numpy, uint8_t, nb::ndim<1>>(block.get(), {sizes[arrays.size()]}, owner));
+    }
+    return arrays;
+  });
+  // Both stop short at an unmapped address.
+  module.def("peek", [](uintptr_t address, size_t nbytes) {
+    std::string bytes(nbytes, 0);
+    bytes.resize(guarded_copy(bytes.data(), reinterpret_cast<void*>(address), nbytes));
+    return as_bytes(bytes);
+  });
+  module.def("poke", [](uintptr_t address, const nb::bytes& bytes) {
+    return guarded_copy(reinterpret_cast<void*>(address), bytes.c_str(), bytes.size());
+  });
+}
+
+}  // namespace
+
+void bind_storage(nb::module_& module) {
+  auto any = nb::arg().none();
+  auto flag = nb::arg();
+
+  nb::class_<Disk::Limits>(module, "DiskLimits")
+      .def(nb::init<>())
+      .def_rw("use_ring", &Disk::Limits::use_ring)
+      .def_rw("ring_depth", &Disk::Limits::ring_depth)
+      .def_rw("waiting_threads", &Disk::Limits::waiting_threads)
+      .def_rw("hands", &Disk::Limits::hands)
+      .def_rw("bytes_per_hand", &Disk::Limits::bytes_per_hand)
+      .def_rw("chunk_bytes", &Disk::Limits::chunk_bytes);
+
+  using Self = const OpenFile&;
+  nb::class_<OpenFile>(module, "File")
+      .def(nb::init<int, std::string, std::optional<bool>, nb::handle, const Disk::Limits&>(), flag,
+           flag, any, any, flag)
+      .def_prop_ro("nbytes", [](Self self) { return self.ask(&File::size); })
+      .def_prop_ro("why_not_direct", [](Self self) { return self.ask(&File::why_not_direct); })
+      .def_prop_ro("why_no_ring", [](Self self) { return self.ask(&File::why_no_ring); })
+      .def_prop_ro("route",
+                   [](Self self) -> std::optional<std::string> {
+                     if (auto route = self.file()->last_route()) return route->name();
+                     return std::nullopt;
+                   })
+      .def("move", &OpenFile::move, flag, any, any, flag, any, any)
+      .def("move_blocks", &OpenFile::move_blocks, flag, any, flag, flag, flag, any, any)
+      .def("start_sync", &OpenFile::start_sync)
+      .def("close", &OpenFile::close);
+
+  module.def("file_transfer_facts", [](const Pending& pending) -> nb::tuple {
+    auto* transfer = dynamic_cast<FileTransfer*>(&pending.operation());
+    if (transfer == nullptr) return nb::make_tuple("fsync", 0);
+    return nb::make_tuple(transfer->route().name(), transfer->nbytes());
+  });
+
+  bind_batch(module);
+  bind_addresses(module);
+}
+
+}  // namespace ferry::python

@@ -1,0 +1,204 @@
+#include "storage/file.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "base/threads.hpp"
+#include "storage/residency.hpp"
+
+namespace ferry {
+namespace {
+
+// Smaller reads gain more from the kernel's read-ahead than they lose by its copy.
+constexpr uint64_t kDirectReadBytes = 4 * MiB;
+constexpr size_t kDirectReadBlocks = 8;
+// The cache takes smaller writes sooner than a disk does.
+constexpr uint64_t kDirectWriteBytes = 32 * MiB;
+constexpr uint64_t kDirectWriteBlockBytes = 1 * MiB;
+constexpr uint64_t kReserveBytes = 4 * MiB;
+constexpr uint64_t kLargestFile = INT64_MAX;
+
+const char* extent_name(Direction direction) {
+  return direction == Direction::kRead ? "file" : "largest possible file";
+}
+
+}  // namespace
+
+// Keeps the descriptors and the disk from going away.
+class File::Use {
+ public:
+  explicit Use(File& file) : pin_(&file) {
+    if (!pin_) throw Error(Code::kClosed, "the file is closed");
+  }
+
+ private:
+  Pin pin_;
+};
+
+File::File(int fd, std::optional<bool> direct, const Disk::Limits& limits)
+    : inode_(fd), direct_(direct), disk_(Disk::shared(limits)) {
+  if (direct == true && !inode_.open_direct()) {
+    throw Error(Code::kUnavailable, *inode_.why_not_direct());
+  }
+}
+
+uint64_t File::size() {
+  Use use(*this);
+  return inode_.size();
+}
+
+std::optional<Route> File::last_route() {
+  std::lock_guard lock(mutex_);
+  if (!last_) return std::nullopt;
+  return last_->route();
+}
+
+std::optional<std::string> File::why_not_direct() {
+  Use use(*this);
+  if (direct_ == false) return "the file was opened with direct=False";
+  if (!direct_ && inode_.in_memory()) return "the file system keeps its files in memory";
+  return inode_.why_not_direct();
+}
+
+std::optional<std::string> File::why_no_ring() {
+  Use use(*this);
+  return disk_->why_no_ring();
+}
+
+void File::require_access(Direction direction) const {
+  if (closed()) throw Error(Code::kClosed, "the file is closed");
+  bool writes = direction == Direction::kWrite;
+  if (writes ? inode_.writable() : inode_.readable()) return;
+  throw Error(Code::kDenied,
+              writes ? "the file is open for reading only" : "the file is open for writing only");
+}
+
+Order File::order_range(Direction direction, Layout local, int64_t offset, bool may_end_early) {
+  require_access(direction);
+  if (offset < 0) {
+    throw Error(Code::kOutOfRange, "the offset " + std::to_string(offset) + " is negative");
+  }
+  uint64_t end = direction == Direction::kRead ? size() : kLargestFile;
+  if (!may_end_early) {
+    return Order::of_range(direction, std::move(local), offset, end, extent_name(direction));
+  }
+  int64_t first = 0, there = std::min<uint64_t>(offset, end);
+  int64_t length = std::min<uint64_t>(local.nbytes(), end - there);
+  return Order::of_blocks(direction, std::move(local), {{&first, 1}, {&there, 1}, {&length, 1}},
+                          end);
+}
+
+Order File::order_blocks(Direction direction, Layout local, const Order::Blocks& blocks) {
+  require_access(direction);
+  uint64_t end = direction == Direction::kRead ? size() : kLargestFile;
+  return Order::of_blocks(direction, std::move(local), blocks, end, extent_name(direction));
+}
+
+Disk::Launch File::route(const std::shared_ptr<FileTransfer>& transfer) {
+  std::span<const Extent> ranges = transfer->file_ranges();
+  uint64_t nbytes = transfer->nbytes();
+  bool direct = direct_ == true, waits = direct;
+  if (!direct && transfer->writes()) {
+    direct = waits = !direct_ && nbytes >= kDirectWriteBytes &&
+                     nbytes / ranges.size() >= kDirectWriteBlockBytes &&
+                     !mostly_cached(inode_, ranges, nbytes).value_or(false) && inode_.open_direct();
+  } else if (!direct && (nbytes >= kDirectReadBytes || ranges.size() >= kDirectReadBlocks)) {
+    waits = !mostly_cached(inode_, ranges, nbytes).value_or(true);
+    direct = waits && !direct_ && inode_.open_direct();
+  } else if (!direct) {
+    // Not worth a look at the cache. In the background, many such reads may be waiting at once.
+    waits = !transfer->options().attended && !inode_.in_memory();
+  }
+  // File systems run direct writes that extend a file one at a time.
+  if (direct && transfer->writes() && ranges.size() == 1 && nbytes >= kReserveBytes) {
+    inode_.reserve(ranges[0].offset, nbytes);
+  }
+  return disk_->route(transfer, inode_, direct,
+                      waits ? Disk::Load::kWaiting : Disk::Load::kCopying);
+}
+
+std::shared_ptr<FileTransfer> File::start(Order order, FileTransfer::Options options) {
+  Use use(*this);
+  options.insists_on_direct = direct_ == true;
+  auto transfer = std::make_shared<FileTransfer>(std::move(order), options);
+  if (transfer->nbytes() == 0) {
+    transfer->finish({});
+    return transfer;
+  }
+  Disk::Launch launch = route(transfer);
+  Transfers& list = transfer->writes() ? writes_ : reads_;
+  std::unique_lock lock(mutex_);
+  auto place = list.insert(list.end(), transfer);
+  last_ = transfer;
+  lock.unlock();
+  transfer->when_done([self = shared_from_this(), &list, place] {
+    std::lock_guard lock(self->mutex_);
+    list.erase(place);
+  });
+  launch_in_turn(transfer, place, launch);
+  return transfer;
+}
+
+void File::launch_in_turn(const std::shared_ptr<FileTransfer>& transfer, Transfers::iterator place,
+                          const Disk::Launch& launch) {
+  // While it is pinned it is not done, so its place and the disk are still there.
+  Pin pin(transfer.get());
+  if (!pin) return;
+  Status status = attempt([&] {
+    std::shared_ptr<FileTransfer> earlier;
+    if (transfer->writes()) {
+      std::lock_guard lock(mutex_);
+      auto found =
+          std::find_if(std::reverse_iterator(place), writes_.rend(),
+                       [&](const auto& each) { return each->meets(*transfer) && !each->done(); });
+      if (found != writes_.rend()) earlier = *found;
+    }
+    if (!earlier) return launch();
+    earlier->when_done([self = shared_from_this(), transfer, place, launch] {
+      self->launch_in_turn(transfer, place, launch);
+    });
+  });
+  if (!status.ok()) transfer->finish(std::move(status));
+}
+
+std::shared_ptr<Operation> File::start_sync() {
+  Use use(*this);
+  auto sync = std::make_shared<Operation>();
+  auto descriptor = std::make_shared<Descriptor>(duplicate(inode_.cached()));
+  std::unique_lock lock(mutex_);
+  Transfers earlier = writes_;
+  lock.unlock();
+  start_thread("ferry-sync", [sync, descriptor, earlier = std::move(earlier)] {
+    Status status = attempt([&] {
+      for (const auto& write : earlier) {
+        write->wait();
+        if (write->outcome().ok()) continue;
+        Status failure = write->outcome();
+        failure.cause = "a write before it failed: " + failure.cause;
+        throw Error(std::move(failure));
+      }
+      if (fsync(descriptor->get()) != 0) throw Error(file_status(errno));
+    });
+    descriptor->reset();
+    sync->finish(std::move(status));
+  }).detach();
+  return sync;
+}
+
+void File::close() {
+  std::call_once(closing_, [this] {
+    Gate::close();
+    wait();
+    std::unique_lock lock(mutex_);
+    Transfers unfinished = reads_;
+    unfinished.insert(unfinished.end(), writes_.rbegin(), writes_.rend());
+    lock.unlock();
+    for (const auto& each : unfinished) each->finish({Code::kCancelled, "the file was closed"});
+    for (const auto& each : unfinished) each->wait();
+    inode_.close();
+    disk_.reset();
+  });
+}
+
+}  // namespace ferry

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <list>
+
+#include "storage/disk.hpp"
+
+namespace ferry {
+
+// An open file with its unfinished work. Any thread may use it. It must be closed before it ends.
+class File final : private Gate, public std::enable_shared_from_this<File> {
+ public:
+  // `direct` is nothing where each request is to take the faster way.
+  File(int fd, std::optional<bool> direct, const Disk::Limits& limits);
+
+  using Gate::closed;
+  uint64_t size();
+  // Of the request started last.
+  std::optional<Route> last_route();
+  std::optional<std::string> why_not_direct();
+  std::optional<std::string> why_no_ring();
+
+  // These check a request, and throw if it is bad.
+  Order order_range(Direction direction, Layout local, int64_t offset, bool may_end_early);
+  Order order_blocks(Direction direction, Layout local, const Order::Blocks& blocks);
+
+  // A write waits for the earlier ones that it may overlap.
+  std::shared_ptr<FileTransfer> start(Order order, FileTransfer::Options options);
+  // Makes durable all that was written or started before. It lends no memory, so it can be given
+  // up at any time.
+  std::shared_ptr<Operation> start_sync();
+  // Cancels the transfers and waits for their chunks in flight.
+  void close();
+
+ private:
+  class Use;
+  using Transfers = std::list<std::shared_ptr<FileTransfer>>;
+
+  void require_access(Direction direction) const;
+  Disk::Launch route(const std::shared_ptr<FileTransfer>& transfer);
+  void launch_in_turn(const std::shared_ptr<FileTransfer>& transfer, Transfers::iterator place,
+                      const Disk::Launch& launch);
+
+  Inode inode_;
+  const std::optional<bool> direct_;
+  std::shared_ptr<Disk> disk_;
+
+  std::mutex mutex_;
+  Transfers reads_;
+  Transfers writes_;  // In the order of their starts.
+  std::shared_ptr<FileTransfer> last_;
+  std::once_flag closing_;
+};
+
+}  // namespace ferry

@@ -1,0 +1,120 @@
+#include "storage/file_transfer.hpp"
+
+#include <algorithm>
+
+#include "base/threads.hpp"
+#include "memory/parallel_copy.hpp"
+
+namespace ferry {
+
+std::string Route::name() const {
+  constexpr const char* kCarriers[] = {"inline", "threads", "io_uring"};
+  return std::string(direct ? "direct+" : "cached+") + kCarriers[static_cast<int>(carrier)];
+}
+
+FileTransfer::FileTransfer(Order order, Options options)
+    : options_(options),
+      direction_(order.direction),
+      local_(std::move(order.local)),
+      unfinished_bytes_(order.plan.nbytes()) {
+  order.plan.deal(blocks_, UINT64_MAX, SIZE_MAX);
+  for (const Extent& range : file_ranges()) {
+    low_ = std::min(low_, range.offset);
+    high_ = std::max(high_, range.offset + range.length);
+  }
+  dealt_out_ = blocks_.nbytes == 0;
+}
+
+uint64_t FileTransfer::nbytes() const { return std::min(blocks_.nbytes, file_end_ - low_); }
+
+void FileTransfer::set_route(Route route, Inode& inode, Bounces& bounces, uint64_t chunk_bytes,
+                             std::atomic<uint64_t>& progress) {
+  direct_ = route.direct;
+  carrier_ = route.carrier;
+  progress_ = &progress;
+  terms_ = {&inode,     &bounces,    &local_,
+            direction_, chunk_bytes, ParallelCopy::stores_for(blocks_.nbytes)};
+}
+
+bool FileTransfer::deal(Share& share) {
+  if (dealt_out()) return false;
+  share.pin.emplace(this);
+  std::unique_lock lock(dealing_);
+  if (!*share.pin || dealt_out_) {
+    lock.unlock();
+    share.pin.reset();
+    return false;
+  }
+  share.transfer = shared_from_this();
+  Status status = attempt([&] {
+    cut(share.chunk);
+    lock.unlock();
+    share.chunk.prepare();
+  });
+  if (status.ok()) return true;
+  if (lock) lock.unlock();
+  retire(share, std::move(status));
+  return false;
+}
+
+void FileTransfer::cut(Chunk& chunk) {
+  const Extent& block = file_ranges()[next_block_];
+  uint64_t local_offset = (writes() ? blocks_.from : blocks_.to)[next_block_].offset;
+  Extent rest{block.offset + dealt_of_next_, block.length - dealt_of_next_};
+  dealt_of_next_ += chunk.cut(terms_, rest, local_offset + dealt_of_next_, direct_);
+  if (dealt_of_next_ < block.length) return;
+  dealt_of_next_ = 0;
+  dealt_out_ = ++next_block_ == file_ranges().size();
+}
+
+void FileTransfer::complete(Share& share, int64_t result) {
+  FileTransfer& transfer = *share.transfer;
+  transfer.progress_->fetch_add(1, std::memory_order_relaxed);
+  Status status;
+  if (!transfer.closed()) status = attempt([&] { transfer.conclude(share.chunk, result); });
+  retire(share, std::move(status));
+}
+
+void FileTransfer::conclude(Chunk& chunk, int64_t result) {
+  std::string refusal;
+  if (chunk.direct() && (result == -EINVAL || result == -EOPNOTSUPP)) {
+    refusal = "the file system refused direct I/O: " + errno_text(-result);
+    if (options_.insists_on_direct) throw Error(Code::kUnavailable, refusal);
+  }
+  uint64_t moved = chunk.conclude(result);
+  if (!refusal.empty()) {
+    terms_.inode->give_up_direct(std::move(refusal));
+    direct_ = false;
+  }
+  if (moved < chunk.length()) {
+    if (!options_.may_end_early) throw Error(Code::kOutOfRange, "the file shrank during the read");
+    std::lock_guard lock(dealing_);
+    file_end_ = std::min(file_end_.load(), chunk.offset() + moved);
+  }
+  if ((unfinished_bytes_ -= chunk.length()) == 0) finish({});
+}
+
+void FileTransfer::retire(Share& share, Status status) {
+  std::shared_ptr<FileTransfer> transfer = std::move(share.transfer);
+  if (!status.ok()) transfer->finish(std::move(status));
+  // Once the pin is gone, so may be the owner of the bounce buffers.
+  share.chunk.release();
+  share.pin.reset();
+}
+
+bool FileTransfer::step() {
+  Share share;
+  if (!deal(share)) return false;
+  complete(share, share.chunk.call());
+  return !dealt_out();
+}
+
+void FileTransfer::help(Instant deadline) {
+  if (!options_.attended || carrier_ == Carrier::kRing || !turn_.wait_until(deadline)) return;
+  while (step()) {
+    if (now() >= deadline) return;
+  }
+  for (Instant until = now() + kSpin; !done() && now() < until;) relax();
+}
+
+}  // namespace ferry

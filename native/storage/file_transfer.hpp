@@ -1,0 +1,93 @@
+#pragma once
+
+#include <optional>
+
+#include "base/gate.hpp"
+#include "base/workers.hpp"
+#include "storage/chunk.hpp"
+
+namespace ferry {
+
+// Who makes a transfer's system calls.
+enum class Carrier : uint8_t { kCaller, kThreads, kRing };
+
+struct Route {
+  bool direct = false;
+  Carrier carrier = Carrier::kCaller;
+
+  // Such as "direct+io_uring".
+  std::string name() const;
+};
+
+// One request to a file, dealt out in chunks to whoever asks. Its file stays open until it is done.
+class FileTransfer final : public Operation,
+                           public Job,
+                           public std::enable_shared_from_this<FileTransfer> {
+ public:
+  struct Options {
+    Duration timeout = kForever;
+    bool attended = false;       // The caller waits for it, and so can do its work.
+    bool may_end_early = false;  // The end of the file is no error. For one range only.
+    bool insists_on_direct = false;
+  };
+
+  // A chunk that has been dealt. It keeps the transfer from being done.
+  struct Share {
+    Chunk chunk;
+    std::shared_ptr<FileTransfer> transfer;
+    std::optional<Gate::Pin> pin;
+  };
+
+  FileTransfer(Order order, Options options);
+
+  const Options& options() const { return options_; }
+  bool writes() const { return direction_ == Direction::kWrite; }
+  std::span<const Extent> file_ranges() const { return writes() ? blocks_.to : blocks_.from; }
+  // Whether the stretches of the file from the first byte to the last of each have any in common.
+  bool meets(const FileTransfer& other) const { return low_ < other.high_ && other.low_ < high_; }
+  // Once done, what was moved.
+  uint64_t nbytes() const;
+  Route route() const { return {direct_, carrier_}; }
+
+  // Comes before any chunk is dealt.
+  void set_route(Route route, Inode& inode, Bounces& bounces, uint64_t chunk_bytes,
+                 std::atomic<uint64_t>& progress);
+  // Lets the thread that attends it, if any, begin to take chunks.
+  void open_to_caller() { turn_.finish({}); }
+
+  bool dealt_out() const { return dealt_out_ || closed(); }
+  // False if there is nothing left. Otherwise `complete` must follow, with the call's result.
+  bool deal(Share& share);
+  static void complete(Share& share, int64_t result);
+
+  bool step() override;
+  void help(Instant deadline) override;
+
+ private:
+  void settle() override { open_to_caller(); }
+  void cut(Chunk& chunk);
+  void conclude(Chunk& chunk, int64_t result);
+  static void retire(Share& share, Status status);
+
+  const Options options_;
+  const Direction direction_;
+  const Layout local_;
+  Piece blocks_;
+  uint64_t low_ = UINT64_MAX;
+  uint64_t high_ = 0;
+
+  Chunk::Terms terms_{};
+  std::atomic<uint64_t>* progress_ = nullptr;
+  Carrier carrier_ = Carrier::kCaller;
+  std::atomic<bool> direct_{false};
+  Operation turn_;
+  std::atomic<bool> dealt_out_{false};
+  std::atomic<uint64_t> unfinished_bytes_;
+  std::atomic<uint64_t> file_end_{UINT64_MAX};
+
+  std::mutex dealing_;
+  size_t next_block_ = 0;
+  uint64_t dealt_of_next_ = 0;
+};
+
+}  // namespace ferry

@@ -1,0 +1,1 @@
+"""Files, and the safetensors checkpoints in them."""

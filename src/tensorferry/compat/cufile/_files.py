@@ -1,0 +1,125 @@
+"""Registering files and buffers, and the blocking reads and writes."""
+
+import contextlib
+import fcntl
+import os
+import stat
+import struct
+from typing import Any
+
+from tensorferry._buffers import Buffer
+from tensorferry._errors import FerryError, UnavailableError
+from tensorferry._storage.file import File
+from tensorferry.compat.cufile._arguments import address_of, read_bytes, signed, size_t
+from tensorferry.compat.cufile._enums import BoolConfigParameter, FileHandleType, OpError
+from tensorferry.compat.cufile._errors import failure, invalid, translated
+from tensorferry.compat.cufile._state import Registration, driver, new_handle
+
+_DESCR = struct.Struct("i4xi12x")
+_REFUSED_FLAGS = {
+    os.O_APPEND: "O_APPEND",
+    os.O_NONBLOCK: "O_NONBLOCK",
+    os.O_NOFOLLOW: "O_NOFOLLOW",
+    os.O_PATH: "O_PATH",
+}
+# The two flags for RDMA, which mean nothing here.
+_BUFFER_FLAGS = range(4)
+
+
+def handle_register(descr: Any) -> int:
+    """Return a handle for the file that a ``Descr`` names. This opens the driver if needed."""
+    kind, fd = _DESCR.unpack(read_bytes(address_of(descr), _DESCR.size, "descr"))
+    if kind != FileHandleType.OPAQUE_FD:
+        raise failure(OpError.IO_NOT_SUPPORTED, f"its type is {kind}, not OPAQUE_FD")
+    identity, flags = _inspect(fd)
+    with driver.lock:
+        if any(each.fd == fd and each.still_open() for each in driver.files.values()):
+            raise failure(OpError.HANDLE_ALREADY_REGISTERED, f"descriptor {fd}")
+        file = _open(fd, flags)
+        driver.ensure_open()
+        handle = new_handle()
+        driver.files[handle] = Registration(file, fd, identity, flags & os.O_ACCMODE)
+    return handle
+
+
+def handle_deregister(fh: int) -> None:
+    """Cancel the handle's pending I/O and forget it. A stale handle is no error."""
+    if registration := driver.files.pop(signed(fh), None):
+        registration.file.close()
+
+
+def buf_register(buf_ptr_base: int, length: int, flags: int) -> None:
+    """Optional. I/O from a registered base address is checked against its length."""
+    base, length = signed(buf_ptr_base), size_t(length)
+    if length == 0 or base + length >= 1 << 63:
+        raise invalid(f"the buffer's length is {length}")
+    read_bytes(base, 1, "buf_ptr_base")
+    if signed(flags) not in _BUFFER_FLAGS:
+        raise failure(OpError.INTERNAL_BUF_REGISTER_ERROR, f"{flags} are not known flags")
+    with driver.lock:
+        if base in driver.buffers:
+            raise failure(OpError.MEMORY_ALREADY_REGISTERED, hex(base))
+        driver.ensure_open()
+        driver.buffers[base] = length
+
+
+def buf_deregister(buf_ptr_base: int) -> None:
+    base = signed(buf_ptr_base)
+    if not driver.opens:
+        raise failure(OpError.DRIVER_CLOSING, "no buffer is registered")
+    if base == 0:
+        raise invalid("the buffer is null")
+    if driver.buffers.pop(base, None) is None:
+        raise failure(OpError.MEMORY_NOT_REGISTERED, hex(base))
+
+
+def read(fh: int, buf_ptr_base: int, size: int, file_offset: int, buf_ptr_offset: int) -> int:
+    """Return how many bytes were read, which is fewer than ``size`` where the file ends."""
+    return move(False, fh, buf_ptr_base, size, file_offset, buf_ptr_offset)
+
+
+def write(fh: int, buf_ptr_base: int, size: int, file_offset: int, buf_ptr_offset: int) -> int:
+    """Return ``size``, once it is all written."""
+    return move(True, fh, buf_ptr_base, size, file_offset, buf_ptr_offset)
+
+
+def move(writes: bool, fh: int, base: int, size: int, file_offset: int, buffer_offset: int) -> int:
+    size, file_offset = size_t(size), signed(file_offset)
+    file = driver.file_for(signed(fh), writes)
+    buffer = Buffer(driver.place(signed(base), size, file_offset, signed(buffer_offset)), size)
+    try:
+        if not writes:
+            return file.read_some(buffer, file_offset)
+        file.write(buffer, file_offset)
+    except FerryError as error:
+        raise translated(error) from error
+    return size
+
+
+def _inspect(fd: int) -> tuple[os.stat_result, int]:
+    try:
+        identity, flags = os.fstat(fd), fcntl.fcntl(fd, fcntl.F_GETFL)
+    except (OSError, ValueError):
+        raise invalid(f"{fd} is not an open descriptor") from None
+    if not (stat.S_ISREG(identity.st_mode) or stat.S_ISBLK(identity.st_mode)):
+        raise failure(OpError.INVALID_FILE_TYPE, f"descriptor {fd} is not a regular file")
+    for flag, name in _REFUSED_FLAGS.items():
+        if flags & flag:
+            raise failure(OpError.INVALID_FILE_OPEN_FLAG, f"descriptor {fd} has {name}")
+    return identity, flags
+
+
+def _open(fd: int, flags: int) -> File:
+    forced = driver.settings.value(BoolConfigParameter.FORCE_ODIRECT_MODE)
+    direct = True if forced else None
+    name, limits = f"descriptor {fd}", driver.settings.disk_limits()
+    try:
+        if flags & os.O_DIRECT and not forced:
+            # Some file systems accept the flag and then ignore it.
+            with contextlib.suppress(UnavailableError):
+                return File(fd, name, direct=True, limits=limits)
+        return File(fd, name, direct=direct, limits=limits)
+    except UnavailableError as error:
+        raise translated(error, OpError.DIO_NOT_SET) from error
+    except FerryError as error:
+        raise translated(error, OpError.GETNEWFD_FAILED) from error

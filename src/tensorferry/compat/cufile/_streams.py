@@ -1,0 +1,160 @@
+"""Streams: reads and writes that run in the background, one after another."""
+
+import atexit
+import contextlib
+import os
+import struct
+import threading
+from collections import deque
+from collections.abc import Callable
+
+from tensorferry.compat.cufile._arguments import (
+    INT64,
+    SIZE,
+    read_bytes,
+    read_cell,
+    signed,
+    unsigned_int,
+    write_bytes,
+)
+from tensorferry.compat.cufile._enums import OpError
+from tensorferry.compat.cufile._errors import cuFileError, invalid
+from tensorferry.compat.cufile._files import move
+from tensorferry.compat.cufile._state import driver
+
+_FIXED_BUFFER_OFFSET, _FIXED_FILE_OFFSET, _FIXED_SIZE, _PAGE_ALIGNED = 1, 2, 4, 8
+_ALL_FLAGS = _FIXED_BUFFER_OFFSET | _FIXED_FILE_OFFSET | _FIXED_SIZE | _PAGE_ALIGNED
+
+
+class _Queues:
+    """A stream has a queue and a thread only while it has work."""
+
+    def __init__(self) -> None:
+        self.start_anew()
+
+    def start_anew(self) -> None:
+        self._changed = threading.Condition()
+        self._queues: dict[int, deque[Callable[[], None]]] = {}
+
+    def add(self, stream: int, operation: Callable[[], None]) -> None:
+        with self._changed:
+            queue = self._queues.get(stream, deque())
+            queue.append(operation)
+            if stream not in self._queues:
+                name = "cufile-stream"
+                threading.Thread(None, self._work, name, (stream, queue), daemon=True).start()
+                self._queues[stream] = queue
+
+    def wait(self, stream: int | None = None) -> None:
+        """For what has been queued so far, on one stream or on all."""
+        with self._changed:
+            queues = [each for key, each in self._queues.items() if stream in (None, key)]
+            for queue, last in [(queue, queue[-1]) for queue in queues]:
+                while last in queue:
+                    self._changed.wait()
+
+    def _work(self, stream: int, queue: deque[Callable[[], None]]) -> None:
+        while True:
+            queue[0]()
+            with self._changed:
+                queue.popleft()
+                self._changed.notify_all()
+                if not queue:
+                    self._queues.pop(stream, None)
+                    return
+
+
+_queues = _Queues()
+os.register_at_fork(after_in_child=_queues.start_anew)
+
+
+@atexit.register
+def _stop() -> None:
+    """With the files closed, what is left in the queues fails at once."""
+    driver.release()
+    _queues.wait()
+
+
+def stream_register(stream: int, flags: int) -> None:
+    """Optional. The flags 1, 2 and 4 fix the buffer offset, file offset and size at submission."""
+    if unsigned_int(flags) & ~_ALL_FLAGS:
+        raise invalid(f"{flags} are not known flags of a stream")
+    driver.stream_flags[signed(stream)] = flags
+
+
+def stream_deregister(stream: int) -> None:
+    if driver.stream_flags.pop(signed(stream), None) is None:
+        raise invalid(f"the stream {stream:#x} is not registered")
+
+
+def stream_synchronize(stream: int) -> None:
+    """Wait for all that has been queued on a stream. The original has no such function."""
+    _queues.wait(signed(stream))
+
+
+def synchronize_all() -> None:
+    _queues.wait()
+
+
+def read_async(
+    fh: int,
+    buf_ptr_base: int,
+    size_p: int,
+    file_offset_p: int,
+    buf_ptr_offset_p: int,
+    bytes_read_p: int,
+    stream: int,
+) -> None:
+    """Queue a read. The four cells must outlive it, and the last gets a count or an error."""
+    _queue(False, fh, buf_ptr_base, size_p, file_offset_p, buf_ptr_offset_p, bytes_read_p, stream)
+
+
+def write_async(
+    fh: int,
+    buf_ptr_base: int,
+    size_p: int,
+    file_offset_p: int,
+    buf_ptr_offset_p: int,
+    bytes_written_p: int,
+    stream: int,
+) -> None:
+    """Queue a write. The four cells must outlive it, and the last gets a count or an error."""
+    _queue(True, fh, buf_ptr_base, size_p, file_offset_p, buf_ptr_offset_p, bytes_written_p, stream)
+
+
+def _queue(
+    writes: bool,
+    fh: int,
+    base: int,
+    size_p: int,
+    file_offset_p: int,
+    buffer_offset_p: int,
+    result_p: int,
+    stream: int,
+) -> None:
+    driver.file_for(signed(fh), writes)
+    driver.place(signed(base), 0, 0, 0)
+    read_bytes(result_p, INT64.size, "the cell for the result")
+    flags = driver.stream_flags.get(signed(stream), 0)
+    numbers = (
+        _cell(size_p, SIZE, "size_p", flags & _FIXED_SIZE),
+        _cell(file_offset_p, INT64, "file_offset_p", flags & _FIXED_FILE_OFFSET),
+        _cell(buffer_offset_p, INT64, "buf_ptr_offset_p", flags & _FIXED_BUFFER_OFFSET),
+    )
+
+    def operation() -> None:
+        try:
+            result = move(writes, fh, base, *(number() for number in numbers))
+        except cuFileError as error:
+            result = -(getattr(error.__cause__, "errno", None) or error.status)
+        except MemoryError:
+            result = -OpError.NOMEM_ERROR
+        with contextlib.suppress(cuFileError):  # The cell is gone, so there is nobody to tell.
+            write_bytes(result_p, INT64.pack(result), "the cell for the result")
+
+    _queues.add(stream, operation)
+
+
+def _cell(address: int, kind: struct.Struct, name: str, fixed: int) -> Callable[[], int]:
+    value = read_cell(address, kind, name)
+    return lambda: value if fixed else read_cell(address, kind, name)
