@@ -2,7 +2,7 @@
 
     python examples/sync_gpt2.py [--steps N] [--checkpoint FILE]
 
-Needs torch, safetensors and huggingface_hub. The trainer's step is a stand-in for an optimizer's:
+Needs torch and huggingface_hub. The trainer's step is a stand-in for an optimizer's:
 it decays every weight. Both sides hash all their tensors after each step, to show that they agree.
 """
 
@@ -15,7 +15,6 @@ from multiprocessing.connection import Connection
 
 import torch
 from huggingface_hub import hf_hub_download
-from safetensors.torch import load_file
 
 import tensorferry as ferry
 
@@ -34,7 +33,7 @@ def train(checkpoint: str, steps: int, rollout: Connection) -> None:
         # Any tensors can be shared. Those from engine.empty are the fastest for local peers.
         weights = {
             name: engine.empty(tensor.shape, tensor.dtype).copy_(tensor)
-            for name, tensor in load_file(checkpoint).items()
+            for name, tensor in ferry.load(checkpoint).items()
         }
         weights["lm_head.weight"] = weights["wte.weight"]  # Tied, as in the model: it moves once.
         shared = engine.share(weights)

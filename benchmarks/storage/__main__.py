@@ -48,7 +48,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if on_files:
         with tempfile.TemporaryDirectory(dir=options.directory) as folder:
             nbytes = options.mebibytes << 20
-            table, more = files.run(Path(folder), nbytes, on_files, not options.alone, options.rounds)
+            table, more = files.run(
+                Path(folder), nbytes, on_files, not options.alone, options.rounds
+            )
         checks += more
         print(f"\n## A file of {options.mebibytes} MiB\n\n{table}")
     print(f"\n## Targets\n\n{targets.as_table(checks)}")

@@ -35,7 +35,9 @@ _RIVALS = (
 )
 PEERS = (*_RIVALS, Contestant("safetensors, lazy mmap (not owned)", "with_lazy_mmap"))
 TUNED_PEERS = tuple(
-    Contestant(f"{each.title}, malloc on huge pages", each.function, False, "glibc.malloc.hugetlb=1")
+    Contestant(
+        f"{each.title}, malloc on huge pages", each.function, False, "glibc.malloc.hugetlb=1"
+    )
     for each in _RIVALS
 )
 

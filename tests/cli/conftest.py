@@ -1,4 +1,6 @@
+import contextlib
 import os
+import pty
 import subprocess
 import sys
 
@@ -20,5 +22,23 @@ def ferry_command():
         )
         assert done.returncode == status, done.stdout + done.stderr
         return done
+
+    return run
+
+
+@pytest.fixture
+def on_terminal():
+    """Runs the command line, and returns what it showed on a terminal as its standard error."""
+
+    def run(*arguments, **environment):
+        ours, theirs = pty.openpty()
+        command = [sys.executable, "-m", "tensorferry", *arguments]
+        shown, environment = b"", os.environ | environment
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=theirs, env=environment):
+            os.close(theirs)
+            with contextlib.suppress(OSError), open(ours, "rb", buffering=0) as terminal:
+                while chunk := terminal.read(4096):
+                    shown += chunk
+        return shown
 
     return run

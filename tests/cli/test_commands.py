@@ -1,9 +1,7 @@
 """`demo`, `bench` and `doctor`."""
 
-import contextlib
 import json
 import os
-import pty
 import signal
 import subprocess
 import sys
@@ -71,16 +69,8 @@ def test_bench_runs_between_a_listener_and_a_client(ferry_command):
     assert address in ferry_command("bench", "--connect", address, status=1).stderr
 
 
-def test_progress_shows_on_a_terminal():
-    ours, theirs = pty.openpty()
-    command = [sys.executable, "-m", "tensorferry", "bench", "--mib", "1"]
-    environment = os.environ | {"TENSORFERRY_TRANSPORTS": "mapped"}
-    shown = b""
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=theirs, env=environment):
-        os.close(theirs)
-        with contextlib.suppress(OSError), open(ours, "rb", buffering=0) as terminal:
-            while chunk := terminal.read(4096):
-                shown += chunk
+def test_progress_shows_on_a_terminal(on_terminal):
+    shown = on_terminal("bench", "--mib", "1", TENSORFERRY_TRANSPORTS="mapped")
     assert b"Measuring [" in shown and b" 50%" in shown and b"100%" in shown
 
 

@@ -259,7 +259,7 @@ class File(Closing):
         return FileTransfer(self, self._native.start_sync(self), None)
 
     def close(self) -> None:
-        """Cancel the pending transfers, and return once none touches its buffer. It does not sync."""
+        """Cancel what is pending, and return once nothing touches a buffer. It does not sync."""
         self._closed = True
         self._native.close()
 

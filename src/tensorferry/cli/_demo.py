@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import tensorferry as ferry
-from tensorferry.cli._checkpoint import read_checkpoint
+from tensorferry._storage.checkpoint import Checkpoint
 from tensorferry.cli._child import in_child
 from tensorferry.cli._terminal import Progress
 
@@ -63,8 +63,17 @@ def run(arguments: argparse.Namespace) -> int:
 @contextlib.contextmanager
 def _own(checkpoint: str | None) -> Iterator[tuple[ferry.Ticket, dict[str, bytes]]]:
     with ferry.Engine() as engine:
-        weights = read_checkpoint(checkpoint, engine) if checkpoint else _generate(engine)
+        weights = _load(checkpoint, engine) if checkpoint else _generate(engine)
         yield engine.share(weights).ticket, _digests(weights, "Hashing")
+
+
+def _load(path: str, engine: ferry.Engine) -> Weights:
+    """As plain bytes, since NumPy alone lacks the dtypes of most models."""
+    with Checkpoint(path) as checkpoint:
+        sizes = {name: checkpoint.find(name)[1].nbytes for name in checkpoint.names}
+        weights = {name: engine.empty(size, np.uint8) for name, size in sizes.items()}
+        checkpoint.read(weights.items())
+    return weights
 
 
 def _generate(engine: ferry.Engine) -> Weights:

@@ -34,8 +34,8 @@ def run(arguments: argparse.Namespace) -> int:
             # Alone on standard output, so that a script can take it.
             print(served.ticket, flush=True)
             print(
-                f"Serving {served.count} tensors ({served.nbytes / 1e6:.1f} MB) at {engine.address} "
-                "until Ctrl-C. To copy them: tensorferry pull TICKET -o PATH",
+                f"Serving {served.count} tensors ({served.nbytes / 1e6:.1f} MB) "
+                f"at {engine.address} until Ctrl-C. To copy them: tensorferry pull TICKET -o PATH",
                 file=sys.stderr,
             )
             while True:

@@ -20,6 +20,8 @@ from tensorferry.compat.cufile._enums import Opcode, OpError, Status
 from tensorferry.compat.cufile._errors import failure, invalid
 from tensorferry.compat.cufile._state import Batch, driver, new_handle
 
+_Entry = tuple[_native.File, bool, int, int, int, int]
+
 _PARAMS = struct.Struct("8xqqqQqi4xq")
 _EVENT = struct.Struct("qi4xq")
 _TIMESPEC = struct.Struct("qq")
@@ -101,9 +103,9 @@ def _batch(handle: int) -> Batch:
     return batch
 
 
-def _checked(params: bytes) -> list[tuple[_native.File, bool, int, int, int, int]]:
+def _checked(params: bytes) -> list[_Entry]:
     files: dict[tuple[int, int], _native.File] = {}
-    entries = []
+    entries: list[_Entry] = []
     for base, file_offset, buffer_offset, size, fh, opcode, cookie in _PARAMS.iter_unpack(params):
         file = files.get((fh, opcode))
         if file is None:

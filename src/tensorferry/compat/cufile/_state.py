@@ -46,6 +46,8 @@ class Batch:
 
 
 class Driver:
+    opens: int
+
     def __init__(self) -> None:
         self.start_anew()
 

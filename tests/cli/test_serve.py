@@ -1,0 +1,73 @@
+"""`serve` and `pull`."""
+
+import contextlib
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from tests.storage.forms import entry, firsts, raw, write_index, write_shard
+from tests.support import MiB, assert_same, pattern
+
+NBYTES = 70 * MiB + 4
+
+
+@contextlib.contextmanager
+def serving(checkpoint):
+    command = [sys.executable, "-m", "tensorferry", "serve", checkpoint]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            yield server.stdout.readline().strip()
+        finally:
+            server.terminate()
+    assert server.returncode == 0
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    path = tmp_path_factory.mktemp("served") / "model.safetensors"
+    header = {"odd": entry("U8", [3], 0, 3), "w": entry("I32", [NBYTES // 4], 3, 3 + NBYTES)}
+    path.write_bytes(raw(header | {"__metadata__": {"k": "v"}}, 3 + NBYTES))
+    with serving(path) as ticket:
+        yield path, ticket
+
+
+def test_pull_copies_the_file_bit_for_bit_over_tcp(ferry_command, served, tmp_path):
+    path, ticket = served
+    done = ferry_command("pull", ticket, "-o", tmp_path / "copy", TENSORFERRY_TRANSPORTS="tcp")
+    assert "73.4 MB over tcp" in done.stdout
+    assert (tmp_path / "copy").read_bytes() == path.read_bytes()
+
+
+def test_pull_shows_progress_and_makes_a_folder(on_terminal, served, tmp_path):
+    path, ticket = served
+    shown = on_terminal("pull", ticket, "-o", f"{tmp_path}/new/")
+    assert b"Pulling [" in shown and b" 46%" in shown and b"100%" in shown
+    assert (tmp_path / "new/model.safetensors").read_bytes() == path.read_bytes()
+
+
+def test_a_program_fetches_tensors_with_the_same_ticket(engine, served):
+    tensor = np.asarray(engine.fetch(served[1], names=["w"])["w"])
+    assert_same(tensor, pattern(3 + NBYTES)[3:].view(np.int32))
+    assert tensor.flags.aligned
+
+
+def test_shards_arrive_as_one_file_and_a_failed_pull_keeps_it(ferry_command, tmp_path):
+    write_shard(tmp_path / "1", a=1, b=9)
+    write_shard(tmp_path / "2", b=2)
+    copy = tmp_path / "copy"
+    with serving(write_index(tmp_path / "model.safetensors.index.json", a="1", b="2")) as ticket:
+        ferry_command("pull", ticket, "-o", copy)
+    error = ferry_command("pull", ticket, "-o", copy, status=1).stderr
+    assert "127.0.0.1" in error and "Traceback" not in error
+    assert firsts(load_file(copy)) == {"a": 1, "b": 2}
+
+
+def test_bad_input_is_named(ferry_command, engine, tmp_path):
+    assert "holds no safetensors file" in ferry_command("serve", tmp_path, status=1).stderr
+    for ticket, cause in [("nonsense", "ticket"), (engine.share({}).ticket, "tensorferry serve")]:
+        assert cause in ferry_command("pull", ticket, "-o", tmp_path / "copy", status=1).stderr
+    assert os.listdir(tmp_path) == []

@@ -1,0 +1,127 @@
+"""`save` writes what it is given, and never harms the old file."""
+
+import errno
+import os
+import threading
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+
+import tensorferry as ferry
+from tests.storage.faults import Stall, refuse
+from tests.storage.forms import firsts, write_shard
+from tests.support import BIG, MiB, pattern
+
+
+@pytest.fixture
+def old(tmp_path):
+    return write_shard(tmp_path / "model.safetensors", old=1)
+
+
+def assert_untouched(path):
+    assert firsts(ferry.load(path, "numpy")) == {"old": 1}
+    assert os.listdir(path.parent) == [path.name]
+
+
+def test_each_name_gets_its_values_in_c_order(old):
+    base = torch.arange(24.0).reshape(4, 6).requires_grad_()
+    tensors = {
+        "base": base,
+        "tied": base,
+        "transposed": base.T,
+        "stepped": base[1:, ::2],
+        "expanded": base[0].expand(3, 6),
+        "conjugate": torch.tensor([1 + 2j]).conj(),
+        "scalar": torch.tensor(3),
+        "empty": torch.empty(0, 3),
+    }
+    arrays = {"reversed": np.arange(5)[::-1], "big-endian": np.arange(5, dtype=">i4")}
+    ferry.save(tensors | arrays, old, {"é": "ü"})
+    with safetensors.safe_open(old, "pt") as file:
+        assert file.metadata() == {"é": "ü"}
+        for name, tensor in (tensors | arrays).items():
+            assert file.get_tensor(name).tolist() == tensor.tolist()
+
+
+def test_no_tensors_make_a_valid_file(old):
+    ferry.save({}, old)
+    assert safetensors.torch.load_file(old) == ferry.load(old) == {}
+
+
+def test_the_mode_is_kept_and_a_link_is_replaced(old, tmp_path):
+    old.chmod(0o640)
+    link = tmp_path / "link"
+    link.symlink_to(old)
+    ferry.save({"new": pattern(4)}, link)
+    assert not link.is_symlink() and link.stat().st_mode & 0o777 == 0o640
+    assert list(ferry.load(old)) == ["old"]
+
+
+@pytest.mark.parametrize(
+    ("tensors", "metadata", "kind", "cause"),
+    [
+        ([np.zeros(1)], None, TypeError, "dict of tensors"),
+        ({1: np.zeros(1)}, None, TypeError, "name is text"),
+        ({"w": {"nested": np.zeros(1)}}, None, TypeError, "'w' cannot be saved"),
+        ({"w": np.zeros(1, np.complex128)}, None, ferry.InvalidArgumentError, "format lacks"),
+        ({"w": torch.eye(2).to_sparse()}, None, ferry.InvalidArgumentError, "'w'.*sparse"),
+        ({"__metadata__": np.zeros(1)}, None, ferry.InvalidArgumentError, "reserves"),
+        ({}, {"step": 3}, TypeError, "text to text"),
+    ],
+)
+def test_bad_arguments_leave_the_old_file(old, tensors, metadata, kind, cause):
+    with pytest.raises(kind, match=cause):
+        ferry.save(tensors, old, metadata)
+    assert_untouched(old)
+
+
+def test_a_bad_path_is_named(tmp_path):
+    for path, kind in [(tmp_path, IsADirectoryError), (tmp_path / "no/file", FileNotFoundError)]:
+        with pytest.raises(kind, match=f"saving {path} failed"):
+            ferry.save({}, path)
+
+
+def test_a_kill_leaves_the_old_file_and_nothing_else(spawn, old, stall):
+    def save_half(site):
+        site.stuck = Stall(MiB)
+        tensors = {"first": pattern(BIG), "second": site.stuck.array}
+        threading.Thread(target=ferry.save, args=(tensors, old)).start()
+        site.stuck.wait_until_hit()
+
+    stall(4096)  # Skips where the child could not make one.
+    child = spawn(fresh=True)
+    child.call(save_half)
+    child.kill()
+    assert_untouched(old)
+
+
+def test_a_full_disk_leaves_the_old_file(mounted):
+    def save(site):
+        path = write_shard(folder / "model.safetensors", old=1)
+        try:
+            ferry.save({"w": pattern(BIG)}, path)
+        finally:
+            assert_untouched(path)
+
+    child, folder = mounted("tmpfs", "size=1m")
+    with pytest.raises(ferry.FileError, match=r"model.safetensors failed: No space"):
+        child.call(save)
+
+
+def test_the_old_file_is_replaced_only_once_the_new_one_is_on_the_disk(spawn, old):
+    child = spawn(fresh=True)
+    child.call(lambda site: refuse("fsync", errno.EIO))
+    with pytest.raises(ferry.FileError, match="sync of"):
+        child.call(lambda site: ferry.save({"w": pattern(4)}, old))
+    assert_untouched(old)
+
+
+def test_a_file_system_without_nameless_files(old, monkeypatch):
+    monkeypatch.setattr(os, "O_TMPFILE", os.O_DIRECTORY)  # As a kernel that lacks it reads it.
+    with pytest.raises(ferry.OutOfRangeError):
+        ferry.save({"w": ferry.Buffer(4096, 10)}, old)
+    assert_untouched(old)
+    ferry.save({"new": pattern(4)}, old)
+    assert list(ferry.load(old)) == ["new"] and os.listdir(old.parent) == [old.name]
