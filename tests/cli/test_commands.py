@@ -78,6 +78,7 @@ def test_doctor_tries_each_transport(ferry_command):
     lines = ferry_command("doctor", TENSORFERRY_TRANSPORTS="mapped,ring").stdout.splitlines()
     words = [line.split() for line in lines]
     assert ["mapped", "works"] in words and ["ring", "works"] in words
+    assert any(line.startswith("  io_uring: ") for line in lines)
     assert "TENSORFERRY_TRANSPORTS" in lines[words.index(["tcp", "works,", "but", "off"]) + 1]
 
 

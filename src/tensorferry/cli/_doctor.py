@@ -129,6 +129,9 @@ def _settings() -> Iterator[str]:
         yield "huge pages: off, which slows large transfers; set transparent_hugepage to madvise"
     else:
         yield "huge pages: on"
+    with open(__file__, "rb") as source, ferry.File(source.fileno(), __file__) as file:
+        refusal = file.passed_over.get("io_uring")
+    yield f"io_uring: off, so files use a thread pool; {refusal}" if refusal else "io_uring: on"
     files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     yield f"open files: {files} (one for each connection, and each engine.empty array from 4 MiB)"
     scope = _setting("/proc/sys/kernel/yama/ptrace_scope")
