@@ -28,8 +28,8 @@ def is_emulated(device: str) -> bool:
     return device.startswith("npu") and device_count() > 0
 
 
-def labelled(host_bytes: Any, device: str) -> Any:
-    """The memory of a flat uint8 CPU tensor, as a tensor on an emulated device.
+def labelled(host_tensor: Any, device: str) -> Any:
+    """The memory of a flat CPU tensor, as a tensor on an emulated device.
 
     An index that this process lacks becomes that of its current device.
     """
@@ -42,7 +42,7 @@ def labelled(host_bytes: Any, device: str) -> Any:
     index = torch.device(device).index
     if index is None or index >= device_count():
         index = torch.npu.current_device()
-    capsule = torch._C._to_dlpack(host_bytes)
+    capsule = torch._C._to_dlpack(host_tensor)
     where = _capsule_pointer(capsule, b"dltensor") + _DLPACK_DEVICE_OFFSET
     (ctypes.c_int32 * 2).from_address(where)[:] = [_DLPACK_EXTENSION_DEVICE, index]
     return torch._C._from_dlpack(capsule)

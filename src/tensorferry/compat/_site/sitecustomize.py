@@ -9,13 +9,14 @@ if sys.version_info >= (3, 11):  # noqa: UP036
     import importlib.util
 
     _here = os.path.dirname(os.path.abspath(__file__))
-    _hooks = importlib.util.spec_from_file_location(
-        "_tensorferry_vendor_names", os.path.join(os.path.dirname(_here), "_vendor_names.py")
-    )
-    assert _hooks is not None and _hooks.loader is not None
-    _module = importlib.util.module_from_spec(_hooks)
-    _hooks.loader.exec_module(_module)
-    _module.bind()
+    for _name in ("_vendor_names", "_npu_hooks"):
+        _hooks = importlib.util.spec_from_file_location(
+            f"_tensorferry{_name}", os.path.join(os.path.dirname(_here), f"{_name}.py")
+        )
+        assert _hooks is not None and _hooks.loader is not None
+        _module = importlib.util.module_from_spec(_hooks)
+        _hooks.loader.exec_module(_module)
+        _module.bind()
 
     # This file hides the sitecustomize that the environment may have, so run that too.
     _paths = [os.path.abspath(entry) for entry in sys.path]
