@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from benchmarks.harness.tables import figure, markdown_table
 from benchmarks.harness.timing import alternate
 from benchmarks.harness.workers import Worker
+from benchmarks.storage.conditions import HUGE_PAGES, tuned
 from benchmarks.storage.targets import Target
 
 _STATES = {"evicted": False, "cached": True}
@@ -36,7 +37,7 @@ _RIVALS = (
 PEERS = (*_RIVALS, Contestant("safetensors, lazy mmap (not owned)", "with_lazy_mmap"))
 TUNED_PEERS = tuple(
     Contestant(
-        f"{each.title}, malloc on huge pages", each.function, False, "glibc.malloc.hugetlb=1"
+        f"{each.title}, malloc on huge pages", each.function, False, HUGE_PAGES
     )
     for each in _RIVALS
 )
@@ -69,7 +70,7 @@ def run(path: str, contestants: list[Contestant], rounds: int) -> tuple[str, lis
 
 
 def _start(contestant: Contestant, path: str) -> Worker:
-    environment = {**os.environ, "GLIBC_TUNABLES": contestant.tunables}
+    environment = tuned(contestant.tunables)
     factory = "benchmarks.storage.loaders:Loader"
     worker = Worker(sys.executable, factory, contestant.function, path, environment=environment)
     worker.pause()

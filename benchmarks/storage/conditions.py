@@ -5,6 +5,13 @@ import os
 
 import numpy as np
 
+HUGE_PAGES = "glibc.malloc.hugetlb=1"
+
+
+def tuned(tunables: str) -> dict[str, str]:
+    """The environment for a peer's process."""
+    return {**os.environ, "GLIBC_TUNABLES": tunables}
+
 
 def evict(path: str) -> None:
     with open(path, "rb") as file:

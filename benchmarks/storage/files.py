@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import json
+import mmap
 import os
 import statistics
 import subprocess
@@ -18,6 +19,7 @@ from benchmarks.harness import pattern
 from benchmarks.harness.tables import figure, markdown_table
 from benchmarks.harness.timing import alternate
 from benchmarks.storage import conditions
+from benchmarks.storage.conditions import HUGE_PAGES
 from benchmarks.storage.targets import Target
 from tensorferry.compat import cufile
 
@@ -27,14 +29,21 @@ _BLOCK_SPACING = 16
 _DEPTH = 128
 
 RANDOM, READ, WRITE = "random reads", "sequential read", "sequential write and sync"
-_FILE, _BATCHES, _FIO = "tensorferry", "tensorferry, cuFile batches", "fio"
-_GOALS = {(RANDOM, _FILE): 1.0, (RANDOM, _BATCHES): 0.8, (READ, _FILE): 0.9, (WRITE, _FILE): 0.9}
+_FILE, _FIO, _TUNED_FIO = "tensorferry", "fio", "fio, tuned"
+_BATCHES, _UNALIGNED_BATCHES = "cuFile batches", "cuFile batches, unaligned"
+_GOALS = {
+    (RANDOM, _FILE): 1.0,
+    (RANDOM, _BATCHES): 0.8,
+    (RANDOM, _UNALIGNED_BATCHES): 0.8,
+    (READ, _FILE): 0.9,
+    (WRITE, _FILE): 0.9,
+}
 
 Sample = Callable[[], float]
 
 
 class Bench:
-    """Our side uses default settings and ordinary NumPy arrays, which are not aligned."""
+    """Our side uses default settings and, unless told, a NumPy array, which is not aligned."""
 
     def __init__(self, engine: ferry.Engine, folder: Path, nbytes: int) -> None:
         self._engine = engine
@@ -50,25 +59,31 @@ class Bench:
     def samples(self, with_fio: bool) -> dict[tuple[str, str], Sample]:
         ours = {
             (RANDOM, _FILE): self._read_blocks,
-            (RANDOM, _BATCHES): self._read_batches,
+            (RANDOM, _BATCHES): lambda: self._read_batches(aligned=True),
+            (RANDOM, _UNALIGNED_BATCHES): lambda: self._read_batches(aligned=False),
             (READ, _FILE): self._read,
             (WRITE, _FILE): self._write,
         }
         random = f"--bs={_BLOCK_BYTES} --iodepth={_DEPTH} --io_size={self._count * _BLOCK_BYTES}"
         batched = f"{random} --iodepth_batch_submit=32 --iodepth_batch_complete_max={_DEPTH}"
-        sequential = "--bs=1M --iodepth=16"
+        usual, large = "--bs=1M --iodepth=16", "--bs=16M --iodepth=4"
         theirs: dict[tuple[str, str], Sample] = {
             (RANDOM, _FIO): lambda: self._fio("randread", random),
-            (RANDOM, "fio, submitting 32 at a time"): lambda: self._fio("randread", batched),
-            (READ, _FIO): lambda: self._fio("read", sequential),
-            (WRITE, _FIO): lambda: self._fio("write", f"{sequential} --end_fsync=1"),
+            (RANDOM, _TUNED_FIO): lambda: self._fio("randread", batched, HUGE_PAGES),
+            (READ, _FIO): lambda: self._fio("read", usual),
+            (READ, _TUNED_FIO): lambda: self._fio("read", large, HUGE_PAGES),
+            (WRITE, _FIO): lambda: self._fio("write", f"{usual} --end_fsync=1"),
+            (WRITE, _TUNED_FIO): lambda: self._fio("write", f"{large} --end_fsync=1", HUGE_PAGES),
         }
-        return dict(sorted((ours | theirs if with_fio else ours).items()))
+        return ours | theirs if with_fio else ours
 
     @contextlib.contextmanager
-    def _blocks(self) -> Iterator[tuple[pattern.Bytes, pattern.Indices, pattern.Indices]]:
+    def _blocks(
+        self, aligned: bool = False
+    ) -> Iterator[tuple[pattern.Bytes, pattern.Indices, pattern.Indices]]:
         """A cleared destination and new offsets. The bytes are verified afterwards."""
-        dst = self._array[: self._count * _BLOCK_BYTES]
+        start = -self._array.ctypes.data % mmap.PAGESIZE if aligned else 0
+        dst = self._array[start : start + self._count * _BLOCK_BYTES]
         dst.fill(0)
         here = np.arange(self._count) * _BLOCK_BYTES
         pairs = self._nbytes // _BLOCK_BYTES // 2  # So that no two blocks are adjacent.
@@ -83,8 +98,9 @@ class Bench:
             file.read_blocks(dst, here, there, _BLOCK_BYTES)
             return self._ended(start, file, RANDOM)
 
-    def _read_batches(self) -> float:
-        with self._blocks() as (dst, here, there), _cufile_batch(self._source) as (handle, batch):
+    def _read_batches(self, aligned: bool) -> float:
+        """Each batch ends before the next starts, while fio keeps its queue full."""
+        with self._blocks(aligned) as (dst, here, there), _cufile_batch(self._source) as (handle, batch):
             params, events = cufile.IOParams(_DEPTH), cufile.IOEvents(_DEPTH)
             start = time.perf_counter()
             params.mode, params.opcode = cufile.BatchMode.BATCH, cufile.Opcode.READ
@@ -123,14 +139,13 @@ class Bench:
         self._verify_whole()
         return seconds
 
-    def _fio(self, kind: str, options: str) -> float:
+    def _fio(self, kind: str, options: str, tunables: str = "") -> float:
         self._remove_copy()
-        conditions.evict(self._source)
         path = self._copy if kind == "write" else self._source
         common = f"--name=job --ioengine=io_uring --direct=1 --size={self._nbytes} --rw={kind}"
         command = ["fio", *common.split(), *options.split(), "--randrepeat=0"]
         command += [f"--filename={path}", "--output-format=json"]
-        report = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
+        report = json.loads(subprocess.check_output(command, env=conditions.tuned(tunables)))
         # Its own clock, which leaves out its start and its laying out of the file.
         return float(report["jobs"][0][kind.removeprefix("rand")]["runtime"]) / 1e3
 
@@ -177,7 +192,8 @@ def run(
         for key, median in medians.items()
     ]
     targets = [
-        Target(f"{key[0]}: {key[1]} / fio", medians[key[0], _FIO] / medians[key], goal)
+        Target(f"{key[0]}: {key[1]} / {fio}", medians[key[0], fio] / medians[key], goal)
+        for fio in (_FIO, _TUNED_FIO)
         for key, goal in _GOALS.items()
         if with_fio and key in medians
     ]
