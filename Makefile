@@ -11,7 +11,7 @@ CONFINE := $(wildcard ../shared/bin/loopback-only)
 
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: demo test setup lint format test-sanitized test-install wheel peers bench clean
+.PHONY: demo test setup lint format test-sanitized test-install wheel peers bench bench-storage clean
 
 demo: $(VENV)/.built
 	$(BIN)/tensorferry demo
@@ -33,8 +33,8 @@ format: $(VENV)/.dev
 	$(BIN)/ruff format --quiet
 	$(BIN)/clang-format -i $(FORMATTED)
 
-# The conformance suite on a build with AddressSanitizer and UBSan. That build gets an environment
-# of its own, which borrows the other one's packages.
+# The conformance suite and the files on a build with AddressSanitizer and UBSan. That build gets an
+# environment of its own, which borrows the other one's packages.
 SANITIZED := build/sanitized
 PURELIB := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 test-sanitized: setup
@@ -46,7 +46,7 @@ test-sanitized: setup
 	TENSORFERRY_SANITIZED=1 ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
 		UBSAN_OPTIONS=print_stacktrace=1 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		$(SANITIZED)/env/bin/python -m pytest $(or $(ARGS),tests/conformance)
+		$(SANITIZED)/env/bin/python -m pytest $(or $(ARGS),tests/conformance tests/storage/test_file*.py)
 
 # Installs from a wheel built from the sdist, and from a git URL, each in a bare environment.
 test-install: setup
@@ -61,6 +61,10 @@ peers: .venv-peers/.installed
 
 bench: setup peers
 	$(CONFINE) $(BIN)/python -m benchmarks.engine $(ARGS)
+
+bench-storage: setup
+	$(PIP) --no-deps -r benchmarks/storage/requirements.txt
+	$(BIN)/python -m benchmarks.storage $(ARGS)
 
 clean:
 	rm -rf build dist $(VENV) .venv-peers

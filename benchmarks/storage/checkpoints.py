@@ -36,9 +36,7 @@ _RIVALS = (
 )
 PEERS = (*_RIVALS, Contestant("safetensors, lazy mmap (not owned)", "with_lazy_mmap"))
 TUNED_PEERS = tuple(
-    Contestant(
-        f"{each.title}, malloc on huge pages", each.function, False, HUGE_PAGES
-    )
+    Contestant(f"{each.title}, malloc on huge pages", each.function, False, HUGE_PAGES)
     for each in _RIVALS
 )
 

@@ -100,7 +100,10 @@ class Bench:
 
     def _read_batches(self, aligned: bool) -> float:
         """Each batch ends before the next starts, while fio keeps its queue full."""
-        with self._blocks(aligned) as (dst, here, there), _cufile_batch(self._source) as (handle, batch):
+        with (
+            self._blocks(aligned) as (dst, here, there),
+            _cufile_batch(self._source) as (handle, batch),
+        ):
             params, events = cufile.IOParams(_DEPTH), cufile.IOEvents(_DEPTH)
             start = time.perf_counter()
             params.mode, params.opcode = cufile.BatchMode.BATCH, cufile.Opcode.READ

@@ -22,6 +22,9 @@ assert not any(importlib.util.find_spec(name) for name in ("torch", "ray", "cuda
 for module in pkgutil.walk_packages(tensorferry.__path__, "tensorferry."):
     if not module.name.endswith("__main__"):
         __import__(module.name)
+import numpy
+tensorferry.save({"w": numpy.arange(5_000_000)}, "model.safetensors")
+assert (tensorferry.load(".", "numpy")["w"] == numpy.arange(5_000_000)).all()
 import importlib.metadata
 assert importlib.metadata.version("tensorferry") == tensorferry.__version__
 """
@@ -33,13 +36,15 @@ def run(*command, cwd):
     return done.stdout
 
 
-def install_and_use(requirement, folder):
+def install_and_use(requirement, folder, *options):
+    """Returns what `doctor` says there."""
     run(sys.executable, "-m", "venv", "env", cwd=folder)
-    run("env/bin/pip", "install", requirement, cwd=folder)
+    run("env/bin/pip", "install", *options, requirement, cwd=folder)
     run("env/bin/python", "-c", USE, cwd=folder)
     (folder / "program.py").write_text("from yr.datasystem import Result; print(Result())")
     assert "code=0" in run("env/bin/tensorferry", "run", "program.py", cwd=folder)
     assert "every byte verified" in run("env/bin/tensorferry", "demo", cwd=folder)
+    return run("env/bin/tensorferry", "doctor", cwd=folder)
 
 
 def test_the_sdist_builds_a_wheel_that_runs_anywhere(tmp_path):
@@ -49,7 +54,10 @@ def test_the_sdist_builds_a_wheel_that_runs_anywhere(tmp_path):
     assert {name.split("/")[0].split("-")[0] for name in names} == {"tensorferry"}
     assert {"tensorferry/py.typed", "tensorferry/_native.pyi"} <= set(names)
     install_and_use(wheel, tmp_path)
+    (library,) = tmp_path.glob("env/lib/*/site-packages/tensorferry/_native*.so")
+    assert "liburing" not in run("ldd", library, cwd=tmp_path)
 
 
-def test_a_git_url_installs(tmp_path):
-    install_and_use(f"git+{ROOT.as_uri()}", tmp_path)
+def test_a_git_url_installs_without_liburing(tmp_path):
+    doctor = install_and_use(f"git+{ROOT.as_uri()}", tmp_path, "-Ccmake.define.FERRY_LIBURING=OFF")
+    assert "built without liburing" in doctor

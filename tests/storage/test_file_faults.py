@@ -1,6 +1,8 @@
 """The promises of a transfer, when the disk is slow, full or failing and the process is unruly."""
 
+import contextlib
 import errno
+import functools
 import os
 import signal
 import threading
@@ -20,6 +22,7 @@ from tests.support import (
     assert_same,
     cpu_share,
     eventually,
+    in_threads,
     marked,
     pattern,
     settle,
@@ -169,3 +172,22 @@ def test_an_open_file_idles_and_a_closed_one_leaves_nothing(spawn, path):
     assert (after.descriptors, after.threads) == (before.descriptors, before.threads)
     assert after.shared_mappings == before.shared_mappings
     assert idle < 0.01
+
+
+def test_closing_races_with_every_verb(real_disk, engine, path):
+    def work(index, file):
+        if index == 0:
+            time.sleep(0.01)
+            return file.close()
+        buffer = pattern(MiB + index)  # What is written is what was there.
+        with contextlib.suppress(ferry.ClosedError, ferry.TransferCancelledError):
+            while True:
+                file.start_write(buffer).cancel()
+                file.start_read(marked(BIG)).cancel()
+                file.write(buffer)
+                assert_same(file.read(marked(MiB), index), pattern(MiB + index)[index:])
+
+    for direct in [None, True] * 5:
+        evict(path)
+        in_threads(4, functools.partial(work, file=engine.open_file(path, "r+", direct)))
+    assert_same(np.fromfile(path, np.uint8), pattern(BIG))

@@ -33,11 +33,11 @@ class _Queues:
         self.start_anew()
 
     def start_anew(self) -> None:
-        self._changed = threading.Condition()
+        self._lock = threading.Lock()
         self._queues: dict[int, deque[Callable[[], None]]] = {}
 
     def add(self, stream: int, operation: Callable[[], None]) -> None:
-        with self._changed:
+        with self._lock:
             queue = self._queues.get(stream, deque())
             queue.append(operation)
             if stream not in self._queues:
@@ -47,18 +47,18 @@ class _Queues:
 
     def wait(self, stream: int | None = None) -> None:
         """For what has been queued so far, on one stream or on all."""
-        with self._changed:
-            queues = [each for key, each in self._queues.items() if stream in (None, key)]
-            for queue, last in [(queue, queue[-1]) for queue in queues]:
-                while last in queue:
-                    self._changed.wait()
+        with self._lock:
+            marks = {key: threading.Event() for key in self._queues if stream in (None, key)}
+            for key, mark in marks.items():
+                self._queues[key].append(mark.set)
+        for mark in marks.values():
+            mark.wait()
 
     def _work(self, stream: int, queue: deque[Callable[[], None]]) -> None:
         while True:
             queue[0]()
-            with self._changed:
+            with self._lock:
                 queue.popleft()
-                self._changed.notify_all()
                 if not queue:
                     self._queues.pop(stream, None)
                     return
