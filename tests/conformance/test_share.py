@@ -99,6 +99,16 @@ def test_names_pick_leaves_and_subtrees(here, owner):
         here.engine.fetch(ticket, names=["pair", "layers.2"])
 
 
+def test_a_tensor_and_a_plain_value_do_not_stand_in_for_each_other(here, owner):
+    ticket = owner.call(share, lambda array: (array(pattern(4)), float("nan")))
+    into = (here.blank(4), float("nan"))
+    here.expect(here.engine.fetch(ticket, into=into)[0], pattern(4))
+    with pytest.raises(ferry.InvalidArgumentError, match=r"'0' is uint8.* and NoneType"):
+        here.engine.fetch(ticket, into=(None, into[1]))
+    with pytest.raises(ferry.InvalidArgumentError, match="'1' differs"):
+        here.engine.fetch(ticket, into=(into[0], here.blank(4)))
+
+
 @pytest.mark.parametrize(
     "misfit", [np.zeros(2, np.int64), np.zeros(1, np.float64)], ids=["shape", "dtype"]
 )

@@ -66,6 +66,7 @@ def to_numpy(name: TypeName) -> np.dtype[Any]:
     try:
         described: Any = name if isinstance(name, str) else _fields(name)
         dtype = np.lib.format.descr_to_dtype(described)
+        hash(dtype)  # NumPy takes a list as a field's title, and then cannot do this.
     except (TypeError, ValueError):
         extra = getattr(optional_module("ml_dtypes"), str(name), None)
         if not (isinstance(extra, type) and issubclass(extra, np.generic)):

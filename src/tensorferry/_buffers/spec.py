@@ -17,6 +17,7 @@ from tensorferry._errors import InvalidArgumentError, OutOfMemoryError
 Bytes: TypeAlias = NDArray[np.uint8]
 
 _HUGE_PAGE = 2 << 20
+_MAX_AXES = 64
 
 
 def private_bytes(nbytes: int) -> Bytes:
@@ -53,7 +54,12 @@ class Spec:
         shape, dtype, itemsize, torch, device = fields
         if not all(type(size) is int and size >= 0 for size in [*shape, itemsize]):
             raise ValueError("a size is not a whole number")
-        return cls(tuple(shape), dtype, itemsize, bool(torch), str(device))
+        # Zeros aside, since even an empty array must have strides that fit.
+        if len(shape) > _MAX_AXES or math.prod(size or 1 for size in [*shape, itemsize]) >> 62:
+            raise ValueError("a shape is too large")
+        if type(torch) is not bool or not isinstance(dtype, str | list):
+            raise ValueError("a type is impossible")
+        return cls(tuple(shape), dtype, itemsize, torch, str(device))
 
     def to_json(self) -> list[Any]:
         return [self.shape, self.dtype, self.itemsize, self.torch, self.device]

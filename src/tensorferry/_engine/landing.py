@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorferry._buffers import View, view_of
+from tensorferry._buffers import View, is_buffer, view_of
 from tensorferry._engine.manifest import Branch, Leaf, Manifest, Node, Path, dotted, walk
 from tensorferry._errors import InvalidArgumentError
 
@@ -140,7 +140,7 @@ def _select(root: Node, names: Iterable[str] | None) -> dict[Path, Node]:
 
 def _find(tree: Any, path: Path) -> Any:
     for key in path:
-        in_list = isinstance(tree, list | tuple) and isinstance(key, int) and key < len(tree)
+        in_list = isinstance(tree, list | tuple) and key in range(len(tree))
         if not (in_list or (isinstance(tree, Mapping) and key in tree)):
             raise InvalidArgumentError(
                 f"`into` has no {dotted(path)!r}: pass names= to fetch only a part of the share"
@@ -150,7 +150,12 @@ def _find(tree: Any, path: Path) -> Any:
 
 
 def _target_for(into: Any, path: Path, leaf: Leaf) -> View:
-    target = view_of(_find(into, path))
+    found = _find(into, path)
+    if not is_buffer(found):
+        raise InvalidArgumentError(
+            f"{dotted(path)!r} is {leaf.spec} in the share and {type(found).__name__} in `into`"
+        )
+    target = view_of(found)
     fits = (
         target.spec.nbytes == leaf.spec.nbytes
         if target.raw
@@ -169,8 +174,15 @@ def _check_plain(into: Any, path: Path, value: object) -> None:
     parent = _find(into, path[:-1])
     if isinstance(parent, MutableMapping):
         return
-    if _find(into, path) != value and not isinstance(parent, list):
+    found = _find(into, path)
+    if not isinstance(parent, list) and not _same(found, value):
         raise InvalidArgumentError(f"{dotted(path)!r} differs, and cannot be replaced in `into`")
+
+
+def _same(found: object, value: object) -> bool:
+    if is_buffer(found) and not isinstance(found, np.generic):
+        return False
+    return found == value or (found != found and value != value)  # NaN equals nothing.
 
 
 def _refuse_extra_tensors(into: Any, node: Node, path: Path) -> None:

@@ -147,24 +147,40 @@ def _outermost_contiguous(views: list[View]) -> list[View]:
 
 
 def _leaf_from_json(fields: Any, parts: list[Spec]) -> Leaf:
-    spec, part, place = Spec.from_json(fields[0]), int(fields[1]), fields[2:]
-    if not 0 <= part < len(parts):
-        raise ValueError("a tensor names a part that does not exist")
+    spec, part, place = Spec.from_json(fields[0]), _index_into(parts, fields[1]), fields[2:]
     if not place:
         if spec != parts[part]:
             raise ValueError("a tensor differs from its part")
         return Leaf(spec, part)
-    offset, strides = int(place[0]), tuple(map(int, place[1]))
+    offset, strides = place[0], tuple(place[1])
+    numbers = offset, *strides
+    if not all(type(number) is int and abs(number) < 1 << 62 for number in numbers):
+        raise ValueError("a view's offset or stride is impossible")
+    if spec.nbytes == 0 or (spec.torch and any(n < 0 or n % spec.itemsize for n in numbers)):
+        raise ValueError("a view is empty, or has steps that torch cannot take")
     low, high = View(spec, offset, strides, None).reach()
     if low < 0 or high > parts[part].nbytes:
         raise ValueError("a view lies outside its part")
     return Leaf(spec, part, offset, strides)
 
 
-def _node_from_json(node: Any, leaves: list[Leaf]) -> Node:
+def _index_into(items: list[Any], index: Any) -> int:
+    if type(index) is not int or not 0 <= index < len(items):
+        raise ValueError("it names a tensor or a part that does not exist")
+    return index
+
+
+def _node_from_json(node: Any, leaves: list[Leaf], depth: int = 0) -> Node:
     if isinstance(node, _PLAIN):
         return node
     ((kind, contents),) = node.items()
     if kind == "leaf":
-        return leaves[int(contents)]
-    return Branch(kind, {key: _node_from_json(child, leaves) for key, child in contents})
+        return leaves[_index_into(leaves, contents)]
+    if depth > _MAX_DEPTH:
+        raise ValueError("the tree is too deep")
+    children = {key: _node_from_json(child, leaves, depth + 1) for key, child in contents}
+    in_order = kind in ("list", "tuple") and list(children) == list(range(len(children)))
+    keys_fit = all(isinstance(key, str | int) for key in children)
+    if not (keys_fit and (in_order or kind in ("dict", "ordered"))):
+        raise ValueError("a container has an impossible kind or key")
+    return Branch(kind, children)

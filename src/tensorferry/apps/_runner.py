@@ -93,16 +93,14 @@ class AppRunner:
     @property
     def Signature(self) -> inspect.Signature:
         """The arguments of the application's kernel, annotated with their C types."""
-        return inspect.Signature(
-            [
-                inspect.Parameter(
-                    argument.name + "_" * keyword.iskeyword(argument.name),
-                    inspect.Parameter.POSITIONAL_OR_KEYWORD,
-                    annotation=argument.c_type,
-                )
-                for argument in self._entry.arguments
-            ]
-        )
+        parameters: dict[str, inspect.Parameter] = {}
+        for argument in self._entry.arguments:
+            name = argument.name if argument.name.isidentifier() else f"arg{len(parameters)}"
+            while keyword.iskeyword(name) or name in parameters:
+                name += "_"
+            kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+            parameters[name] = inspect.Parameter(name, kind, annotation=argument.c_type)
+        return inspect.Signature(list(parameters.values()))
 
     @property
     def metadata(self) -> dict[str, Any]:
