@@ -6,6 +6,7 @@ import os
 import pytest
 
 from tests.support import AUTOMATIC, Child, Nursery, Site
+from tests.support.hosts import NoNamespacesError, two_hosts
 
 
 def pytest_configure(config):
@@ -59,6 +60,15 @@ def new_site(case):
             return site
 
         yield new_site
+
+
+@pytest.fixture
+def hosts():
+    try:
+        with two_hosts() as names:
+            yield names
+    except NoNamespacesError as error:
+        pytest.skip(str(error))
 
 
 @pytest.fixture

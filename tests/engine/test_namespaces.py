@@ -1,50 +1,17 @@
 """Two hosts, played by two network namespaces joined by a veth pair."""
 
-import contextlib
-import os
-import shutil
 import socket
-import subprocess
 
 import pytest
 
 import tensorferry as ferry
 from tests.support import BIG, HUGE, pattern, promptly
-
-# Ranges reserved for documentation; they exist only inside the test's namespaces.
-IPV4 = ("192.0.2.1", "192.0.2.2")
-IPV6 = ("2001:db8::1", "2001:db8::2")
-
-
-def ip(*args):
-    subprocess.run(["ip", *args], check=True, capture_output=True, text=True)
-
-
-@pytest.fixture
-def hosts():
-    if os.geteuid() != 0 or not shutil.which("ip"):
-        pytest.skip("network namespaces need root and iproute2")
-    names = [f"tensorferry-{os.getpid()}-{side}" for side in ("owner", "reader")]
-    with contextlib.ExitStack() as cleanup:
-        try:
-            for name in names:
-                ip("netns", "add", name)
-                cleanup.callback(ip, "netns", "delete", name)
-            peer = ("peer", "name", "wire", "netns", names[1])
-            ip("-n", names[0], "link", "add", "name", "wire", "type", "veth", *peer)
-        except subprocess.CalledProcessError as error:
-            pytest.skip(f"cannot make network namespaces here: {error.stderr.strip()}")
-        for name, v4, v6 in zip(names, IPV4, IPV6, strict=True):
-            ip("-n", name, "address", "add", f"{v4}/24", "dev", "wire")
-            ip("-n", name, "address", "add", f"{v6}/64", "dev", "wire", "nodad")
-            ip("-n", name, "link", "set", "lo", "up")
-            ip("-n", name, "link", "set", "wire", "up")
-        yield names
+from tests.support.hosts import IPV4, IPV6, ip, launcher
 
 
 @pytest.fixture
 def spawn_on(hosts, spawn):
-    return lambda host, **options: spawn(launcher=["ip", "netns", "exec", hosts[host]], **options)
+    return lambda host, **options: spawn(launcher=launcher(hosts[host]), **options)
 
 
 def connect(site, ticket):
