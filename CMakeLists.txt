@@ -6,6 +6,7 @@ if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
 endif()
 
 set(FERRY_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
+option(FERRY_COVERAGE "Report coverage to a fuzzer" OFF)
 option(FERRY_WERROR "Treat warnings as errors" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -20,6 +21,9 @@ if(FERRY_SANITIZE)
   add_compile_options(-fsanitize=${FERRY_SANITIZE} -fno-sanitize-recover=all
                       -fno-omit-frame-pointer -g1 -O1)
   add_link_options(-fsanitize=${FERRY_SANITIZE})
+endif()
+if(FERRY_COVERAGE)
+  add_compile_options(-fsanitize-coverage=trace-pc,trace-cmp)
 endif()
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS native/*.cpp)

@@ -12,6 +12,7 @@ CONFINE := $(wildcard ../shared/bin/loopback-only)
 export PATH := $(abspath $(BIN)):$(PATH)
 
 .PHONY: demo test setup lint format test-sanitized test-install wheel peers bench bench-storage clean
+.PHONY: fuzz soak
 
 demo: $(VENV)/.built
 	$(BIN)/tensorferry demo
@@ -33,20 +34,44 @@ format: $(VENV)/.dev
 	$(BIN)/ruff format --quiet
 	$(BIN)/clang-format -i $(FORMATTED)
 
-# The conformance suite and the files on a build with AddressSanitizer and UBSan. That build gets an
-# environment of its own, which borrows the other one's packages.
-SANITIZED := build/sanitized
+# $(call instrument,NAME,SANITIZERS,OPTIONS) builds into build/NAME. That build gets an environment
+# of its own, which borrows the other one's packages.
 PURELIB := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
+define instrument
+	$(PYTHON) -m venv --without-pip build/$(1)/env
+	$(BIN)/python $(PURELIB) > "$$(build/$(1)/env/bin/python $(PURELIB))/borrowed.pth"
+	build/$(1)/env/bin/python -m pip install --quiet --ignore-installed $(BUILD) \
+		-Cbuild-dir=build/$(1)/cmake -Ccmake.build-type=Debug -Cinstall.strip=false \
+		-Ccmake.define.FERRY_SANITIZE=$(2) $(3) .
+endef
+runtime = $$($(CXX) -print-file-name=lib$(1).so) $$($(CXX) -print-file-name=libstdc++.so)
+MEMORY_CHECKS := address,undefined
+ASAN := TENSORFERRY_SANITIZED=1 UBSAN_OPTIONS=print_stacktrace=1 \
+	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:verify_asan_link_order=0
+
+# The tests of native code, under AddressSanitizer and UBSan.
 test-sanitized: setup
-	$(PYTHON) -m venv --without-pip $(SANITIZED)/env
-	$(BIN)/python $(PURELIB) > "$$($(SANITIZED)/env/bin/python $(PURELIB))/borrowed.pth"
-	$(SANITIZED)/env/bin/python -m pip install --quiet --ignore-installed $(BUILD) \
-		-Cbuild-dir=$(SANITIZED)/cmake -Ccmake.build-type=Debug -Cinstall.strip=false \
-		-Ccmake.define.FERRY_SANITIZE=address,undefined .
-	TENSORFERRY_SANITIZED=1 ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
-		UBSAN_OPTIONS=print_stacktrace=1 \
-		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		$(SANITIZED)/env/bin/python -m pytest $(or $(ARGS),tests/conformance tests/storage/test_file*.py)
+	$(call instrument,sanitized,$(MEMORY_CHECKS))
+	$(ASAN) LD_PRELOAD="$(call runtime,asan)" \
+		build/sanitized/env/bin/python -m pytest $(or $(ARGS),tests/conformance tests/storage/test_file*.py tests/fuzz)
+
+# Coverage-guided fuzzing of every parser, under the same two sanitizers.
+fuzz: setup build/fuzz/libfuzzer.so
+	$(call instrument,fuzz,$(MEMORY_CHECKS),-Ccmake.define.FERRY_COVERAGE=ON)
+	$(ASAN) LD_PRELOAD="$(abspath build/fuzz/libfuzzer.so) $(call runtime,asan)" \
+		build/fuzz/env/bin/python -m tests.fuzz $(ARGS)
+
+# libFuzzer from atheris, whose own definition of the hook only prints an error.
+build/fuzz/libfuzzer.so: tests/fuzz/coverage.cpp | $(VENV)/.dev
+	$(PIP) atheris
+	mkdir -p $(@D)
+	$(CXX) -O2 -shared -fPIC -o $@ $< -Wl,--allow-multiple-definition -Wl,--whole-archive \
+		"$$($(BIN)/python -c 'import atheris; print(atheris.path())')/libclang_rt.fuzzer_no_main.a" \
+		-Wl,--no-whole-archive
+
+# Random transfers among processes that are killed, frozen and cut off. Needs root.
+soak: setup
+	$(BIN)/python -m tests.soak $(ARGS)
 
 # Installs from a wheel built from the sdist, and from a git URL, each in a bare environment.
 test-install: setup

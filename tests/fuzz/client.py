@@ -1,0 +1,75 @@
+"""A client's side of the wire: the target plays an owner, for an engine in this process."""
+
+import contextlib
+import select
+import socket
+import struct
+import threading
+
+import numpy as np
+
+import tensorferry as ferry
+from tensorferry._buffers import Spec
+from tensorferry._engine import description
+from tensorferry._engine.address import Address
+from tests.fuzz import frames
+from tests.fuzz.frames import reply
+from tests.fuzz.target import Target
+from tests.support import PATIENCE, assert_marked, marked
+
+# Between the parts of an input, each of which answers the client's next words.
+TURN = b"<TURN>"
+OWNER = b"O" * 16
+DESCRIPTION = description.encode(arrays=[Spec.of((4, 4), "uint8").to_json()], list=False)
+SPAN = frames.span(1 << 20, 2, [(2, 64), (4, 8)], (1, 0, 4096))
+
+
+def script(listing, *rest):
+    handshake = [frames.PREAMBLE + bytes(24), frames.welcome(OWNER)]
+    return TURN.join([*handshake, reply(listing), reply() + bytes(16) + reply(), *rest])
+
+
+class Replies(Target):
+    """Whatever it is told, a client survives, ends its calls and writes only to its destination."""
+
+    seeds = (
+        script(frames.listing(16, DESCRIPTION), reply(), reply()),
+        script(frames.listing(16, DESCRIPTION, [SPAN]), reply(), reply(b"full", code=8)),
+    )
+
+    def __init__(self, folder):
+        super().__init__(folder)
+        self.engine = self.enter_context(ferry.Engine(transports=["tcp"], timeout=PATIENCE))
+        self.listener = self.enter_context(socket.create_server(("127.0.0.1", 0)))
+        self.ticket = ferry.Ticket._make(Address(*self.listener.getsockname()), OWNER, 1, bytes(16))
+
+    def feed(self, data):
+        ended, ending = socket.socketpair()
+        owner = threading.Thread(target=self.answer, args=(data.split(TURN), ended))
+        owner.start()
+        memory = marked(48)
+        try:
+            with self.engine.open(self.ticket) as remote:
+                remote.read(memory[16:32])
+                remote.write(np.zeros(4, np.uint8))
+                with contextlib.suppress(ferry.UnavailableError):
+                    remote.notify(b"done")
+                assert isinstance(remote.shape, tuple)
+        finally:
+            ending.close()
+            owner.join()
+            ended.close()
+            assert_marked(memory.reshape(3, 16)[::2])
+
+    def answer(self, parts, ended):
+        """The first connection gets the parts, and any later one is closed at once."""
+        while ended not in select.select([self.listener, ended], [], [])[0]:
+            with self.listener.accept()[0] as client, contextlib.suppress(ConnectionError):
+                client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+                client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                while parts:
+                    if client in select.select([client, ended], [], [], self.patience)[0]:
+                        client.recv(1 << 16)
+                    client.sendall(parts.pop(0))
+                select.select([client, ended], [], [], self.patience)
+            parts = []

@@ -1,0 +1,49 @@
+"""The frames of docs/protocol.md, packed by hand."""
+
+import struct
+
+OPEN, LOOK_UP, MAP, READ, WRITE, OFFER, PULL, NOTIFY, CHECK, HOLD, RELEASE = range(11)
+PREAMBLE = b"TFRY" + struct.pack("<I", 1)
+# From the owner: the preamble and the challenge, then the welcome.
+CHALLENGE_BYTES, WELCOME_BYTES = 32, 64
+ALL_TRANSPORTS = 0b11111
+
+
+def words(*numbers):
+    return struct.pack(f"<{len(numbers)}Q", *numbers)
+
+
+def counted(items):
+    return words(len(items)) + items
+
+
+def greeting(owner, purpose=0):
+    """All that a client without a key says in a handshake."""
+    hello = struct.pack("<16s16sQQIHH", owner, b"", 1, 1, purpose, 0, 0)
+    return PREAMBLE + hello + struct.pack("<32s288s", b"", b"127.0.0.1:1")
+
+
+def welcome(owner):
+    return struct.pack("<HHI16sQ32s", 0, 0, ALL_TRANSPORTS, owner, 0, b"")
+
+
+def request(op, key, argument=0, body=b"", flags=0):
+    return struct.pack("<HHI24sQ", op, flags, len(body), key, argument) + body
+
+
+def reply(body=b"", code=0):
+    return struct.pack("<HHIQ", code, 0, len(body), 0) + body
+
+
+def key_of(ticket):
+    return words(ticket._region) + ticket._secret
+
+
+def listing(nbytes, description, spans=()):
+    head = struct.pack("<QBIQ", nbytes, 1, 0, 0) + counted(description)
+    return head + words(len(spans)) + b"".join(spans)
+
+
+def span(address, run, axes, place):
+    head = struct.pack("<QQiiB", address, run, 1, 0, 0)
+    return head + words(len(axes), *(number for axis in axes for number in axis), *place)

@@ -1,0 +1,24 @@
+"""Every parser that reads what another process or a file says."""
+
+from pathlib import Path
+
+from tests.fuzz import applications, checkpoints, client, descriptions, owner
+
+TARGETS = {
+    "handshakes": owner.Handshakes,
+    "requests": owner.Requests,
+    "local-requests": owner.LocalRequests,
+    "replies": client.Replies,
+    "tickets": descriptions.Tickets,
+    "regions": descriptions.Regions,
+    "manifests": descriptions.Manifests,
+    "safetensors": checkpoints.Headers,
+    "indexes": checkpoints.Indexes,
+    "xclbins": applications.Xclbins,
+    "sequences": applications.Sequences,
+    "handoffs": applications.Handoffs,
+    "graphs": applications.Graphs,
+}
+
+# Inputs that once broke a target, in a folder of its name. Those named valid-* are accepted.
+FINDINGS = Path(__file__).with_name("findings")
