@@ -25,6 +25,7 @@ enum class Code : uint16_t {
   kNoMemory,
   kPathRefused,  // The kernel refused this transport; another may work.
   kLinkDown,     // Nothing was started, because the connection had already ended.
+  kPeerClosed,   // The peer has closed its channel in good order.
   kFile,         // A system call on a file failed.
 };
 

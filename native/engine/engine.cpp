@@ -34,6 +34,7 @@ void Engine::keep_time(Operation& started) {
         if (tidies) link->tidy();
       }
       if (tidies) server_->tidy();
+      for (const auto& tenant : tenants()) tenant->tick(tidies);
     });
   }
   context_->regions.table().abandon();
@@ -53,6 +54,17 @@ std::shared_ptr<Link> Engine::connect(Link::Target target) {
   return link;
 }
 
+void Engine::host(std::shared_ptr<Tenant> tenant) {
+  std::lock_guard lock(mutex_);
+  if (stop_.closed()) throw Error(Code::kClosed, "the engine is closed");
+  tenants_.push_back(std::move(tenant));
+}
+
+std::vector<std::shared_ptr<Tenant>> Engine::tenants() {
+  std::lock_guard lock(mutex_);
+  return tenants_;
+}
+
 size_t Engine::connection_count() {
   size_t count = server_->session_count();
   for (const auto& link : open_links()) count += link->lane_count();
@@ -65,6 +77,7 @@ void Engine::close() {
     if (timekeeper_.joinable()) timekeeper_.join();
     for (const auto& link : open_links()) link->close({Code::kCancelled, "the engine was closed"});
     open_links();
+    for (const auto& tenant : tenants()) tenant->close();
     server_->close();
     for (Reactor& reactor : context_->reactors) reactor.stop();
     context_->workers.stop();

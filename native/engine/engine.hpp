@@ -5,6 +5,16 @@
 
 namespace ferry {
 
+// A layer above that runs on an engine's threads.
+class Tenant {
+ public:
+  virtual ~Tenant() = default;
+  // Called twenty times a second. `tidies` is set about twice a second.
+  virtual void tick(bool tidies) = 0;
+  // The threads are about to stop.
+  virtual void close() = 0;
+};
+
 // Owns an engine's threads, its server and its links.
 class Engine {
  public:
@@ -17,12 +27,14 @@ class Engine {
 
   // Null if the target is local and its owner is not here.
   std::shared_ptr<Link> connect(Link::Target target);
+  void host(std::shared_ptr<Tenant> tenant);
   // Cancels the transfers, closes the regions and frees the port.
   void close();
 
  private:
   void keep_time(Operation& started);
   std::vector<std::shared_ptr<Link>> open_links();
+  std::vector<std::shared_ptr<Tenant>> tenants();
 
   const std::shared_ptr<Context> context_;
   const std::shared_ptr<Server> server_;
@@ -30,6 +42,7 @@ class Engine {
 
   std::mutex mutex_;
   std::vector<std::shared_ptr<Link>> links_;
+  std::vector<std::shared_ptr<Tenant>> tenants_;
   std::once_flag closing_;
   Operation stop_;
   std::thread timekeeper_;

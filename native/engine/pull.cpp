@@ -3,15 +3,9 @@
 #include "memory/parallel_copy.hpp"
 
 namespace ferry {
-namespace {
 
-struct Source {
-  Layout layout;
-  std::vector<std::shared_ptr<const Imports::Import>> mappings;
-};
-
-Source mapped_source(Imports& imports, std::span<const SourceRun> runs) {
-  Source source;
+PullSource mapped_source(Imports& imports, std::span<const SourceRun> runs) {
+  PullSource source;
   source.layout.reserve(runs.size());
   uint64_t segment = 0;
   for (const SourceRun& run : runs) {
@@ -28,19 +22,17 @@ Source mapped_source(Imports& imports, std::span<const SourceRun> runs) {
   return source;
 }
 
-Source process_source(RingStream& writer, std::span<const SourceRun> runs) {
+PullSource process_source(RingStream& writer, std::span<const SourceRun> runs) {
   if (writer.peer().pid == 0) throw Error(Code::kPathRefused, "the writer's pid is not visible");
   // A request can outlive its writer, whose pid may then be another process's.
   if (!writer.peer_is_connected()) throw connection_error(0);
-  Source source;
+  PullSource source;
   source.layout.reserve(runs.size());
   for (const SourceRun& run : runs) {
     source.layout.append(Span::contiguous(reinterpret_cast<void*>(run.position), run.length));
   }
   return source;
 }
-
-}  // namespace
 
 void pull_from_writer(Context& context, RingStream& writer, Imports& imports, const Pull& pull) {
   auto still_wanted = [wanted = writer.wanted_pull(), number = pull.request.argument] {
@@ -52,7 +44,8 @@ void pull_from_writer(Context& context, RingStream& writer, Imports& imports, co
   if (!context.settings.transports.has(mapped ? Transport::kMapped : Transport::kCma)) {
     throw Error(Code::kPathRefused, "the owner does not allow this transport");
   }
-  Source source = mapped ? mapped_source(imports, pull.runs) : process_source(writer, pull.runs);
+  PullSource source =
+      mapped ? mapped_source(imports, pull.runs) : process_source(writer, pull.runs);
   Plan plan;
   plan.reserve(pull.extents.size());
   for (const Extent& extent : pull.extents) plan.add({plan.nbytes(), extent.offset, extent.length});

@@ -5,6 +5,15 @@
 
 namespace ferry {
 
+// The memory of a local peer, as `copy` takes it.
+struct PullSource {
+  Layout layout;
+  std::vector<std::shared_ptr<const Imports::Import>> mappings;
+};
+
+PullSource mapped_source(Imports& imports, std::span<const SourceRun> runs);
+PullSource process_source(RingStream& writer, std::span<const SourceRun> runs);
+
 // One piece of a local write, whose extents have been checked against the region.
 struct Pull {
   const Request& request;

@@ -1,82 +1,25 @@
 #include "engine/server.hpp"
 
-#include <sys/epoll.h>
-
 #include "engine/session.hpp"
-#include "transport/tcp_stream.hpp"
 
 namespace ferry {
-
-// Past this, the oldest unfinished handshake makes room, so silent strangers cannot lock peers out.
-constexpr size_t kMaxHandshakes = 2048;
-
-class Server::Listener final : public Pollable {
- public:
-  Listener(Descriptor socket, Reactor& reactor, std::function<void(Descriptor)> adopt)
-      : socket_(std::move(socket)), reactor_(reactor), adopt_(std::move(adopt)) {}
-
-  void open() { reactor_.add(socket_.get(), EPOLLIN, shared_from_this()); }
-
-  Pulse poll(bool) override {
-    std::lock_guard lock(mutex_);
-    if (!socket_) return Pulse::kEnded;
-    if (Descriptor accepted = accept_from(socket_)) {
-      attempt([&] { adopt_(std::move(accepted)); });
-      return Pulse::kWorked;
-    }
-    // The connection stays queued and would wake us without end.
-    if (errno == EMFILE || errno == ENFILE || errno == ENOMEM || errno == ENOBUFS) {
-      reactor_.listen_for(socket_.get(), 0);
-      paused_ = true;
-    }
-    return Pulse::kIdle;
-  }
-
-  bool rest() override { return true; }
-
-  void resume() {
-    std::lock_guard lock(mutex_);
-    if (socket_ && std::exchange(paused_, false)) reactor_.listen_for(socket_.get(), EPOLLIN);
-  }
-
-  void close() {
-    std::lock_guard lock(mutex_);
-    reactor_.remove(socket_.get());
-    // Frees the port even while a child that has just been forked holds the socket.
-    shutdown(socket_.get(), SHUT_RDWR);
-    socket_.reset();
-  }
-
- private:
-  std::mutex mutex_;
-  Descriptor socket_;
-  Reactor& reactor_;
-  std::function<void(Descriptor)> adopt_;
-  bool paused_ = false;
-};
 
 uint16_t Server::listen(const Endpoint& endpoint) {
   Descriptor socket = listen_tcp(endpoint);
   uint16_t port = port_of(socket);
-  add_listener(std::move(socket), false);
-  if (context_->settings.transports.has_local()) add_listener(listen_local(context_->id), true);
+  add_acceptor(std::move(socket), false);
+  if (context_->settings.transports.has_local()) add_acceptor(listen_local(context_->id), true);
   return port;
 }
 
-void Server::add_listener(Descriptor socket, bool local) {
-  listeners_.push_back(std::make_shared<Listener>(
-      std::move(socket), context_->reactors.front(),
-      [this, local](Descriptor accepted) { adopt(std::move(accepted), local); }));
-  listeners_.back()->open();
+void Server::add_acceptor(Descriptor socket, bool local) {
+  acceptors_.push_back(std::make_shared<Acceptor>(
+      std::move(socket), local, context_->reactors.front(),
+      [this](std::unique_ptr<Stream> stream) { adopt(std::move(stream)); }));
+  acceptors_.back()->open();
 }
 
-void Server::adopt(Descriptor socket, bool local) {
-  std::unique_ptr<Stream> stream;
-  if (local) {
-    stream = std::make_unique<RingStream>(std::move(socket), RingStream::kOwner);
-  } else {
-    stream = std::make_unique<TcpStream>(std::move(socket));
-  }
+void Server::adopt(std::unique_ptr<Stream> stream) {
   auto session = std::make_shared<Session>(std::move(stream), context_, shared_from_this());
   std::shared_ptr<Session> oldest;
   {
@@ -123,12 +66,12 @@ void Server::forget(Session& session) {
 }
 
 void Server::tidy() {
-  for (const auto& listener : listeners_) listener->resume();
+  for (const auto& acceptor : acceptors_) acceptor->resume();
   for (const auto& session : sessions_where([](const Entry&) { return true; })) session->tidy();
 }
 
 void Server::close() {
-  for (const auto& listener : listeners_) listener->close();
+  for (const auto& acceptor : acceptors_) acceptor->close();
   for (const auto& session : sessions_where([](const Entry&) { return true; })) {
     session->close(engine_gone());
   }

@@ -3,6 +3,7 @@
 #include <list>
 
 #include "engine/context.hpp"
+#include "transport/acceptor.hpp"
 #include "transport/sockets.hpp"
 
 namespace ferry {
@@ -25,8 +26,6 @@ class Server : public std::enable_shared_from_this<Server> {
   void forget(Session& session);
 
  private:
-  class Listener;
-
   struct Entry {
     std::shared_ptr<Session> session;
     uint64_t link = 0;
@@ -34,13 +33,13 @@ class Server : public std::enable_shared_from_this<Server> {
     std::optional<std::list<Session*>::iterator> in_handshake;
   };
 
-  void add_listener(Descriptor socket, bool local);
-  void adopt(Descriptor socket, bool local);
+  void add_acceptor(Descriptor socket, bool local);
+  void adopt(std::unique_ptr<Stream> stream);
   template <class Wanted>
   std::vector<std::shared_ptr<Session>> sessions_where(Wanted wanted);
 
   const std::shared_ptr<Context> context_;
-  std::vector<std::shared_ptr<Listener>> listeners_;
+  std::vector<std::shared_ptr<Acceptor>> acceptors_;
   std::mutex mutex_;
   std::unordered_map<Session*, Entry> sessions_;
   std::list<Session*> in_handshake_;  // Oldest first.

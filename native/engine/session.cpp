@@ -6,8 +6,6 @@
 
 namespace ferry {
 
-constexpr Duration kHandshakeTime = std::chrono::seconds(10);
-
 Session::Session(std::unique_ptr<Stream> stream, std::shared_ptr<Context> context,
                  std::shared_ptr<Server> server)
     : Connection(std::move(stream), context->next_reactor()),

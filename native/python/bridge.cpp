@@ -5,8 +5,6 @@
 namespace ferry::python {
 namespace {
 
-constexpr Duration kSignalCheck = std::chrono::milliseconds(50);
-
 // Indexed by `Code`. Never released, since errors can be raised until the very end.
 PyObject* error_types = nullptr;
 

@@ -15,6 +15,9 @@ namespace ferry::python {
 
 namespace nb = nanobind;
 
+// How long a wait may go without a look at Ctrl-C.
+inline constexpr Duration kSignalCheck = std::chrono::milliseconds(50);
+
 // For a C API call that may take the GIL. At exit the interpreter ends daemon threads there by
 // unwinding them, which would run our destructors without the GIL, so such a thread sleeps instead.
 template <class Call>
@@ -107,6 +110,7 @@ void bind_memory(nb::module_& module);
 void bind_operation(nb::module_& module);
 void bind_remote(nb::module_& module);
 void bind_engine(nb::module_& module);
+void bind_messaging(nb::module_& module);
 void bind_storage(nb::module_& module);
 
 }  // namespace ferry::python

@@ -9,5 +9,6 @@ NB_MODULE(_native, module) {
   bind_operation(module);
   bind_remote(module);
   bind_engine(module);
+  bind_messaging(module);
   bind_storage(module);
 }

@@ -71,6 +71,15 @@ Pulse Connection::poll_locked(std::unique_lock<std::mutex>& lock, bool signalled
 
 bool Connection::rest() {
   std::unique_lock lock(mutex_);
+  return rest_locked(lock);
+}
+
+bool Connection::try_rest() {
+  std::unique_lock lock(mutex_, std::try_to_lock);
+  return lock && rest_locked(lock);
+}
+
+bool Connection::rest_locked(std::unique_lock<std::mutex>& lock) {
   if (!wire_) return true;
   std::optional<uint32_t> events;
   Status status = attempt([&] { events = wire_->stream().prepare_to_sleep(wants()); });

@@ -47,9 +47,12 @@ class Connection : public Pollable {
   }
   // Like `poll`, but nothing if another thread is at it.
   std::optional<Pulse> try_poll();
+  // Like `rest`, but false if another thread is at it.
+  bool try_rest();
 
  private:
   Pulse poll_locked(std::unique_lock<std::mutex>& lock, bool signalled);
+  bool rest_locked(std::unique_lock<std::mutex>& lock);
   void close_locked(std::unique_lock<std::mutex>& lock, const Status& why);
 
   Reactor& reactor_;

@@ -2,6 +2,7 @@
 
 #include <poll.h>
 #include <sys/epoll.h>
+#include <sys/mman.h>
 
 #include <algorithm>
 #include <cstring>
@@ -16,6 +17,8 @@ constexpr uint64_t kRingBytes = 512 * KiB;
 constexpr uint64_t kSharedBytes = kHeaderBytes + 2 * kRingBytes;
 // Published this often, so that the two sides copy at the same time.
 constexpr uint64_t kStepBytes = 64 * KiB;
+// An idle ring keeps this much of the memory that it has touched.
+constexpr uint64_t kIdleBytes = 32 * KiB;
 constexpr size_t kMaxQueuedDescriptors = 4096;
 
 // What can be copied in one go at a position.
@@ -46,6 +49,7 @@ struct RingStream::Ring {
   alignas(64) std::atomic<uint64_t> read;
   alignas(64) std::atomic<uint32_t> reader_sleeping;
   std::atomic<uint32_t> writer_sleeping;
+  std::atomic<uint64_t> withdrawals;
 };
 
 struct RingStream::Header {
@@ -78,6 +82,19 @@ std::byte* RingStream::bytes_from(Side writer) const {
 
 std::shared_ptr<std::atomic<uint64_t>> RingStream::wanted_pull() const {
   return {shared_, &header().wanted_pull};
+}
+
+std::shared_ptr<std::atomic<uint64_t>> RingStream::own_withdrawals() const {
+  return {shared_, &ring_from(side_).withdrawals};
+}
+
+uint64_t RingStream::peer_withdrawals() const { return ring_from(other()).withdrawals.load(); }
+
+void RingStream::tidy() {
+  bool idle = std::exchange(sent_at_tidy_, sent_) == sent_;
+  if (!idle || sent_ - sent_at_trim_ <= kIdleBytes || ring_from(side_).read.load() != sent_) return;
+  madvise(bytes_from(side_), kRingBytes, MADV_REMOVE);
+  sent_at_trim_ = sent_;
 }
 
 uint64_t RingStream::readable() const {

@@ -25,6 +25,7 @@ class RingStream final : public Stream {
   size_t receive(std::span<const iovec> runs, Options options) override;
   void on_signal() override;
   std::optional<uint32_t> prepare_to_sleep(Wants wants) override;
+  void tidy() override;
 
   const LocalPeer& peer() const { return peer_; }
   // Asks the kernel, where `on_signal` only remembers.
@@ -37,6 +38,9 @@ class RingStream final : public Stream {
 
   // The pull that the client still wants. The result keeps the rings mapped.
   std::shared_ptr<std::atomic<uint64_t>> wanted_pull() const;
+  // How many of its offers each end of a channel has withdrawn. Ours keeps the rings mapped.
+  std::shared_ptr<std::atomic<uint64_t>> own_withdrawals() const;
+  uint64_t peer_withdrawals() const;
 
  private:
   struct Header;
@@ -56,6 +60,8 @@ class RingStream final : public Stream {
   std::shared_ptr<Mapping> shared_;
   uint64_t sent_ = 0;
   uint64_t received_ = 0;
+  uint64_t sent_at_tidy_ = 0;
+  uint64_t sent_at_trim_ = 0;
   bool hung_up_ = false;
   std::deque<Descriptor> descriptors_;
 };

@@ -42,7 +42,11 @@ struct Preamble {
   uint32_t version = kWireVersion;
 };
 
-enum class Purpose : uint32_t { kTransfers };
+enum class Purpose : uint32_t {
+  kTransfers,
+  kChannel,
+  kInquiry,  // Ends at the welcome, which tells how best to reach a listener.
+};
 
 struct Hello {
   Token owner;  // All zeros: whoever has published regions on this port.

@@ -17,12 +17,17 @@ from tensorferry._errors import (
     InvalidArgumentError,
     InvalidTicketError,
     OutOfRangeError,
+    PeerClosedError,
     PeerLostError,
     StaleTicketError,
     TransferCancelledError,
     TransferTimeoutError,
     UnavailableError,
 )
+from tensorferry._messaging.base import PendingMessage
+from tensorferry._messaging.blocking import BlockingChannel
+from tensorferry._messaging.channel import Channel
+from tensorferry._messaging.listener import BlockingListener, Listener
 from tensorferry._storage.file import File
 from tensorferry._storage.loading import load
 from tensorferry._storage.saving import save
@@ -31,7 +36,10 @@ __version__ = "0.1.0"
 
 __all__ = [
     "AccessDeniedError",
+    "BlockingChannel",
+    "BlockingListener",
     "Buffer",
+    "Channel",
     "CheckpointError",
     "ClosedError",
     "Engine",
@@ -40,9 +48,12 @@ __all__ = [
     "FileError",
     "InvalidArgumentError",
     "InvalidTicketError",
+    "Listener",
     "Notification",
     "OutOfRangeError",
+    "PeerClosedError",
     "PeerLostError",
+    "PendingMessage",
     "Region",
     "Remote",
     "Share",

@@ -1,6 +1,13 @@
 """The public engine, which joins the layers."""
 
+import functools
+from collections.abc import Callable
+
 from tensorferry._engine.engine import CoreEngine
+from tensorferry._messaging.blocking import BlockingChannel
+from tensorferry._messaging.channel import Channel
+from tensorferry._messaging.listener import BlockingListener, Listener, serve
+from tensorferry._messaging.switchboard import MAX_MESSAGE_BYTES, Switchboard
 from tensorferry._storage.file import File
 from tensorferry._storage.paths import PathLike
 
@@ -25,3 +32,47 @@ class Engine(CoreEngine):
         ``direct`` fixes the choice. True raises where the file system has no direct I/O.
         """
         return File._open(self, path, mode, direct)
+
+    async def listen(
+        self,
+        handler: Callable[[Channel], object],
+        address: str = "127.0.0.1:0",
+        *,
+        max_message_bytes: int = MAX_MESSAGE_BYTES,
+    ) -> Listener:
+        """Call ``handler``, which may be a coroutine function, with each peer's channel.
+
+        A peer that sends a message of more than ``max_message_bytes`` loses its channel.
+        """
+        return serve(self, self._switchboard.listen(address, max_message_bytes), handler)
+
+    async def connect(
+        self,
+        address: str,
+        *,
+        timeout: float | None = None,
+        max_message_bytes: int = MAX_MESSAGE_BYTES,
+    ) -> Channel:
+        """Open a channel to a listener, on the fastest transport that works."""
+        return Channel(self, await self._switchboard.connect(address, timeout, max_message_bytes))
+
+    def listen_blocking(
+        self, address: str = "127.0.0.1:0", *, max_message_bytes: int = MAX_MESSAGE_BYTES
+    ) -> BlockingListener:
+        """Like ``listen``, for programs with no event loop."""
+        return BlockingListener(self, self._switchboard.listen(address, max_message_bytes))
+
+    def connect_blocking(
+        self,
+        address: str,
+        *,
+        timeout: float | None = None,
+        max_message_bytes: int = MAX_MESSAGE_BYTES,
+    ) -> BlockingChannel:
+        """Like ``connect``, for programs with no event loop."""
+        opened = self._switchboard.connect_blocking(address, timeout, max_message_bytes)
+        return BlockingChannel(self, opened)
+
+    @functools.cached_property
+    def _switchboard(self) -> Switchboard:
+        return Switchboard(self)

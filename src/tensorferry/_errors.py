@@ -11,6 +11,10 @@ class PeerLostError(FerryError, ConnectionError):
     """The peer has exited, cannot be reached, or broke the protocol."""
 
 
+class PeerClosedError(PeerLostError):
+    """The peer has closed its end of the channel in good order."""
+
+
 class TransferTimeoutError(FerryError, TimeoutError):
     """There was no progress for as long as the timeout allows."""
 
@@ -84,6 +88,7 @@ _native.set_error_types(
         OutOfMemoryError,
         UnavailableError,
         LinkDownError,
+        PeerClosedError,
         FileError,
     )
 )

@@ -111,6 +111,11 @@ def _require_host(on_host: bool, device: object) -> None:
         raise UnavailableError(f"memory on device {device} cannot be moved: copy it to the CPU")
 
 
+def on_stream(buffers: Any, stream: object) -> Any:
+    """A stream has no effect on host memory."""
+    return buffers
+
+
 def _view_of_numpy(array: NDArray[Any], readonly: bool = False) -> View:
     spec = Spec(array.shape, dtypes.name_of_numpy(array.dtype), array.itemsize)
     address, frozen = array.__array_interface__["data"]

@@ -34,6 +34,16 @@ class Address(NamedTuple):
         return cls(match["v6"] or match["host"], port)
 
     @property
+    def is_ip(self) -> bool:
+        return _is_ip(self.host)
+
+    @property
+    def is_loopback(self) -> bool:
+        return (
+            ipaddress.ip_address(self.host).is_loopback if self.is_ip else self.host == "localhost"
+        )
+
+    @property
     def is_wildcard(self) -> bool:
         return _is_ip(self.host) and ipaddress.ip_address(self.host).is_unspecified
 

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import weakref
+from collections.abc import Callable
 
 from tensorferry import _native
 
@@ -18,19 +19,17 @@ class _Bridge:
         # The loop's reader is the only lasting reference, so the bridge ends with its loop.
         loop.add_reader(self._waker.fileno(), self._wake)
 
-    async def wait(self, pending: _native.Pending) -> None:
+    def future_of(self, pending: _native.Pending) -> asyncio.Future[None]:
+        """Its result comes when that is done, which it will be at the latest when cancelled."""
         token = next(self._tokens)
-        self._waiting[token] = self._loop.create_future()
-        try:
-            self._waker.watch(pending, token)
-            await self._waiting[token]
-        finally:
-            del self._waiting[token]
+        self._waker.watch(pending, token)
+        future = self._waiting[token] = self._loop.create_future()
+        return future
 
     def _wake(self) -> None:
         for token in self._waker.take():
-            future = self._waiting.get(token)
-            if future is not None and not future.done():
+            future = self._waiting.pop(token)
+            if not future.done():
                 future.set_result(None)
 
 
@@ -38,16 +37,26 @@ class _Bridge:
 _bridges: weakref.WeakValueDictionary[int, _Bridge] = weakref.WeakValueDictionary()
 
 
+def _bridge_of(loop: asyncio.AbstractEventLoop) -> _Bridge:
+    bridge = _bridges.get(id(loop))
+    if bridge is None:
+        bridge = _bridges[id(loop)] = _Bridge(loop)
+    return bridge
+
+
 async def ended(pending: _native.Pending) -> None:
     """Wait until it is done. Cancelling the task cancels it."""
     if pending.done():
         return
-    loop = asyncio.get_running_loop()
-    bridge = _bridges.get(id(loop))
-    if bridge is None:
-        bridge = _bridges[id(loop)] = _Bridge(loop)
     try:
-        await bridge.wait(pending)
+        await _bridge_of(asyncio.get_running_loop()).future_of(pending)
     except asyncio.CancelledError:
         pending.cancel()
         raise
+
+
+def call_when_done(
+    pending: _native.Pending, loop: asyncio.AbstractEventLoop, callback: Callable[[], object]
+) -> None:
+    """Call it from the loop's thread, or before the loop runs. The loop keeps both alive."""
+    _bridge_of(loop).future_of(pending).add_done_callback(lambda _, kept=pending: callback())  # type: ignore[misc]

@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 _ANY_OWNER = bytes(16)
 # The kinds of link, fastest first, and the transports that each offers.
-_LINKS = {"local": ("mapped", "cma", "ring"), "ucx": ("ucx",), "tcp": ("tcp",)}
+LINKS = {"local": ("mapped", "cma", "ring"), "ucx": ("ucx",), "tcp": ("tcp",)}
 
 
 class Published(NamedTuple):
@@ -40,7 +40,7 @@ class Peers:
         self._address = str(address)
         self._transports = transports
         self._timeout = timeout
-        self._kinds = [kind for kind, names in _LINKS.items() if set(names) & set(transports)]
+        self._kinds = [kind for kind, names in LINKS.items() if set(names) & set(transports)]
         self._lock = threading.Lock()
         self._links: dict[_Route, _native.Link] = {}
         self._salt = secrets.token_bytes(16)
@@ -57,7 +57,7 @@ class Peers:
 
         reasons: dict[str, str] = {}
         answered = False
-        for kind, names in _LINKS.items():
+        for kind, names in LINKS.items():
             if kind == "ucx" and kind not in self._kinds:
                 continue
             faster = dict(reasons)

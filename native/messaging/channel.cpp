@@ -1,0 +1,272 @@
+#include "messaging/channel.hpp"
+
+#include "messaging/switchboard.hpp"
+
+namespace ferry {
+
+// How long a peer gets to hang up in its turn, once its kernel has all that we owe it.
+constexpr Duration kGoodbyeTime = std::chrono::milliseconds(250);
+
+Channel::Channel(std::unique_ptr<Stream> stream, std::shared_ptr<Switchboard> switchboard,
+                 ChannelTerms terms)
+    : Connection(std::move(stream), switchboard->context().next_reactor()),
+      switchboard_(std::move(switchboard)),
+      context_(switchboard_->context()),
+      terms_(terms),
+      watch_(context_.settings.timeout),
+      handshake_(wire(), context_.settings.key),
+      reader_(read_frames()),
+      writer_(write_frames()) {}
+
+const std::shared_ptr<Mailbox>& Channel::mailbox_for(Label label) const {
+  return label.space == Label::kPooled && terms_.pooled ? switchboard_->pool() : mailbox_;
+}
+
+void Channel::defer(Task task) {
+  std::unique_lock lock(tasks_mutex_);
+  if (stopping_) {
+    lock.unlock();
+    return task(why_stopped_);
+  }
+  tasks_.push_back(std::move(task));
+  bool first = !has_tasks_.exchange(true);
+  lock.unlock();
+  if (first) notify();
+}
+
+void Channel::defer_while_open(std::function<void()> work) {
+  defer([work = std::move(work)](const Status& stopped) {
+    if (stopped.ok()) work();
+  });
+}
+
+void Channel::run_tasks() {
+  while (has_tasks_) {
+    {
+      std::lock_guard lock(tasks_mutex_);
+      running_.swap(tasks_);
+      has_tasks_ = false;
+    }
+    for (Task& task : running_) std::exchange(task, nullptr)(why_stopped());
+    running_.clear();
+  }
+}
+
+// An attendant looks for tasks after it has left, so none is missed.
+void Channel::notify() {
+  if (attendants_ > 0) return;
+  parked_ = false;
+  wake();
+}
+
+void Channel::unpark() {
+  if (parked_) notify();
+}
+
+void Channel::send(std::shared_ptr<Send> send) {
+  defer([this, send = std::move(send)](const Status& stopped) {
+    if (!stopped.ok()) return void(send->finish(stopped));
+    outbound_.add(send);
+    outbound_.announce();
+  });
+}
+
+void Channel::withdraw(uint64_t offer) {
+  defer_while_open([=, this] { outbound_.withdraw(offer); });
+}
+
+void Channel::fetch(std::shared_ptr<Message> message, std::shared_ptr<Receive> receive) {
+  defer([=, this](const Status& stopped) {
+    if (stopped.ok()) return inbound_.fetch(message, receive);
+    message->gone = true;
+    receive->finish(stopped);
+  });
+}
+
+void Channel::pause(uint64_t offer, std::shared_ptr<Receive> receive) {
+  defer_while_open([=, this] { inbound_.pause(offer, *receive); });
+}
+
+void Channel::drop(uint64_t offer) {
+  defer_while_open([=, this] { inbound_.retire(offer); });
+}
+
+void Channel::pull_ended(uint64_t offer, uint64_t number, std::shared_ptr<Receive> receive,
+                         Status outcome) {
+  defer([=, this](const Status& stopped) {
+    if (!stopped.ok()) return void(receive->finish(stopped));
+    inbound_.pull_ended(offer, number, *receive, outcome);
+  });
+}
+
+void Channel::give_credit(uint64_t charge) {
+  constexpr uint64_t kWorthAFrame = kEagerWindow / 8;
+  uint64_t before = credit_due_.fetch_add(charge);
+  if (before >= kWorthAFrame || before + charge < kWorthAFrame) return;
+  defer_while_open([this] {
+    uint64_t credit = credit_due_.exchange(0);
+    eager_held_ -= credit;
+    line_.queue({.kind = ChannelFrame::kCredit, .nbytes = credit});
+  });
+}
+
+void Channel::advance(bool) {
+  if (!open_) {
+    open_ = opening_.step();
+    wire().flush();
+    if (!open_) return check_clocks();
+    opened_->finish({});
+  }
+  // The tasks that this turn makes are run by it, and need wake nobody.
+  ++attendants_;
+  Status status = attempt([this] {
+    inbound_.begin_turn();
+    run_tasks();
+    write();
+    if (!inbound_.has_completed()) reader_.step();
+    run_tasks();
+    if (tick_due_) check_clocks();
+    write();
+    inbound_.end_turn();
+  });
+  --attendants_;
+  if (!status.ok()) throw Error(std::move(status));
+  if (!write_failure_.ok()) {
+    // What the peer sent before it went must still be read.
+    for (uint64_t before = ~0ull;
+         std::exchange(before, wire().bytes_received()) != wire().bytes_received();) {
+      wire().begin_turn();
+      reader_.step();
+    }
+    throw Error(write_failure_);
+  }
+  busy_ = !flushed_ || !line_.outbox.empty() || inbound_.busy() || leaving_;
+  lingers_ = inbound_.busy() && inbound_.streaming() && attendants_ == 0;
+  if (has_tasks_) notify();
+}
+
+Wants Channel::wants() {
+  if (parked_ && attendants_ > 0) return {};
+  return {.input = !parked_, .output = wire().wants().output};
+}
+
+void Channel::hang_up() {
+  if (hung_up_.exchange(true)) return;
+  Status why{Code::kCancelled, "the channel was closed"};
+  mailbox_->close(why);
+  if (!opened_->closed()) return close(why);
+  defer_while_open([=, this] { say_goodbye(why); });
+}
+
+void Channel::say_goodbye(const Status& why, std::string_view complaint) {
+  stop(why);
+  line_.queue({.kind = ChannelFrame::kGoodbye}, complaint.substr(0, kMaxGoodbyeBytes));
+  leaving_ = true;
+  delivered_at_ = now();
+}
+
+void Channel::stop(const Status& why) {
+  std::vector<Task> left;
+  {
+    std::lock_guard lock(tasks_mutex_);
+    if (stopping_) return;
+    why_stopped_ = why;
+    stopping_ = true;
+    has_tasks_ = false;
+    left.swap(tasks_);
+  }
+  auto verdict = [&](const Receive& receive) {
+    return receive.channel().get() == this ? why : Status{};
+  };
+  mailbox_->fail_waiting(verdict);
+  if (terms_.pooled) switchboard_->pool()->fail_waiting(verdict);
+  outbound_.fail_all(why);
+  inbound_.fail_all(why);
+  for (Task& task : left) task(why);
+  stopped_->finish({});
+}
+
+void Channel::tick() {
+  unpark();
+  if (pending_ == 0 && !busy_) return;
+  tick_due_ = true;
+  Status status;
+  bool queued = false;
+  // If another thread holds the lock, it is polling, and so looks at the clocks itself.
+  try_look([&] {
+    size_t before = line_.outbox.size();
+    status = attempt([this] { check_clocks(); });
+    queued = line_.outbox.size() > before;
+    if (queued) busy_ = true;
+  });
+  if (!status.ok()) close(status);
+  if (queued) notify();
+}
+
+void Channel::check_clocks() {
+  tick_due_ = false;
+  Instant time = now();
+  if (!open_) {
+    if (time - born_ <= opening_time_) return;
+    throw Error(timed_out_after(opening_time_, "the peer is frozen or unreachable"));
+  }
+  if (leaving_) return check_goodbye(time);
+
+  if (progressed_.exchange(false)) {
+    watch_.note_progress(time);
+    if (line_.outbox.empty()) line_.queue({.kind = ChannelFrame::kProgress});
+  }
+  if (watch_.ping_due(time, wire().bytes_received())) {
+    if (wire().stream().undelivered() == 0) watch_.note_reachable(time);
+    if (line_.outbox.empty()) line_.queue({.kind = ChannelFrame::kPing});
+  }
+  outbound_.expire(watch_, time);
+  inbound_.expire(watch_, time);
+  mailbox_->fail_waiting([&](const Receive& receive) {
+    return watch_.verdict(receive, Watch::Stage::kAwaitingMessage, receive.since(), time);
+  });
+}
+
+void Channel::check_goodbye(Instant time) {
+  uint64_t sent = wire().bytes_sent();
+  uint64_t delivered = sent - std::min(sent, wire().stream().undelivered());
+  if (std::exchange(delivered_, delivered) != delivered) delivered_at_ = time;
+  if (!line_.owes && delivered >= owed_until_) {
+    if (time - delivered_at_ > kGoodbyeTime) throw Error(why_stopped_);
+  } else if (time - delivered_at_ > context_.settings.timeout) {
+    throw Error(timed_out_after(context_.settings.timeout,
+                                "the peer is frozen or unreachable, and lacks some messages"));
+  }
+}
+
+void Channel::on_tidy() {
+  outbound_.tidy();
+  inbound_.tidy();
+  if (line_.outbox.empty()) line_.outbox.shrink_to_fit();
+  if (running_.capacity() > 64) running_.shrink_to_fit();
+}
+
+void Channel::on_closing(const Status& why) {
+  stop(why);
+  // A task threw, and these were behind it.
+  for (Task& task : std::exchange(running_, {})) {
+    if (task) task(why);
+  }
+  inbound_.end_turn();
+  opening_ = {};
+  reader_ = {};
+  writer_ = {};
+  line_ = {};
+  if (open_) return;
+  // A refusal may be queued.
+  wire().begin_turn();
+  wire().flush();
+}
+
+void Channel::on_closed(const Status& why) {
+  opened_->finish(why);
+  ended_->finish(leaving_ && why.code == Code::kTimeout ? why : Status{});
+  switchboard_->forget(*this);
+}
+
+}  // namespace ferry

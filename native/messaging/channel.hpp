@@ -1,0 +1,166 @@
+#pragma once
+
+#include <functional>
+
+#include "messaging/inbound.hpp"
+#include "messaging/mailbox.hpp"
+#include "messaging/outbound.hpp"
+#include "transport/connection.hpp"
+
+namespace ferry {
+
+class ChannelListener;
+class Switchboard;
+
+struct ChannelTerms {
+  uint64_t max_message_bytes = 0;
+  bool pooled = false;      // Its peer may send to the switchboard's pooled mailbox.
+  bool unattended = false;  // Nobody accepts it, so it lasts until its peer hangs up.
+};
+
+// Tagged messages, both ways, over one connection. Any thread may call the public methods, and
+// none of them blocks: what needs the wire is deferred to whichever thread polls next.
+class Channel final : public Connection {
+ public:
+  struct Dialling {
+    Hello hello;
+    std::string own_address;
+    std::string name;  // Of the listener, for messages.
+    Duration timeout;
+  };
+
+  // What the opening showed.
+  struct Peer {
+    std::string name;
+    Token listener{};
+    TransportSet transports;
+    Transport stream = Transport::kTcp;
+    std::string why_not_pulled;
+    std::string why_no_cma;
+  };
+
+  Channel(std::unique_ptr<Stream> stream, std::shared_ptr<Switchboard> switchboard,
+          ChannelTerms terms);
+
+  std::shared_ptr<Channel> self() { return std::static_pointer_cast<Channel>(shared_from_this()); }
+  // Call one of the two, once.
+  void dial(Dialling dialling);
+  void answer(std::shared_ptr<ChannelListener> listener);
+
+  // Cancels what is pending. The connection lasts until the peer has the completed sends.
+  void hang_up();
+  bool hung_up() const { return hung_up_; }
+  // Success for as long as new messages can come and go.
+  Status why_stopped() const { return stopping_ ? why_stopped_ : Status{}; }
+  const std::shared_ptr<Operation>& opened() const { return opened_; }
+  const std::shared_ptr<Operation>& stopped() const { return stopped_; }
+  // Fails if completed sends had to be given up.
+  const std::shared_ptr<Operation>& ended() const { return ended_; }
+  // Valid once opened.
+  const Peer& peer() const { return peer_; }
+  const std::shared_ptr<Mailbox>& mailbox_for(Label label) const;
+
+  void tick();
+  // Has the reactor watch for input again.
+  void unpark();
+
+  // For posts and messages.
+  void count_post(int change) { pending_ += change; }
+  void send(std::shared_ptr<Send> send);
+  void withdraw(uint64_t offer);
+  void fetch(std::shared_ptr<Message> message, std::shared_ptr<Receive> receive);
+  void pause(uint64_t offer, std::shared_ptr<Receive> receive);
+  void drop(uint64_t offer);
+  void pull_ended(uint64_t offer, uint64_t number, std::shared_ptr<Receive> receive,
+                  Status outcome);
+  void give_credit(uint64_t charge);
+  void note_progress() { progressed_.store(true, std::memory_order_relaxed); }
+
+  Duration linger() const override { return lingers_ ? kSpin : Duration{}; }
+
+ private:
+  friend class Attention;
+  // Gets the reason if the channel has stopped before its turn, and then runs outside any lock.
+  using Task = std::function<void(const Status& stopped)>;
+
+  void defer(Task task);
+  void defer_while_open(std::function<void()> work);
+  void run_tasks();
+  void notify();
+
+  void advance(bool signalled) override;
+  Wants wants() override;
+  void on_tidy() override;
+  void on_closing(const Status& why) override;
+  void on_closed(const Status& why) override;
+
+  // channel_opening.cpp
+  Routine greet(Dialling dialling);
+  Routine admit(std::shared_ptr<ChannelListener> listener);
+  Routine read_opening();
+  void queue_opening();
+
+  // channel_frames.cpp
+  Routine read_frames();
+  std::shared_ptr<Message> message_for(const ChannelFrame& frame);
+  void handle(const ChannelFrame& frame, const std::string& body);
+  Routine write_frames();
+  void write();
+
+  void stop(const Status& why);
+  void say_goodbye(const Status& why, std::string_view complaint = {});
+  void check_clocks();
+  void check_goodbye(Instant time);
+
+  const std::shared_ptr<Switchboard> switchboard_;
+  Context& context_;
+  const ChannelTerms terms_;
+  const std::shared_ptr<Mailbox> mailbox_ = std::make_shared<Mailbox>();
+  const std::shared_ptr<Operation> opened_ = std::make_shared<Operation>();
+  const std::shared_ptr<Operation> stopped_ = std::make_shared<Operation>();
+  const std::shared_ptr<Operation> ended_ = std::make_shared<Operation>();
+  Peer peer_;
+
+  std::mutex tasks_mutex_;
+  std::vector<Task> tasks_;
+  Status why_stopped_;
+  std::atomic<bool> stopping_{false};
+  std::atomic<bool> has_tasks_{false};
+  std::atomic<bool> hung_up_{false};
+
+  std::atomic<int64_t> pending_{0};
+  std::atomic<uint64_t> credit_due_{0};
+  std::atomic<uint64_t> eager_held_{0};
+  std::atomic<bool> progressed_{false};
+  std::atomic<bool> tick_due_{false};
+  // While a user's thread polls, or has just done so and left nothing pending, the reactor does
+  // not watch for input: waking it would cost more than the message. A tick ends that.
+  std::atomic<bool> parked_{false};
+  std::atomic<int> attendants_{0};
+  std::atomic<bool> busy_{true};  // The last turn left work.
+  std::atomic<bool> lingers_{false};
+  std::atomic<bool> sending_pages_{false};  // Which only the reactor can do.
+  // Polls that found nothing make an event loop skip the next ones, more each time.
+  std::atomic<uint32_t> polls_to_skip_{0};
+  std::atomic<uint32_t> backoff_{0};
+
+  // The connection's lock guards the rest.
+  Line line_;
+  Outbound outbound_{line_};
+  Inbound inbound_{*this, context_, line_};
+  Watch watch_;
+  Handshake handshake_;
+  Routine opening_, reader_, writer_;
+  std::vector<Task> running_;
+  const Instant born_ = now();
+  Duration opening_time_{};
+  bool open_ = false;
+  bool flushed_ = false;
+  Status write_failure_;
+  uint64_t owed_until_ = 0;  // The position in the stream that completed operations rely on.
+  bool leaving_ = false;
+  uint64_t delivered_ = 0;
+  Instant delivered_at_;
+};
+
+}  // namespace ferry

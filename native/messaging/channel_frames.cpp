@@ -1,0 +1,152 @@
+// How the frames of an open channel are read and written.
+
+#include "memory/copy.hpp"
+#include "messaging/channel.hpp"
+
+namespace ferry {
+namespace {
+
+// A peer that asks for replies and never reads them cannot make us hold more.
+constexpr size_t kMaxOutboxBytes = 4 * kOfferWindow;
+
+uint64_t max_body_of(ChannelFrame::Kind kind) {
+  if (kind == ChannelFrame::kOffer) return kOfferWindow;
+  if (kind == ChannelFrame::kEager) return kEagerWindow;
+  return kind == ChannelFrame::kGoodbye ? kMaxGoodbyeBytes : 0;
+}
+
+}  // namespace
+
+Routine Channel::read_frames() {
+  while (true) {
+    ChannelFrame frame;
+    while (!wire().read(frame)) co_await Pause{};
+    if (frame.body_bytes > max_body_of(frame.kind)) throw_malformed("a frame is too long");
+    if (line_.outbox.size() > kMaxOutboxBytes) throw_malformed("it does not read its replies");
+    std::string body;
+    while (!wire().read(body, frame.body_bytes)) co_await Pause{};
+
+    if (frame.kind == ChannelFrame::kEager) {
+      uint64_t charge = kMessageCharge + body.size() + frame.nbytes;
+      if (frame.nbytes > kMaxEagerBytes || (eager_held_ += charge) > kEagerWindow) {
+        throw_malformed("it sent more than the window holds");
+      }
+      std::shared_ptr<Message> message = message_for(frame);
+      message->note = std::move(body);
+      message->charge = charge;
+      message->bytes.reserve(frame.nbytes);
+      while (!wire().read(message->bytes, frame.nbytes)) co_await Pause{};
+      if (!stopping_) mailbox_for(message->label)->deliver(std::move(message));
+    } else if (frame.kind == ChannelFrame::kChunk) {
+      Extent extent{};
+      std::shared_ptr<Receive> receive = inbound_.place_chunk(frame, extent);
+      Payload payload{.gate = receive.get(), .left = frame.nbytes};
+      if (receive) payload.cursor = Cursor(receive->terms().layout, {&extent, 1});
+      for (uint64_t left = payload.left; !wire().read(payload); left = payload.left) {
+        if (payload.left != left) note_progress();
+        co_await Pause{};
+      }
+      note_progress();
+      if (receive && payload.fate == Payload::kUnmapped) receive->finish(unmapped_address());
+      inbound_.chunk_read(frame);
+    } else {
+      handle(frame, body);
+    }
+    // Asking the stream again would mostly find nothing, and delay what this frame has completed.
+    if (!wire().has_input() && frame.kind != ChannelFrame::kChunk) co_await Pause{};
+  }
+}
+
+std::shared_ptr<Message> Channel::message_for(const ChannelFrame& frame) {
+  if (frame.nbytes > terms_.max_message_bytes && !stopping_) {
+    std::string cause = "a message of " + std::to_string(frame.nbytes) +
+                        " bytes is past the receiver's limit of " +
+                        std::to_string(terms_.max_message_bytes);
+    say_goodbye({Code::kPeerLost, "the channel was ended: " + cause}, cause);
+  }
+  auto message = std::make_shared<Message>();
+  message->label = {frame.space, frame.tag};
+  message->form = frame.form;
+  message->nbytes = frame.nbytes;
+  message->origin = self();
+  return message;
+}
+
+void Channel::handle(const ChannelFrame& frame, const std::string& body) {
+  if (frame.kind == ChannelFrame::kGoodbye) {
+    if (body.empty()) throw Error(Code::kPeerClosed, "the peer has closed the channel");
+    throw Error(Code::kPeerLost, "the peer ended the channel: " + printable(body));
+  }
+  if (stopping_) return;
+  switch (frame.kind) {
+    case ChannelFrame::kPing:
+      return line_.queue({.kind = ChannelFrame::kPong});
+    case ChannelFrame::kPong:
+      return;
+    case ChannelFrame::kProgress:
+      return watch_.note_progress(now());
+    case ChannelFrame::kSegment:
+      return inbound_.map_segment(frame);
+    case ChannelFrame::kOffer: {
+      std::shared_ptr<Message> message = message_for(frame);
+      if (stopping_) return;
+      message->offer = frame.id;
+      Decoder(body).get_list(message->runs);
+      message->note = body.substr(sizeof(uint64_t) + message->runs.size() * sizeof(SourceRun));
+      inbound_.add_offer(message, body.size());
+      return mailbox_for(message->label)->deliver(message);
+    }
+    case ChannelFrame::kWithdraw:
+      return inbound_.withdrawn(frame.id);
+    case ChannelFrame::kIntact:
+      return inbound_.intact(frame);
+    case ChannelFrame::kCredit:
+    case ChannelFrame::kFetch:
+    case ChannelFrame::kPulling:
+    case ChannelFrame::kPause:
+    case ChannelFrame::kCheck:
+    case ChannelFrame::kDone:
+      return outbound_.hear(frame);
+    default:
+      throw_malformed("a frame is of an unknown kind");
+  }
+}
+
+void Channel::write() {
+  if (write_failure_.ok()) write_failure_ = attempt([this] { writer_.step(); });
+}
+
+Routine Channel::write_frames() {
+  while (true) {
+    flushed_ = false;
+    outbound_.announce();
+    size_t taken = line_.outbox.size();
+    bool last = leaving_;
+    wire().queue(line_.outbox);
+    line_.outbox.clear();
+    if (std::exchange(line_.owes, false)) owed_until_ = UINT64_MAX;
+    while (!wire().flush()) co_await Pause{};
+    if (owed_until_ == UINT64_MAX) owed_until_ = wire().bytes_sent();
+    if (last) break;
+
+    std::optional<Outbound::Chunk> chunk = outbound_.next_chunk();
+    sending_pages_ = chunk && (chunk->frame.flags & ChannelFrame::kLive);
+    if (chunk) {
+      wire().queue(bytes_of(chunk->frame));
+      Payload payload{.gate = chunk->send.get(),
+                      .cursor = Cursor(chunk->send->terms().layout, {&chunk->extent, 1}),
+                      .left = chunk->extent.length,
+                      .options = {.by_page = sending_pages_, .more = !sending_pages_}};
+      while (!wire().write(payload)) co_await Pause{};
+      outbound_.chunk_written(*chunk, payload);
+    } else if (line_.outbox.empty() && (taken == 0 || !outbound_.has_waiting())) {
+      flushed_ = true;
+      co_await Pause{};
+    }
+  }
+  // Wakes a peer whose reactor is not watching for input.
+  shutdown(wire().stream().fd(), SHUT_WR);
+  flushed_ = true;
+}
+
+}  // namespace ferry

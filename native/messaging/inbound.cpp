@@ -1,0 +1,223 @@
+#include "messaging/inbound.hpp"
+
+#include "engine/pull.hpp"
+#include "memory/parallel_copy.hpp"
+#include "messaging/channel.hpp"
+
+namespace ferry {
+namespace {
+
+// The thread that polls copies this much itself, which is sooner done than handed to the workers.
+constexpr uint64_t kPullBytesPerTurn = 4 * MiB;
+
+struct PullJob {
+  PullSource source;
+  Plan plan;
+  Operation ended;
+};
+
+}  // namespace
+
+std::string Inbound::try_cma(const Opening& theirs) {
+  Token seen{};
+  Status status = attempt([&] {
+    SourceRun run{0, theirs.probe, sizeof seen};
+    PullSource source = process_source(*line_.trusted_ring, {&run, 1});
+    Layout here;
+    here.append(Span::contiguous(&seen, sizeof seen));
+    Extent whole{0, sizeof seen};
+    Cursor to(here, {&whole, 1}), from(source.layout, {&whole, 1});
+    copy(to, from, sizeof seen, line_.trusted_ring->peer().pid, Stores::kCached);
+  });
+  may_use_cma_ = status.ok() && seen == theirs.token;
+  return may_use_cma_  ? ""
+         : status.ok() ? "the peer's pid is another process's here"
+                       : status.cause;
+}
+
+// If it fails, the messages in that segment come through the ring.
+void Inbound::map_segment(const ChannelFrame& frame) {
+  if (!line_.trusted_ring) throw_malformed("it offered memory that cannot be mapped");
+  Descriptor memfd = line_.trusted_ring->take_descriptor();
+  attempt([&] { imports_.add(frame.id, frame.nbytes, memfd); });
+}
+
+void Inbound::add_offer(std::shared_ptr<Message> message, uint64_t body_bytes) {
+  uint64_t id = message->offer, charge = kMessageCharge + body_bytes;
+  if (charge > offer_room_) throw_malformed("it offered more than the window holds");
+  if (id == 0 || !offers_.emplace(id, Offer{std::move(message), charge}).second) {
+    throw_malformed("an offer has no number of its own");
+  }
+  offer_room_ -= charge;
+}
+
+void Inbound::withdrawn(uint64_t id) {
+  ++withdrawals_;
+  auto offer = offers_.extract(id);
+  if (!offer) return;
+  offer_room_ += offer.mapped().charge;
+  Message& message = *offer.mapped().message;
+  channel_.mailbox_for(message.label)->withdraw(message);
+  // A pull may still be writing, so its receive waits for `pull_ended`.
+  if (auto fetch = fetches_.extract(id); fetch && !fetch.mapped().pulling) {
+    fetch.mapped().receive->match_again();
+  }
+}
+
+void Inbound::fetch(const std::shared_ptr<Message>& message,
+                    const std::shared_ptr<Receive>& receive) {
+  if (!offers_.contains(message->offer)) return receive->match_again();
+  Fetch& fetch = fetches_[message->offer] = {message, receive, ++last_fetch_, now()};
+  const auto& runs = message->runs;
+  bool pulls = line_.trusted_ring && !runs.empty() && (runs.front().segment != 0 || may_use_cma_);
+  pulls ? pull(fetch) : stream(fetch);
+}
+
+void Inbound::stream(Fetch& fetch) {
+  streaming_ = true;
+  line_.queue({.kind = ChannelFrame::kFetch, .id = fetch.message->offer, .tag = fetch.number});
+}
+
+void Inbound::pull(Fetch& fetch) {
+  std::shared_ptr<Message> message = fetch.message;
+  std::shared_ptr<Receive> receive = fetch.receive;
+  bool mapped = message->runs.front().segment != 0;
+  auto job = std::make_shared<PullJob>();
+  Status listed = attempt([&] {
+    job->source = mapped ? mapped_source(imports_, message->runs)
+                         : process_source(*line_.trusted_ring, message->runs);
+  });
+  if (!listed.ok()) return stream(fetch);
+  if (job->source.layout.nbytes() != message->nbytes) throw_malformed("an offer does not add up");
+  job->plan.add({0, 0, message->nbytes});
+
+  bool attended = pulled_in_turn_ + message->nbytes <= kPullBytesPerTurn;
+  auto channel = channel_.self();
+  auto copy = std::make_shared<ParallelCopy>(
+      ParallelCopy::Terms{.to = &receive->terms().layout,
+                          .from = &job->source.layout,
+                          .source = mapped ? kHere : line_.trusted_ring->peer().pid,
+                          .plan = &job->plan,
+                          .stores = ParallelCopy::stores_for(message->nbytes),
+                          .gate = receive.get(),
+                          .check_source =
+                              [channel, message] {
+                                channel->note_progress();
+                                return message->gone ? Status{Code::kStale, "withdrawn"} : Status{};
+                              },
+                          .on_end =
+                              [=, number = fetch.number](Status outcome) {
+                                if (attended) return void(job->ended.finish(std::move(outcome)));
+                                channel->pull_ended(message->offer, number, receive,
+                                                    std::move(outcome));
+                              }},
+      context_.workers);
+  fetch.pulling = true;
+  streaming_ = false;
+  if (!attended) {
+    line_.queue({.kind = ChannelFrame::kPulling, .id = message->offer});
+    return copy->start();
+  }
+  pulled_in_turn_ += message->nbytes;
+  copy->start_attended();
+  copy->attend(job->ended, now() + kForever);
+  job->ended.wait();
+  pull_ended(message->offer, fetch.number, *receive, job->ended.outcome());
+}
+
+void Inbound::pull_ended(uint64_t id, uint64_t number, Receive& receive, const Status& outcome) {
+  Fetch* fetch = find(id, number);
+  if (fetch == nullptr) return receive.match_again();
+  fetch->pulling = false;
+  if (receive.closed()) return;
+  if (!outcome.ok()) {
+    if (outcome.code == Code::kPathRefused) may_use_cma_ = false;
+    // The stream shows whose fault it was, if it was anyone's.
+    return stream(*fetch);
+  }
+  fetch->landed = fetch->message->nbytes;
+  // A sender counts a withdrawal before it reuses the memory, and a dead one's pid can be reused.
+  std::atomic_thread_fence(std::memory_order_acquire);
+  RingStream& ring = *line_.trusted_ring;
+  if (ring.peer_withdrawals() == withdrawals_ && ring.peer_is_connected()) return complete(*fetch);
+  line_.queue({.kind = ChannelFrame::kCheck, .id = id, .tag = number});
+}
+
+Inbound::Fetch* Inbound::find(uint64_t id, uint64_t number) {
+  auto found = fetches_.find(id);
+  return found != fetches_.end() && found->second.number == number ? &found->second : nullptr;
+}
+
+void Inbound::pause(uint64_t id, const Receive& receive) {
+  auto found = fetches_.find(id);
+  if (found == fetches_.end() || found->second.receive.get() != &receive) return;
+  fetches_.erase(found);
+  line_.queue({.kind = ChannelFrame::kPause, .id = id});
+}
+
+std::shared_ptr<Receive> Inbound::place_chunk(const ChannelFrame& frame, Extent& extent) {
+  Fetch* fetch = find(frame.id, frame.tag);
+  if (fetch == nullptr) return nullptr;
+  if (fetch->pulling || frame.nbytes > fetch->message->nbytes - fetch->landed) {
+    throw_malformed("it sent more than it had offered");
+  }
+  extent = {fetch->landed, frame.nbytes};
+  fetch->landed += frame.nbytes;
+  return fetch->receive;
+}
+
+void Inbound::chunk_read(const ChannelFrame& frame) {
+  Fetch* fetch = find(frame.id, frame.tag);
+  if (fetch && fetch->landed == fetch->message->nbytes && (frame.flags & ChannelFrame::kLive)) {
+    line_.queue({.kind = ChannelFrame::kCheck, .id = frame.id, .tag = frame.tag});
+  }
+}
+
+void Inbound::intact(const ChannelFrame& frame) {
+  Fetch* fetch = find(frame.id, frame.tag);
+  if (fetch == nullptr) return;
+  if (fetch->landed != fetch->message->nbytes) throw_malformed("it sent less than it had offered");
+  complete(*fetch);
+}
+
+void Inbound::complete(Fetch& fetch) {
+  uint64_t id = fetch.message->offer;
+  Completed& completed = completed_.emplace_back(fetch.receive);
+  if (completed.pin && completed.receive->finish({})) retire(id);
+}
+
+void Inbound::retire(uint64_t id) {
+  fetches_.erase(id);
+  auto offer = offers_.extract(id);
+  if (!offer) return;
+  offer_room_ += offer.mapped().charge;
+  line_.queue({.kind = ChannelFrame::kDone, .id = id});
+  line_.owes = true;
+}
+
+void Inbound::expire(const Watch& watch, Instant time) {
+  for (auto& [_, fetch] : fetches_) {
+    Status why = watch.verdict(*fetch.receive, Watch::Stage::kMoving, fetch.since, time);
+    if (!why.ok()) fetch.receive->finish(std::move(why));
+  }
+}
+
+void Inbound::tidy() {
+  imports_.sweep();
+  if (!offers_.empty()) return;
+  offers_ = decltype(offers_)();
+  fetches_ = decltype(fetches_)();
+}
+
+// Offers that nothing has matched stay in the mailbox, so that the receive which is meant for one
+// fails and does not get the message behind it.
+void Inbound::fail_all(const Status& why) {
+  for (auto& [_, fetch] : std::exchange(fetches_, {})) {
+    fetch.message->gone = true;
+    fetch.receive->finish(why);
+  }
+  offers_.clear();
+  imports_.clear();
+}
+
+}  // namespace ferry

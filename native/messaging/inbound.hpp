@@ -1,0 +1,90 @@
+#pragma once
+
+#include <deque>
+#include <unordered_map>
+
+#include "memory/segment.hpp"
+#include "messaging/line.hpp"
+
+namespace ferry {
+
+// The half of a channel that gets the bytes of offered messages. The connection's lock guards it.
+//
+// An offer stands until its receive has succeeded, so a receive that fails consumes nothing.
+class Inbound {
+ public:
+  Inbound(Channel& channel, Context& context, Line& line)
+      : channel_(channel), context_(context), line_(line) {}
+
+  // Why we cannot read the peer's memory through cma, or nothing if we can.
+  std::string try_cma(const Opening& theirs);
+  void map_segment(const ChannelFrame& frame);
+  void add_offer(std::shared_ptr<Message> message, uint64_t body_bytes);
+  void withdrawn(uint64_t id);
+
+  void fetch(const std::shared_ptr<Message>& message, const std::shared_ptr<Receive>& receive);
+  void pause(uint64_t id, const Receive& receive);
+  // Tells the sender that we are done with the message.
+  void retire(uint64_t id);
+  void pull_ended(uint64_t id, uint64_t number, Receive& receive, const Status& outcome);
+
+  // Where a chunk goes: `extent` of the result, or nowhere if that is null.
+  std::shared_ptr<Receive> place_chunk(const ChannelFrame& frame, Extent& extent);
+  void chunk_read(const ChannelFrame& frame);
+  void intact(const ChannelFrame& frame);
+
+  void begin_turn() { pulled_in_turn_ = 0; }
+  // A receive is done only from here, when its sender has been told: its process may exit next.
+  void end_turn() { completed_.clear(); }
+  bool has_completed() const { return !completed_.empty(); }
+  bool busy() const { return !fetches_.empty(); }
+  bool streaming() const { return streaming_; }
+
+  void expire(const Watch& watch, Instant time);
+  void tidy();
+  void fail_all(const Status& why);
+
+ private:
+  struct Offer {
+    std::shared_ptr<Message> message;
+    uint64_t charge;
+  };
+
+  struct Fetch {
+    std::shared_ptr<Message> message;
+    std::shared_ptr<Receive> receive;
+    uint64_t number;
+    Instant since;
+    bool pulling = false;
+    uint64_t landed = 0;
+  };
+
+  struct Completed {
+    explicit Completed(std::shared_ptr<Receive> held)
+        : receive(std::move(held)), pin(receive.get()) {}
+
+    std::shared_ptr<Receive> receive;
+    Gate::Pin pin;
+  };
+
+  Fetch* find(uint64_t id, uint64_t number);
+  void pull(Fetch& fetch);
+  void stream(Fetch& fetch);
+  void complete(Fetch& fetch);
+
+  Channel& channel_;
+  Context& context_;
+  Line& line_;
+  Imports imports_;
+  bool may_use_cma_ = false;
+  std::unordered_map<uint64_t, Offer> offers_;
+  std::unordered_map<uint64_t, Fetch> fetches_;
+  std::deque<Completed> completed_;
+  uint64_t offer_room_ = kOfferWindow;
+  uint64_t last_fetch_ = 0;
+  uint64_t withdrawals_ = 0;
+  uint64_t pulled_in_turn_ = 0;
+  bool streaming_ = false;
+};
+
+}  // namespace ferry

@@ -1,0 +1,54 @@
+#pragma once
+
+#include "engine/context.hpp"
+#include "messaging/message.hpp"
+#include "transport/ring_stream.hpp"
+
+namespace ferry {
+
+// What the two halves of a channel have in common. The connection's lock guards it.
+struct Line {
+  void queue(ChannelFrame frame, std::string_view body = {}) {
+    frame.body_bytes = body.size();
+    outbox.append(bytes_of(frame)).append(body);
+  }
+
+  // Frames that wait for the wire, which may be in the middle of a chunk.
+  std::string outbox;
+  // The outbox holds a frame that a completed operation relies on.
+  bool owes = false;
+  // Set if the peer is local and the same user, so that either end may pull.
+  RingStream* trusted_ring = nullptr;
+  bool over_tcp = false;
+  TransportSet transports;  // Those that both ends allow.
+};
+
+// Tells a peer that has nothing to say from one that is frozen or has vanished.
+class Watch {
+ public:
+  enum class Stage { kAwaitingMessage, kAwaitingReceive, kMoving };
+
+  explicit Watch(Duration timeout) : timeout_(timeout) {}
+
+  // Call it at each tick while anything is pending, and ping the peer if it says so.
+  bool ping_due(Instant time, uint64_t bytes_received);
+  // All that we have sent has reached the peer's kernel.
+  void note_reachable(Instant time) { reachable_ = time; }
+  // Bytes of some large message have moved.
+  void note_progress(Instant time) { progress_ = time; }
+
+  // A failure if the post, at this stage since then, has run out of time.
+  Status verdict(const Post& post, Stage stage, Instant since, Instant time) const;
+
+ private:
+  const Duration timeout_;
+  uint64_t bytes_received_ = 0;
+  Instant last_word_ = now();     // Theirs, or our last ping.
+  std::optional<Instant> asked_;  // The first ping that has had no answer.
+  Instant reachable_;
+  Instant progress_;
+};
+
+Status timed_out_after(Duration timeout, const char* cause);
+
+}  // namespace ferry

@@ -1,0 +1,115 @@
+#include "messaging/mailbox.hpp"
+
+#include "messaging/channel.hpp"
+
+namespace ferry {
+
+using Failures = std::vector<std::pair<std::shared_ptr<Receive>, Status>>;
+
+template <class T>
+typename Mailbox::Queues<T>::iterator Mailbox::first(Queues<T>& queues, Label label) {
+  auto found = queues.lower_bound({label, 0});
+  return found != queues.end() && found->first.first == label ? found : queues.end();
+}
+
+std::shared_ptr<Receive> Mailbox::remove(Queues<Receive>::iterator waiting) {
+  std::shared_ptr<Receive> receive = std::move(waiting_.extract(waiting).mapped());
+  awaited_ = !waiting_.empty();
+  return receive;
+}
+
+void Mailbox::deliver(std::shared_ptr<Message> message) {
+  Failures refused;
+  while (true) {
+    std::unique_lock lock(mutex_);
+    if (message->gone || !why_closed_.ok()) break;
+    if (message->order == 0) message->order = ++last_order_;
+    auto waiting = first(waiting_, message->label);
+    if (waiting == waiting_.end()) {
+      arrived_.emplace(Place{message->label, message->order}, message);
+      break;
+    }
+    std::shared_ptr<Receive> receive = remove(waiting);
+    lock.unlock();
+    if (Status objection = receive->objection(*message); !objection.ok()) {
+      refused.emplace_back(std::move(receive), std::move(objection));
+    } else if (receive->take(message)) {
+      break;
+    }
+  }
+  // Only now, so that whoever tries again finds the message.
+  for (auto& [receive, why] : refused) receive->finish(std::move(why));
+}
+
+void Mailbox::post(const std::shared_ptr<Receive>& receive) {
+  Label label = receive->terms().label;
+  std::unique_lock lock(mutex_);
+  if (receive->closed()) return;
+  auto arrived = first(arrived_, label);
+  Status failure = why_closed_;
+  if (arrived != arrived_.end()) {
+    failure = receive->objection(*arrived->second);
+  } else if (failure.ok() && receive->channel()) {
+    // Under the lock, because a channel that stops fails what is waiting by then.
+    failure = receive->channel()->why_stopped();
+  }
+
+  if (!failure.ok()) {
+    lock.unlock();
+    receive->finish(std::move(failure));
+  } else if (arrived == arrived_.end()) {
+    if (receive->order_ == 0) receive->order_ = ++last_order_;
+    waiting_.emplace(Place{label, receive->order_}, receive);
+    awaited_ = true;
+  } else {
+    std::shared_ptr<Message> message = std::move(arrived_.extract(arrived).mapped());
+    lock.unlock();
+    if (!receive->take(message)) deliver(std::move(message));
+  }
+}
+
+void Mailbox::forget(Receive& receive) {
+  std::shared_ptr<Receive> dropped;
+  std::lock_guard lock(mutex_);
+  auto found = waiting_.find({receive.terms().label, receive.order_});
+  if (found != waiting_.end()) dropped = remove(found);
+}
+
+void Mailbox::withdraw(Message& message) {
+  std::lock_guard lock(mutex_);
+  message.gone = true;
+  auto found = arrived_.find({message.label, message.order});
+  // A copy that was given back has the same place, and stays.
+  if (found != arrived_.end() && found->second.get() == &message) arrived_.erase(found);
+}
+
+std::shared_ptr<Message> Mailbox::peek(Label label) {
+  std::lock_guard lock(mutex_);
+  auto found = first(arrived_, label);
+  return found == arrived_.end() ? nullptr : found->second;
+}
+
+void Mailbox::fail_waiting(const std::function<Status(const Receive&)>& verdict) {
+  Failures failures;
+  std::unique_lock lock(mutex_);
+  for (auto waiting = waiting_.begin(); waiting != waiting_.end();) {
+    auto current = waiting++;
+    if (Status why = verdict(*current->second); !why.ok()) {
+      failures.emplace_back(remove(current), std::move(why));
+    }
+  }
+  lock.unlock();
+  for (auto& [receive, why] : failures) receive->finish(std::move(why));
+}
+
+void Mailbox::close(const Status& why) {
+  Queues<Message> dropped;
+  {
+    std::lock_guard lock(mutex_);
+    why_closed_ = why;
+    dropped.swap(arrived_);
+  }
+  fail_waiting([&](const Receive&) { return why; });
+}
+
+}  // namespace ferry

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <mutex>
+
+#include "messaging/message.hpp"
+
+namespace ferry {
+
+// Pairs messages with receives of the same label, each in its order of arrival. Any thread may
+// call it, and it finishes no operation under its lock.
+class Mailbox {
+ public:
+  // For a new message, or one that a receive has let go of.
+  void deliver(std::shared_ptr<Message> message);
+  void post(const std::shared_ptr<Receive>& receive);
+  void forget(Receive& receive);
+  void withdraw(Message& message);
+  // The next message with this label, which stays.
+  std::shared_ptr<Message> peek(Label label);
+
+  // Ends each waiting receive for which `verdict` is a failure.
+  void fail_waiting(const std::function<Status(const Receive&)>& verdict);
+  bool awaited() const { return awaited_; }
+  // Drops the messages, and refuses all from now on.
+  void close(const Status& why);
+
+ private:
+  using Place = std::pair<Label, uint64_t>;
+  template <class T>
+  using Queues = std::map<Place, std::shared_ptr<T>>;
+
+  template <class T>
+  static typename Queues<T>::iterator first(Queues<T>& queues, Label label);
+  std::shared_ptr<Receive> remove(Queues<Receive>::iterator waiting);
+
+  std::mutex mutex_;
+  Queues<Message> arrived_;
+  Queues<Receive> waiting_;
+  std::atomic<bool> awaited_{false};
+  uint64_t last_order_ = 0;
+  Status why_closed_;
+};
+
+}  // namespace ferry

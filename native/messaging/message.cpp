@@ -1,0 +1,159 @@
+#include "messaging/message.hpp"
+
+#include "memory/copy.hpp"
+#include "messaging/attention.hpp"
+#include "messaging/mailbox.hpp"
+
+namespace ferry {
+namespace {
+
+Layout layout_of(char* bytes, uint64_t nbytes) {
+  Layout layout;
+  layout.append(Span::contiguous(bytes, nbytes));
+  return layout;
+}
+
+void copy_head(const Layout& to, const Layout& from, uint64_t nbytes) {
+  if (nbytes == 0) return;
+  Extent head{0, nbytes};
+  Cursor out(to, {&head, 1}), in(from, {&head, 1});
+  copy(out, in, nbytes, kHere, Stores::kCached);
+}
+
+Status withdrawn() { return {Code::kStale, "its sender has withdrawn the message"}; }
+
+}  // namespace
+
+void append_bytes(std::string& out, const Layout& from, uint64_t nbytes) {
+  size_t start = out.size();
+  out.resize(start + nbytes);
+  copy_head(layout_of(out.data() + start, nbytes), from, nbytes);
+}
+
+void Message::release_charge() {
+  if (uint64_t freed = charge.exchange(0)) {
+    if (auto channel = origin.lock()) channel->give_credit(freed);
+  }
+}
+
+Post::Post(std::shared_ptr<Channel> channel, Terms terms)
+    : channel_(std::move(channel)), terms_(std::move(terms)) {
+  if (channel_) channel_->count_post(1);
+}
+
+void Post::settle() {
+  if (channel_) channel_->count_post(-1);
+}
+
+void Post::help(Instant deadline) {
+  if (!channel_ || closed() || helped_.exchange(true)) return;
+  Attention attention(*this);
+  Attention::poll({&attention, 1}, deadline);
+}
+
+Send::Send(std::shared_ptr<Channel> channel, Terms terms, uint8_t form, std::string note)
+    : Post(std::move(channel), std::move(terms)), form_(form), note_(std::move(note)) {}
+
+void Send::start() { channel()->send(shared_from_this()); }
+
+void Send::note_offer(uint64_t id, std::shared_ptr<std::atomic<uint64_t>> withdrawals) {
+  offer_ = id;
+  withdrawals_ = std::move(withdrawals);
+}
+
+void Send::settle() {
+  if (offer_ != 0 && !outcome().ok()) {
+    if (withdrawals_) ++*withdrawals_;
+    channel()->withdraw(offer_);
+  }
+  withdrawals_.reset();
+  Post::settle();
+}
+
+Receive::Receive(std::shared_ptr<Channel> channel, std::shared_ptr<Mailbox> mailbox, Terms terms,
+                 Mode mode, std::shared_ptr<Message> claimed)
+    : Post(std::move(channel), std::move(terms)),
+      mailbox_(std::move(mailbox)),
+      mode_(mode),
+      claimed_(std::move(claimed)),
+      was_claimed_(claimed_ != nullptr) {}
+
+void Receive::start() {
+  if (!was_claimed_) return mailbox_->post(shared_from_this());
+  std::shared_ptr<Message> message = std::move(claimed_);
+  if (Status status = objection(*message); !status.ok()) finish(std::move(status));
+  if (!take(message)) mailbox_->deliver(message);
+}
+
+Status Receive::shortfall(const Message& message) const {
+  uint64_t room = terms().layout.nbytes();
+  if (message.nbytes <= room) return {};
+  return {Code::kOutOfRange, "the message has " + std::to_string(message.nbytes) +
+                                 " bytes and the buffer only " + std::to_string(room)};
+}
+
+Status Receive::objection(const Message& message) const {
+  if (mode_ == Mode::kClaim) return {};
+  if (message.form != 0 && !was_claimed_) {
+    return {Code::kInvalid, "the next message holds many buffers or a tree, and not one buffer"};
+  }
+  return mode_ == Mode::kFill ? shortfall(message) : Status{};
+}
+
+bool Receive::take(const std::shared_ptr<Message>& message) {
+  Pin pin(this);
+  if (!pin) return false;
+  message_ = message;
+  if (mode_ == Mode::kClaim) {
+    finish({});
+  } else if (Status status = shortfall(*message); !status.ok()) {
+    if (!finish(std::move(status))) return true;
+    message_.reset();
+    if (auto origin = message->origin.lock(); origin && message->offer)
+      origin->drop(message->offer);
+  } else if (message->offer == 0) {
+    Layout held = layout_of(message->bytes.data(), message->nbytes);
+    Status copied = attempt([&] { copy_head(terms().layout, held, message->nbytes); });
+    if (finish(std::move(copied)) && outcome().ok()) message->release_charge();
+  } else if (auto origin = message->origin.lock()) {
+    origin->fetch(message, shared_from_this());
+  } else {
+    message->gone = true;
+    finish({Code::kPeerLost, "the sender of the message has gone"});
+  }
+  return true;
+}
+
+void Receive::match_again() {
+  Pin pin(this);
+  if (!pin) return;
+  message_.reset();
+  was_claimed_ ? void(finish(withdrawn())) : mailbox_->post(shared_from_this());
+}
+
+void Receive::settle() {
+  if (!outcome().ok()) {
+    mailbox_->forget(*this);
+    if (std::shared_ptr<Message> message = std::move(message_)) {
+      auto origin = message->offer ? message->origin.lock() : nullptr;
+      if (origin) origin->pause(message->offer, shared_from_this());
+      mailbox_->deliver(std::move(message));
+    }
+  }
+  Post::settle();
+}
+
+void Receive::give_back(const Layout& filled) {
+  if (mode_ == Mode::kClaim || message_->offer == 0) return mailbox_->deliver(message_);
+  // The sender has been told that it is done, so the destination holds the only copy.
+  auto held = std::make_shared<Message>();
+  held->label = message_->label;
+  held->form = message_->form;
+  held->nbytes = message_->nbytes;
+  held->note = message_->note;
+  held->order = message_->order;
+  append_bytes(held->bytes, filled, held->nbytes);
+  mailbox_->deliver(std::move(held));
+}
+
+}  // namespace ferry

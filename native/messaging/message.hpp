@@ -1,0 +1,134 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "base/gate.hpp"
+#include "memory/cursor.hpp"
+#include "wire/channel_frames.hpp"
+
+namespace ferry {
+
+class Channel;
+class Mailbox;
+
+// A message that has arrived: its bytes, or its sender's offer of them.
+struct Message {
+  ~Message() { release_charge(); }
+  // Gives its room in the window back to the sender.
+  void release_charge();
+
+  Label label;
+  uint8_t form = 0;
+  uint64_t nbytes = 0;
+  std::string note;
+  std::weak_ptr<Channel> origin;
+  uint64_t order = 0;  // Its place in the mailbox, which it keeps if it is put back.
+
+  std::string bytes;
+  std::atomic<uint64_t> charge{0};
+
+  uint64_t offer = 0;           // 0 if `bytes` holds it.
+  std::vector<SourceRun> runs;  // Where a local receiver can pull it from, if anywhere.
+  std::atomic<bool> gone{false};
+};
+
+// A send or a receive.
+class Post : public Operation {
+ public:
+  struct Terms {
+    Label label;
+    Layout layout;
+    // If set, it also limits the wait for a match.
+    std::optional<Duration> timeout;
+  };
+
+  // Only a receive from the pooled mailbox can do without a channel.
+  Post(std::shared_ptr<Channel> channel, Terms terms);
+
+  const std::shared_ptr<Channel>& channel() const { return channel_; }
+  const Terms& terms() const { return terms_; }
+  Instant since() const { return since_; }
+  // Of the message, once it has succeeded.
+  virtual uint64_t nbytes() const { return terms_.layout.nbytes(); }
+  virtual void start() = 0;
+
+  void help(Instant deadline) override;
+  // Polling has been tried, so `help` need not.
+  void stop_helping() { helped_ = true; }
+
+ protected:
+  void settle() override;
+
+ private:
+  const std::shared_ptr<Channel> channel_;
+  const Terms terms_;
+  const Instant since_ = now();
+  std::atomic<bool> helped_{false};
+};
+
+// One that fails is delivered whole or not at all.
+class Send final : public Post, public std::enable_shared_from_this<Send> {
+ public:
+  Send(std::shared_ptr<Channel> channel, Terms terms, uint8_t form, std::string note);
+
+  void start() override;
+  uint8_t form() const { return form_; }
+  const std::string& note() const { return note_; }
+  // Call it under a pin. If the send fails from now on, `withdrawals` goes up before it is done.
+  void note_offer(uint64_t id, std::shared_ptr<std::atomic<uint64_t>> withdrawals);
+
+ private:
+  void settle() override;
+
+  const uint8_t form_;
+  const std::string note_;
+  uint64_t offer_ = 0;
+  std::shared_ptr<std::atomic<uint64_t>> withdrawals_;
+};
+
+// One that fails leaves its message in the mailbox.
+class Receive final : public Post, public std::enable_shared_from_this<Receive> {
+ public:
+  enum class Mode {
+    kFill,
+    kFillOrDrop,  // A message that is too long is consumed.
+    kClaim,       // Takes the message out of the mailbox, for a receive that knows its size.
+  };
+
+  Receive(std::shared_ptr<Channel> channel, std::shared_ptr<Mailbox> mailbox, Terms terms,
+          Mode mode, std::shared_ptr<Message> claimed = nullptr);
+
+  void start() override;
+  uint64_t nbytes() const override { return message_->nbytes; }
+  // Valid once it has succeeded.
+  const std::shared_ptr<Message>& message() const { return message_; }
+  const std::shared_ptr<Mailbox>& mailbox() const { return mailbox_; }
+  // Undoes a success that its caller will never see. `filled` is the destination.
+  void give_back(const Layout& filled);
+
+  // Why it leaves this message to another receive, if it does.
+  Status objection(const Message& message) const;
+  // False if the receive has ended.
+  bool take(const std::shared_ptr<Message>& message);
+  // The sender has withdrawn the message that it took.
+  void match_again();
+
+ private:
+  friend class Mailbox;
+
+  void settle() override;
+  Status shortfall(const Message& message) const;
+
+  const std::shared_ptr<Mailbox> mailbox_;
+  const Mode mode_;
+  std::shared_ptr<Message> claimed_;
+  const bool was_claimed_;
+  std::shared_ptr<Message> message_;  // Changed only under a pin.
+  uint64_t order_ = 0;                // The mailbox's lock guards it.
+};
+
+// Throws for an unmapped address.
+void append_bytes(std::string& out, const Layout& from, uint64_t nbytes);
+
+}  // namespace ferry

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <deque>
+#include <unordered_map>
+
+#include "memory/segment.hpp"
+#include "messaging/line.hpp"
+
+namespace ferry {
+
+// The sending half of a channel. The connection's lock guards it.
+class Outbound {
+ public:
+  // The next part of a message that the peer is fetching through the stream.
+  struct Chunk {
+    std::shared_ptr<Send> send;
+    ChannelFrame frame;
+    Extent extent;
+    bool last;
+  };
+
+  explicit Outbound(Line& line) : line_(line) {}
+
+  void add(std::shared_ptr<Send> send) { waiting_.push_back(std::move(send)); }
+  // Puts the waiting sends in the outbox, in order, as far as the windows allow.
+  void announce();
+  bool has_waiting() const { return !waiting_.empty(); }
+  void withdraw(uint64_t id);
+  // For the frames that come from the receiver of a message.
+  void hear(const ChannelFrame& frame);
+
+  // The messages take turns, so that a large one holds up no other.
+  std::optional<Chunk> next_chunk();
+  void chunk_written(const Chunk& chunk, const Payload& payload);
+
+  void expire(const Watch& watch, Instant time);
+  void tidy();
+  void fail_all(const Status& why);
+
+ private:
+  struct Offer {
+    std::shared_ptr<Send> send;
+    uint64_t charge;
+    Instant since;
+    bool matched = false;
+    uint64_t fetch = 0;
+    uint64_t streamed = 0;
+  };
+
+  bool try_eager(Send& send);
+  bool try_offer(const std::shared_ptr<Send>& send);
+  std::vector<SourceRun> list_runs(const Layout& layout);
+  bool share(const std::shared_ptr<Segment>& segment);
+  std::shared_ptr<Send> retire(uint64_t id);
+
+  Line& line_;
+  std::deque<std::shared_ptr<Send>> waiting_;
+  std::unordered_map<uint64_t, Offer> offers_;
+  std::deque<std::pair<uint64_t, uint64_t>> streams_;  // An offer, and the fetch that wants it.
+  std::unordered_map<uint64_t, std::weak_ptr<Segment>> shared_;
+  uint64_t last_offer_ = 0;
+  uint64_t eager_room_ = kEagerWindow;
+  uint64_t offer_room_ = kOfferWindow;
+};
+
+}  // namespace ferry

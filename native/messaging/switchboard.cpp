@@ -1,0 +1,105 @@
+#include "messaging/switchboard.hpp"
+
+#include "messaging/listener.hpp"
+#include "transport/tcp_stream.hpp"
+
+namespace ferry {
+
+void Switchboard::require_open() const {
+  if (closed_) throw Error(Code::kClosed, "the engine is closed");
+}
+
+std::shared_ptr<ChannelListener> Switchboard::listen(const Endpoint& endpoint, ChannelTerms terms) {
+  auto listener = std::make_shared<ChannelListener>(shared_from_this(), terms);
+  try {
+    listener->listen(endpoint);
+    std::lock_guard lock(mutex_);
+    require_open();
+    listeners_.push_back(listener);
+  } catch (...) {
+    listener->close();
+    throw;
+  }
+  return listener;
+}
+
+std::shared_ptr<Channel> Switchboard::dial(const std::optional<Endpoint>& endpoint,
+                                           Channel::Dialling dialling, ChannelTerms terms) {
+  std::unique_ptr<Stream> stream;
+  if (endpoint) {
+    stream = std::make_unique<TcpStream>(connect_tcp(*endpoint));
+  } else if (Descriptor socket = connect_local(dialling.hello.owner)) {
+    stream = std::make_unique<RingStream>(std::move(socket), RingStream::kClient);
+  } else {
+    return nullptr;
+  }
+  auto channel = std::make_shared<Channel>(std::move(stream), shared_from_this(), terms);
+  channel->dial(std::move(dialling));
+  open(channel);
+  return channel;
+}
+
+void Switchboard::open(const std::shared_ptr<Channel>& channel) {
+  {
+    std::lock_guard lock(mutex_);
+    require_open();
+    channels_.emplace(channel.get(), channel);
+  }
+  channel->open();
+  // Its listener may have closed it before it was listed.
+  if (channel->ended()->closed()) forget(*channel);
+}
+
+void Switchboard::forget(Channel& channel) {
+  decltype(channels_)::node_type dropped;
+  std::lock_guard lock(mutex_);
+  dropped = channels_.extract(&channel);
+}
+
+std::vector<std::shared_ptr<Channel>> Switchboard::channels() {
+  std::vector<std::shared_ptr<Channel>> all;
+  std::lock_guard lock(mutex_);
+  all.reserve(channels_.size());
+  for (const auto& [_, channel] : channels_) all.push_back(channel);
+  return all;
+}
+
+std::vector<std::shared_ptr<ChannelListener>> Switchboard::open_listeners() {
+  std::lock_guard lock(mutex_);
+  std::erase_if(listeners_, [](const auto& listener) { return listener->closed(); });
+  return listeners_;
+}
+
+void Switchboard::unpark_all() {
+  for (const auto& channel : channels()) channel->unpark();
+}
+
+void Switchboard::tick(bool tidies) {
+  for (const auto& channel : channels()) {
+    channel->tick();
+    if (tidies) channel->tidy();
+  }
+  if (!tidies) return;
+  for (const auto& listener : open_listeners()) listener->tidy();
+}
+
+std::vector<std::shared_ptr<Channel>> Switchboard::hang_up_all() {
+  {
+    std::lock_guard lock(mutex_);
+    closed_ = true;
+  }
+  for (const auto& listener : open_listeners()) listener->close();
+  open_listeners();
+  pool_->close({Code::kCancelled, "the engine was closed"});
+  std::vector<std::shared_ptr<Channel>> all = channels();
+  for (const auto& channel : all) channel->hang_up();
+  return all;
+}
+
+void Switchboard::close() {
+  for (const auto& channel : hang_up_all()) {
+    channel->close({Code::kCancelled, "the engine was closed"});
+  }
+}
+
+}  // namespace ferry

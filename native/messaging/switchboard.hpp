@@ -1,0 +1,49 @@
+#pragma once
+
+#include "engine/engine.hpp"
+#include "messaging/channel.hpp"
+
+namespace ferry {
+
+// An engine's listeners and channels. It keeps each until it has ended, and runs their clocks.
+class Switchboard final : public Tenant, public std::enable_shared_from_this<Switchboard> {
+ public:
+  explicit Switchboard(std::shared_ptr<Context> context) : context_(std::move(context)) {}
+
+  Context& context() const { return *context_; }
+  // What a local peer reads to try cma.
+  const Token& token() const { return token_; }
+  const std::shared_ptr<Mailbox>& pool() const { return pool_; }
+
+  std::shared_ptr<ChannelListener> listen(const Endpoint& endpoint, ChannelTerms terms);
+  // With no endpoint, dials the local socket of the hello's owner. Null if that is not here.
+  std::shared_ptr<Channel> dial(const std::optional<Endpoint>& endpoint, Channel::Dialling dialling,
+                                ChannelTerms terms);
+  // For a receive that any pooled channel may serve.
+  void unpark_all();
+  // Closes the listeners and hangs up the channels, which then take their time to end.
+  std::vector<std::shared_ptr<Channel>> hang_up_all();
+
+  void tick(bool tidies) override;
+  void close() override;
+
+  // For listeners and channels.
+  void open(const std::shared_ptr<Channel>& channel);
+  void forget(Channel& channel);
+
+ private:
+  std::vector<std::shared_ptr<Channel>> channels();
+  std::vector<std::shared_ptr<ChannelListener>> open_listeners();
+  void require_open() const;
+
+  const std::shared_ptr<Context> context_;
+  const Token token_ = random_token();
+  const std::shared_ptr<Mailbox> pool_ = std::make_shared<Mailbox>();
+
+  std::mutex mutex_;
+  bool closed_ = false;
+  std::unordered_map<Channel*, std::shared_ptr<Channel>> channels_;
+  std::vector<std::shared_ptr<ChannelListener>> listeners_;
+};
+
+}  // namespace ferry

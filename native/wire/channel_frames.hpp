@@ -1,0 +1,77 @@
+#pragma once
+
+// What travels on a channel after the handshake. docs/protocol.md describes it.
+
+#include <compare>
+
+#include "wire/frames.hpp"
+
+namespace ferry {
+
+// Up to here a message is sent unasked, while the window has room.
+inline constexpr uint64_t kMaxEagerBytes = 64 * KiB;
+inline constexpr uint64_t kEagerWindow = 4 * MiB;
+// Other messages are offered, and their bytes stay with the sender until they are wanted.
+inline constexpr uint64_t kOfferWindow = 16 * MiB;
+// What a message takes of its window beyond its body, so that empty ones are bounded too.
+inline constexpr uint64_t kMessageCharge = 256;
+inline constexpr uint64_t kMaxNoteBytes = 8 * MiB;
+inline constexpr size_t kMaxOfferRuns = 1 << 18;
+inline constexpr uint64_t kMaxGoodbyeBytes = 512;
+
+// Messages match receives with the same label, in order.
+struct Label {
+  // Its messages go to the mailbox that the pooled channels of an engine have in common.
+  static constexpr uint8_t kPooled = 255;
+
+  uint8_t space = 0;
+  uint64_t tag = 0;
+
+  auto operator<=>(const Label&) const = default;
+};
+
+struct ChannelFrame {
+  enum Kind : uint8_t {
+    kOpen,
+    kGoodbye,
+    kPing,
+    kPong,
+    // From the sender of a message.
+    kEager,
+    kSegment,
+    kOffer,
+    kWithdraw,
+    kChunk,
+    kIntact,
+    // From its receiver.
+    kCredit,
+    kFetch,
+    kPulling,
+    kPause,
+    kCheck,
+    kDone,
+    kProgress,
+  };
+
+  // The chunk was sent from live pages, so the receiver must ask whether they stayed intact.
+  static constexpr uint8_t kLive = 1;
+
+  Kind kind = kOpen;
+  uint8_t flags = 0;
+  uint8_t space = 0;
+  uint8_t form = 0;  // How the layer above reads the note. 0: there is none.
+  uint32_t body_bytes = 0;
+  uint64_t id = 0;   // Of an offer or a segment.
+  uint64_t tag = 0;  // In frames about a fetch, the number that the receiver gave it.
+  uint64_t nbytes = 0;
+};
+
+// The body of each side's first frame.
+struct Opening {
+  TransportSet transports;
+  uint32_t reserved = 0;
+  uint64_t probe = 0;  // Where a local peer can read `token` through cma.
+  Token token{};
+};
+
+}  // namespace ferry

@@ -1,0 +1,1 @@
+"""Channels: ordered, tagged messages between two processes."""

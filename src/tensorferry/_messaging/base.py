@@ -1,0 +1,168 @@
+"""What the asyncio and the blocking form of a channel have in common."""
+
+from collections.abc import Callable, Generator
+from typing import Any, NamedTuple
+
+from tensorferry import _native
+from tensorferry._buffers import on_stream
+from tensorferry._engine.settings import transport_bits
+from tensorferry._errors import StaleTicketError
+from tensorferry._messaging.contents import Form, Parcel, Room
+from tensorferry._messaging.steps import START, Steps, outcome_of
+from tensorferry._messaging.tags import Label, Tag, label_of
+
+NOT_OURS = "not among this engine's transports"
+NOT_THEIRS = "not among the peer's transports"
+
+
+class Opened(NamedTuple):
+    native: _native.Channel
+    transports: tuple[str, ...]  # This engine's.
+    passed_over: dict[str, str]  # The transports of faster kinds of connection.
+
+
+class PendingMessage:
+    """What ``start_send`` and ``start_recv`` return. The buffer is in use until it is done.
+
+    Dropping the handle leaves it running. Ctrl-C in ``wait`` cancels it, and so does cancelling a
+    task that awaits it.
+    """
+
+    __slots__ = ("_channel", "_posted")
+
+    def __init__(self, channel: "BaseChannel", posted: _native.Posted) -> None:
+        self._channel = channel  # A channel that nothing refers to closes itself.
+        self._posted = posted
+
+    def done(self) -> bool:
+        """Whether it has ended, in success or not."""
+        return self._posted.done()
+
+    def wait(self, timeout: float | None = None) -> int:
+        """Return the size of the message in bytes, or raise what the blocking verb would.
+
+        If ``timeout`` seconds pass first, raise ``TransferTimeoutError`` and leave it running.
+        """
+        self._posted.wait(timeout)
+        return self._posted.nbytes
+
+    def cancel(self) -> bool:
+        """End it, and return once nothing touches its buffer. False if it had already ended."""
+        return self._posted.cancel()
+
+    def __await__(self) -> Generator[Any, None, int]:
+        yield from outcome_of(self._posted).__await__()
+        return self._posted.nbytes
+
+
+class BaseChannel:
+    def __init__(self, engine: object, opened: Opened) -> None:
+        self._engine = engine  # An engine that nothing refers to closes itself.
+        self._native = opened.native
+        self._opened = opened
+
+    @property
+    def peer(self) -> str:
+        """The listener's address or, at the listener, the address of the peer's engine."""
+        return self._native.peer
+
+    @property
+    def transport(self) -> str:
+        """How large messages arrive: "mapped", "cma", "ring", "ucx" or "tcp".
+
+        With "cma", those from ``engine.empty`` are mapped. With "mapped", others take the ring.
+        """
+        if self._native.stream != "ring":
+            return self._native.stream
+        return next((name for name in ("cma", "mapped") if not self._why_not(name)), "ring")
+
+    @property
+    def passed_over(self) -> dict[str, str]:
+        """Each faster transport, with the reason why it is not used."""
+        if self._native.stream != "ring":
+            return dict(self._opened.passed_over)
+        return {name: why for name in ("mapped", "cma") if (why := self._why_not(name))}
+
+    @property
+    def closed(self) -> bool:
+        """Whether either end has closed it or the peer is lost. What has arrived may remain."""
+        return self._native.closed
+
+    def start_send(
+        self, buffer: object, tag: Tag = 0, *, timeout: float | None = None, stream: object = None
+    ) -> PendingMessage:
+        """Like ``send``, in the background."""
+        space, number = label_of(tag)
+        buffer = on_stream(buffer, stream)
+        return PendingMessage(
+            self, self._native.send(buffer, space, number, Form.BUFFER, b"", timeout, START)
+        )
+
+    def start_recv(
+        self, dst: object, tag: Tag = 0, *, timeout: float | None = None, stream: object = None
+    ) -> PendingMessage:
+        """Like ``recv``, in the background."""
+        space, number = label_of(tag)
+        dst = on_stream(dst, stream)
+        return PendingMessage(
+            self, self._native.receive(dst, space, number, False, None, timeout, START)
+        )
+
+    def probe(self, tag: Tag = 0) -> int | None:
+        """The size in bytes of the next message with this tag, or None if there is none yet."""
+        return self._native.probe(*label_of(tag))
+
+    def abort(self) -> None:
+        """Like ``close``, but the completed sends are delivered in the background."""
+        self._native.hang_up()
+
+    def __repr__(self) -> str:
+        state = "closed" if self.closed else f"to {self.peer} over {self.transport}"
+        return f"<{type(self).__name__} {state}>"
+
+    def _why_not(self, name: str) -> str:
+        if name not in self._opened.transports:
+            return NOT_OURS
+        if not self._native.peer_transports & transport_bits([name]):
+            return NOT_THEIRS
+        return self._native.why_not_pulled or (self._native.why_no_cma if name == "cma" else "")
+
+    def _post(
+        self, parcel: Parcel, label: Label, timeout: float | None, stream: object, manner: int
+    ) -> Any:
+        buffers = on_stream(parcel.buffers, stream)
+        return self._native.send(buffers, *label, parcel.form, parcel.note, timeout, manner)
+
+    def _receive_unknown(
+        self,
+        make_room: Callable[[_native.Posted, str], Room],
+        label: Label,
+        timeout: float | None,
+        stream: object,
+        manner: int,
+    ) -> Steps[Any]:
+        """Look at the next message, make room for it, and receive it. A failure consumes none."""
+        while True:
+            claim = self._native.claim(*label, timeout, manner)
+            try:
+                yield claim
+                room = make_room(claim, self.peer)
+                buffers = on_stream(room.buffers, stream)
+                yield from self._receive_claimed(claim, buffers, timeout, manner)
+            except StaleTicketError:  # Its sender has withdrawn it.
+                continue
+            except BaseException:
+                claim.undo(None)
+                raise
+            return room.result()
+
+    def _receive_claimed(
+        self, claim: _native.Posted, buffers: object, timeout: float | None, manner: int
+    ) -> Steps[None]:
+        posted = self._native.receive(buffers, 0, 0, False, claim, timeout, manner)
+        if type(posted) is not int:
+            try:
+                yield posted
+            except BaseException:
+                posted.undo(buffers)
+                raise

@@ -1,0 +1,81 @@
+"""Channels for programs with no event loop."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from tensorferry._buffers import on_stream
+from tensorferry._engine.closing import Closing
+from tensorferry._messaging import contents
+from tensorferry._messaging.base import BaseChannel
+from tensorferry._messaging.steps import BLOCK, run_blocking
+from tensorferry._messaging.tags import Tag, label_of
+
+
+class BlockingChannel(BaseChannel, Closing):
+    """A ``Channel`` whose verbs block. Any thread may use it, and every wait yields to Ctrl-C."""
+
+    def send(
+        self, buffer: object, tag: Tag = 0, *, timeout: float | None = None, stream: object = None
+    ) -> None:
+        space, number = label_of(tag)
+        self._native.send(on_stream(buffer, stream), space, number, 0, b"", timeout, BLOCK)
+
+    def recv(
+        self, dst: object, tag: Tag = 0, *, timeout: float | None = None, stream: object = None
+    ) -> int:
+        space, number = label_of(tag)
+        dst = on_stream(dst, stream)
+        nbytes: int = self._native.receive(dst, space, number, False, None, timeout, BLOCK)
+        return nbytes
+
+    def exchange(
+        self,
+        src: object,
+        dst: object,
+        tag: Tag = 0,
+        *,
+        source: BaseChannel | None = None,
+        timeout: float | None = None,
+        stream: object = None,
+    ) -> int:
+        """Send ``src`` while receiving ``dst``, from the channel ``source`` if one is given.
+
+        Returns the bytes received. If either half fails, the other is cancelled.
+        """
+        space, number = label_of(tag)
+        src, dst = on_stream(src, stream), on_stream(dst, stream)
+        return self._native.exchange(src, (source or self)._native, dst, space, number, timeout)
+
+    def send_many(
+        self,
+        buffers: Sequence[Any],
+        tag: Tag = 0,
+        *,
+        timeout: float | None = None,
+        stream: object = None,
+    ) -> None:
+        self._post(contents.pack_many(buffers), label_of(tag), timeout, stream, BLOCK)
+
+    def recv_many(
+        self, tag: Tag = 0, *, timeout: float | None = None, stream: object = None
+    ) -> list[Any]:
+        steps = self._receive_unknown(contents.room_for_many, label_of(tag), timeout, stream, BLOCK)
+        arrays: list[Any] = run_blocking(steps)
+        return arrays
+
+    def send_tree(
+        self, tree: object, tag: Tag = 0, *, timeout: float | None = None, stream: object = None
+    ) -> None:
+        self._post(contents.pack_tree(tree), label_of(tag), timeout, stream, BLOCK)
+
+    def recv_tree(
+        self, tag: Tag = 0, *, into: Any = None, timeout: float | None = None, stream: object = None
+    ) -> Any:
+        make_room = functools.partial(contents.room_for_tree, into)
+        return run_blocking(self._receive_unknown(make_room, label_of(tag), timeout, stream, BLOCK))
+
+    def close(self) -> None:
+        """Cancel what is pending, and return once the peer has every completed send."""
+        if self._native.hang_up():
+            self._native.ended().wait(None)

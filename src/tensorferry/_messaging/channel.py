@@ -1,0 +1,133 @@
+"""Channels for asyncio."""
+
+import functools
+from collections.abc import Awaitable, Generator, Sequence
+from typing import Any, Self
+
+from tensorferry import _native
+from tensorferry._buffers import on_stream
+from tensorferry._messaging import contents
+from tensorferry._messaging.base import BaseChannel
+from tensorferry._messaging.contents import Parcel
+from tensorferry._messaging.steps import AWAIT, outcome_of, run_async
+from tensorferry._messaging.tags import Label, Tag, label_of
+
+
+class Ending:
+    """What ``close()`` returns. The closing goes on whether or not this is awaited."""
+
+    def __init__(self, pending: _native.Pending | None = None) -> None:
+        self._pending = pending
+
+    def __await__(self) -> Generator[Any, None, None]:
+        if self._pending is not None:
+            yield from outcome_of(self._pending).__await__()
+
+
+class Channel(BaseChannel):
+    """Ordered, tagged messages to and from one peer. It closes when it is dropped.
+
+    Messages with one tag match receives in order, and no tag holds up another. A tag is an
+    integer, text, bytes or a tuple of those. ``timeout`` limits the time without progress. If it
+    is given, it also limits the wait for the peer's matching call.
+
+    A send that fails or is cancelled is delivered whole or not at all. A receive that fails or is
+    cancelled consumes nothing, and leaves its destination undefined.
+    """
+
+    async def send(
+        self, buffer: object, tag: Tag = 0, *, timeout: float | None = None, stream: object = None
+    ) -> None:
+        """Send a buffer, or a list of them laid end to end. Afterwards it may be reused.
+
+        Up to 64 KiB need no receive, while the peer has room. Larger messages wait for theirs.
+        """
+        await self._send(on_stream(buffer, stream), label_of(tag), timeout)
+
+    async def recv(
+        self, dst: object, tag: Tag = 0, *, timeout: float | None = None, stream: object = None
+    ) -> int:
+        """Put the next message at the start of ``dst``, and return its size in bytes."""
+        return await self._recv(on_stream(dst, stream), label_of(tag), False, timeout)
+
+    async def send_many(
+        self,
+        buffers: Sequence[Any],
+        tag: Tag = 0,
+        *,
+        timeout: float | None = None,
+        stream: object = None,
+    ) -> None:
+        """Send a list of buffers, with their sizes, as one message for ``recv_many``."""
+        await self._send_parcel(contents.pack_many(buffers), label_of(tag), timeout, stream)
+
+    async def recv_many(
+        self, tag: Tag = 0, *, timeout: float | None = None, stream: object = None
+    ) -> list[Any]:
+        """Return a new uint8 array for each buffer, on the same kind of device."""
+        return await self._recv_many(label_of(tag), timeout, stream)
+
+    async def send_tree(
+        self, tree: object, tag: Tag = 0, *, timeout: float | None = None, stream: object = None
+    ) -> None:
+        """Send a tensor, or whatever ``engine.share`` takes, as one message for ``recv_tree``."""
+        await self._send_parcel(contents.pack_tree(tree), label_of(tag), timeout, stream)
+
+    async def recv_tree(
+        self, tag: Tag = 0, *, into: Any = None, timeout: float | None = None, stream: object = None
+    ) -> Any:
+        """Return the tree, in new tensors or in those of ``into``, as ``engine.fetch`` does."""
+        make_room = functools.partial(contents.room_for_tree, into)
+        steps = self._receive_unknown(make_room, label_of(tag), timeout, stream, AWAIT)
+        return await run_async(steps)
+
+    def close(self) -> Awaitable[None]:
+        """Cancel what is pending. Awaiting the result waits until completed sends are delivered."""
+        return Ending(self._native.ended() if self._native.hang_up() else None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.abort()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    async def _send(self, buffer: object, label: Label, timeout: float | None = None) -> None:
+        posted = self._native.send(buffer, label[0], label[1], 0, b"", timeout, AWAIT)
+        if type(posted) is not int:
+            await outcome_of(posted)
+
+    async def _recv(
+        self, dst: object, label: Label, drops_long: bool, timeout: float | None = None
+    ) -> int:
+        posted = self._native.receive(dst, label[0], label[1], drops_long, None, timeout, AWAIT)
+        return posted if type(posted) is int else await received(posted, dst)
+
+    async def _send_parcel(
+        self, parcel: Parcel, label: Label, timeout: float | None = None, stream: object = None
+    ) -> None:
+        posted = self._post(parcel, label, timeout, stream, AWAIT)
+        if type(posted) is not int:
+            await outcome_of(posted)
+
+    def _recv_many(
+        self, label: Label, timeout: float | None = None, stream: object = None
+    ) -> Awaitable[list[Any]]:
+        return run_async(
+            self._receive_unknown(contents.room_for_many, label, timeout, stream, AWAIT)
+        )
+
+
+async def received(posted: _native.Posted, dst: object) -> int:
+    try:
+        await outcome_of(posted)
+    except BaseException:
+        # A task can be cancelled after its message has landed and before it has run again.
+        posted.undo(dst)
+        raise
+    return posted.nbytes

@@ -1,0 +1,143 @@
+"""An engine's way to listen for channels and to dial them."""
+
+import contextlib
+import functools
+import operator
+import socket
+from collections.abc import Callable
+
+from tensorferry import _native
+from tensorferry._engine.address import Address
+from tensorferry._engine.closing import Closing
+from tensorferry._engine.engine import CoreEngine
+from tensorferry._engine.peers import LINKS
+from tensorferry._engine.settings import checked_timeout, transport_bits
+from tensorferry._errors import (
+    InvalidArgumentError,
+    OwnerGoneError,
+    PeerLostError,
+    UnavailableError,
+)
+from tensorferry._messaging.base import NOT_OURS, NOT_THEIRS, Opened
+from tensorferry._messaging.listener import Port
+from tensorferry._messaging.steps import Steps, run_async, run_blocking
+
+MAX_MESSAGE_BYTES = 64 << 30
+
+_ANY_LISTENER = bytes(16)
+
+# Takes an endpoint or None, the listener's id, whether only to inquire, and whether to use UCX.
+_Dial = Callable[[tuple[str, int] | None, bytes, bool, bool], Steps[_native.Channel]]
+
+
+class Switchboard(Closing):
+    """``pooled`` channels deliver messages of the pooled space to one mailbox for them all."""
+
+    def __init__(self, engine: CoreEngine, *, pooled: bool = False) -> None:
+        engine._require_open()
+        # Not the engine itself, which closes when its user drops it: then this must close first.
+        self._native_engine = engine._native
+        self._address = engine._address
+        self._transports = engine.transports
+        self._timeout = engine._timeout
+        self._pooled = pooled
+        self.native = _native.Switchboard(engine._native)
+        engine._adopt(self)
+
+    def listen(self, address: str, limit: int, *, unattended: bool = False) -> Port:
+        """Nobody accepts the channels of an ``unattended`` port. They only feed the pool."""
+        bound, limit = Address.parse(address), _checked_limit(limit)
+        try:
+            ip = bound.resolve(self._timeout)[0]
+            native = self.native.listen(ip, bound.port, limit, self._pooled, unattended)
+        except (UnavailableError, PeerLostError) as error:
+            raise UnavailableError(f"listening on {address} failed: {error}") from None
+        host = bound.host
+        if bound.is_wildcard:
+            host = socket.gethostname() if self._address.is_loopback else self._address.host
+        return Port(native, Address(host, native.port), self._transports)
+
+    def connect_blocking(self, address: str, timeout: float | None, limit: int) -> Opened:
+        target, timeout = Address.parse(address), checked_timeout(timeout, self._timeout)
+        return run_blocking(self._connect(target, target.resolve(timeout), timeout, limit))
+
+    async def connect(self, address: str, timeout: float | None, limit: int) -> Opened:
+        import asyncio  # It takes a while to import, and a caller of this has done so.
+
+        target, timeout = Address.parse(address), checked_timeout(timeout, self._timeout)
+        ips = [target.host] if target.is_ip else await asyncio.to_thread(target.resolve, timeout)
+        return await run_async(self._connect(target, ips, timeout, limit))
+
+    def close(self) -> None:
+        """Returns once the completed sends have been delivered, or have timed out."""
+        self.native.close()
+
+    def __del__(self) -> None:
+        if hasattr(self, "native"):
+            self.close()
+
+    def _connect(
+        self, target: Address, ips: list[str], timeout: float, limit: int
+    ) -> Steps[Opened]:
+        dial = functools.partial(self._dial, str(target), timeout, _checked_limit(limit))
+        for ip in ips[:-1]:
+            with contextlib.suppress(PeerLostError):
+                return (yield from self._choose(dial, target, (ip, target.port)))
+        return (yield from self._choose(dial, target, (ips[-1], target.port)))
+
+    def _choose(self, dial: _Dial, target: Address, endpoint: tuple[str, int]) -> Steps[Opened]:
+        listener, theirs = _ANY_LISTENER, transport_bits(["tcp"])
+        if self._transports != ("tcp",):
+            inquiry = yield from dial(endpoint, _ANY_LISTENER, True, False)
+            listener, theirs = inquiry.listener, inquiry.peer_transports
+
+        reasons: dict[str, str] = {}
+        for kind, names in LINKS.items():
+            if not set(names) & set(self._transports):
+                reasons |= {} if kind == "ucx" else dict.fromkeys(names, NOT_OURS)
+            elif not transport_bits(names) & theirs:
+                reasons |= dict.fromkeys(names, NOT_THEIRS)
+            else:
+                try:
+                    where = None if kind == "local" else endpoint
+                    native = yield from dial(where, listener, False, kind == "ucx")
+                except UnavailableError as error:
+                    reasons |= dict.fromkeys(names, str(error))
+                else:
+                    return Opened(native, self._transports, reasons)
+        causes = "; ".join(f"{name}: {why}" for name, why in reasons.items())
+        raise UnavailableError(f"no transport can reach the listener at {target} ({causes})")
+
+    def _dial(
+        self,
+        name: str,
+        timeout: float,
+        limit: int,
+        endpoint: tuple[str, int] | None,
+        listener: bytes,
+        inquiry: bool,
+        over_ucx: bool,
+    ) -> Steps[_native.Channel]:
+        own = str(self._address)
+        try:
+            native = self.native.dial(
+                endpoint, listener, inquiry, over_ucx, own, name, timeout, limit, self._pooled
+            )
+            if native is None:
+                raise UnavailableError("the listener is on another host or network namespace")
+            try:
+                yield native.opened()
+            except BaseException:
+                native.hang_up()
+                raise
+        except OwnerGoneError:
+            raise PeerLostError(
+                f"connecting to {name} failed: connection refused, so nothing listens there"
+            ) from None
+        return native
+
+
+def _checked_limit(limit: int) -> int:
+    if not 0 <= operator.index(limit) < 1 << 64:
+        raise InvalidArgumentError(f"max_message_bytes is a number of bytes, not {limit}")
+    return operator.index(limit)
