@@ -1,0 +1,54 @@
+"""The state that ``init`` makes and ``reset`` ends."""
+
+import asyncio
+import os
+import warnings
+import weakref
+from typing import Any
+
+from tensorferry._errors import FerryError
+from tensorferry.compat.ucxx._backend import Backend
+from tensorferry.compat.ucxx._channels import ChannelBackend
+from tensorferry.compat.ucxx._errors import STARTING, translated
+
+_PROGRESS_MODES = ("thread", "thread-polling", "polling", "blocking")
+_CONNECT_TIMEOUT = 5.0
+
+
+def _make_backend(options: dict[str, str]) -> Backend:
+    return ChannelBackend()
+
+
+class Context:
+    def __init__(
+        self,
+        options: dict[str, str] | None = None,
+        progress_mode: str | None = None,
+        connect_timeout: float | None = None,
+    ) -> None:
+        self.progress_mode = progress_mode or os.environ.get("UCXPY_PROGRESS_MODE", "thread")
+        if self.progress_mode not in _PROGRESS_MODES:
+            raise ValueError(
+                f"Unknown progress mode {self.progress_mode!r}: "
+                f"the modes are {', '.join(_PROGRESS_MODES)}"
+            )
+        self.options = options or {}
+        self.connect_timeout = _CONNECT_TIMEOUT if connect_timeout is None else connect_timeout
+        self.pid = os.getpid()
+        # The endpoints and listeners that their user has yet to close.
+        self.users: weakref.WeakSet[Any] = weakref.WeakSet()
+        try:
+            self.backend = _make_backend(self.options)
+        except FerryError as error:
+            raise translated(error, STARTING) from error
+
+
+def current_loop() -> asyncio.AbstractEventLoop:
+    """The running loop, or else the one that this thread is set to run."""
+    try:
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            return asyncio.get_event_loop()
+    except RuntimeError:
+        loop = asyncio.new_event_loop()
+        asyncio.set_event_loop(loop)
+        return loop
