@@ -2,6 +2,7 @@
 
 import base64
 import binascii
+import operator
 import re
 import struct
 import zlib
@@ -83,7 +84,8 @@ class Ticket:
         return hash((self._owner, self._region))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Ticket.parse, (str(self),)
+        # Not `Ticket.parse` itself: cloudpickle, which Ray uses, would copy its code and globals.
+        return operator.methodcaller("parse", str(self)), (Ticket,)
 
 
 # Pickles name the class by its module, so that has to be the one that never moves.
