@@ -5,6 +5,7 @@ import os
 
 import pytest
 
+from benchmarks.harness.local_ray import IMPORT_SETTINGS
 from tests.support import AUTOMATIC, Child, Nursery, Site
 from tests.support.hosts import NoNamespacesError, two_hosts
 
@@ -15,6 +16,7 @@ def pytest_configure(config):
     # The caller's settings must not reach the engines under test.
     for name in ("TENSORFERRY_TRANSPORTS", "TENSORFERRY_KEY"):
         os.environ.pop(name, None)
+    os.environ.update(IMPORT_SETTINGS)
 
 
 @pytest.fixture(scope="session")

@@ -11,4 +11,5 @@ NB_MODULE(_native, module) {
   bind_engine(module);
   bind_messaging(module);
   bind_storage(module);
+  bind_slabs(module);
 }

@@ -1,0 +1,185 @@
+"""One process's share of a transport: the snapshots that it offers, and its engine and pool."""
+
+import collections
+import threading
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Self
+
+import ray
+from ray._private.worker import global_worker
+from ray.experimental.rdt.tensor_transport_manager import TensorTransportMetadata
+
+from tensorferry._api import Engine
+from tensorferry._buffers.spec import Bytes, private_bytes
+from tensorferry._engine.address import Address
+from tensorferry._engine.region import Region
+from tensorferry._engine.remote import Remote
+from tensorferry._engine.settings import choose_transports
+from tensorferry._errors import ClosedError, UnavailableError
+from tensorferry.integrations.ray import _parcels
+from tensorferry.integrations.ray._parcels import Parcel, Place, Tensor
+from tensorferry.integrations.ray._slabs import LIMITS, Pool, Slab
+from tensorferry.integrations.ray._source import Source
+
+# Up to this size a parcel rides in Ray's own messages, which stay small up to 100 KB.
+_INLINE_BYTES = 64 << 10
+_TICK_SECONDS = 0.5
+
+
+@dataclass
+class Shipment(TensorTransportMetadata):  # type: ignore[misc]
+    """All that a consumer needs. Ray pickles it."""
+
+    tensor_meta: list[tuple[tuple[int, ...], Any]]
+    tensor_device: str | None
+    places: list[Place] = field(default_factory=list)
+    parcels: dict[str, Parcel] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class _Offer:
+    regions: list[Region] = field(default_factory=list)
+    slab: Slab | None = None
+
+
+class Station:
+    """It lasts for as long as this process's connection to Ray. Any thread may use it."""
+
+    _open: ClassVar[dict[type, Any]] = {}
+    _opening: ClassVar = threading.Lock()
+
+    @classmethod
+    def existing(cls) -> Self | None:
+        station: Self | None = cls._open.get(cls)
+        return None if station is None or station._has_ended() else station
+
+    @classmethod
+    def current(cls) -> Self:
+        if station := cls.existing():
+            return station
+        with cls._opening:
+            if (station := cls.existing()) is None:
+                station = cls._open[cls] = cls()
+                threading.Thread(target=station._tidy, name="ferry-ray", daemon=True).start()
+            return station
+
+    def __init__(self) -> None:
+        self.node: str = ray.get_runtime_context().get_node_id()
+        self.host: str = ray.util.get_node_ip_address()
+        self._connection = global_worker.node
+        self._transports = choose_transports(None)
+        self._pool = Pool()
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
+        self._started_engine: Engine | None = None
+        self._offers: dict[str, _Offer] = {}
+        self._received: collections.Counter[str] = collections.Counter()
+        self._why_not_shared: str | None = None
+
+    def offer(self, name: str, spans: dict[str, list[Tensor]]) -> dict[str, Parcel]:
+        """Take a snapshot of each device's spans, and serve it until `withdraw`."""
+        offer = self._offers[name] = _Offer()
+        try:
+            return {device: self._snapshot(offer, each) for device, each in spans.items()}
+        except BaseException:
+            self.withdraw(name)
+            raise
+
+    def withdraw(self, name: str) -> None:
+        if offer := self._offers.pop(name, None):
+            for region in offer.regions:
+                region.close()
+            if offer.slab:
+                self._pool.give_back(offer.slab, self._pool_bytes())
+
+    def at_hand(self, parcel: Parcel) -> Bytes | None:
+        """A parcel's bytes, for the caller alone, unless they have to be pulled."""
+        if isinstance(source := parcel.contents, bytes):
+            memory = private_bytes(len(source))
+            memory.data[:] = source
+            self.count("inline")
+            return memory
+        try:
+            memory = self._map(source)
+        except UnavailableError as error:
+            self._why_not_shared = str(error)
+            return None
+        self.count("shared")
+        return memory
+
+    def open(self, source: Source) -> tuple[Remote, bytes | None]:
+        """The region to pull, and what to notify its owner of once that is done."""
+        return self._engine().open(source.ticket), None
+
+    def count(self, route: str) -> None:
+        with self._lock:
+            self._received[route] += 1
+
+    def stats(self) -> dict[str, Any]:
+        return {
+            "objects": len(self._offers),
+            "pool_bytes": self._pool.spare_bytes,
+            "received": dict(self._received),
+            "why_not_shared": self._why_not_shared,
+        }
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed.set()
+        for name in list(self._offers):
+            self.withdraw(name)
+        self._pool.trim(0)
+        if self._started_engine:
+            self._started_engine.close()
+
+    def _has_ended(self) -> bool:
+        return self._closed.is_set() or global_worker.node is not self._connection
+
+    def _listening_host(self) -> str:
+        return self.host
+
+    def _pool_bytes(self) -> int:
+        return LIMITS.nbytes
+
+    def _engine(self) -> Engine:
+        with self._lock:
+            if self._closed.is_set():
+                raise ClosedError("the transport has been shut down")
+            if self._started_engine is None:
+                address = str(Address(self._listening_host(), 0))
+                self._started_engine = Engine(address, transports=self._transports)
+            return self._started_engine
+
+    def _snapshot(self, offer: _Offer, spans: list[Tensor]) -> Parcel:
+        parcel = Parcel([span.nbytes for span in spans])
+        nbytes, slab = parcel.nbytes, None
+        if nbytes <= _INLINE_BYTES:
+            memory = private_bytes(nbytes)
+            _parcels.copy_to_host(spans, memory)
+            parcel.contents = memory.tobytes()
+            return parcel
+        if spans[0].is_cpu:
+            offer.slab = self._pool.take(nbytes)
+            memory = offer.slab.contents(nbytes)
+            _parcels.copy_to_host(spans, memory)
+            slab = offer.slab.name(nbytes)
+        else:
+            memory = _parcels.copy_on_device(spans, parcel)
+        offer.regions.append(region := self._engine().register(memory))
+        mappable = "mapped" in self._transports
+        parcel.contents = Source(self.node, self.host, region.ticket, slab, mappable)
+        return parcel
+
+    def _map(self, source: Source) -> Bytes:
+        if source.slab is None:
+            raise UnavailableError("the tensors are on a device")
+        if source.node != self.node:
+            raise UnavailableError("the producer is on another node")
+        if not (source.mappable and "mapped" in self._transports):
+            raise UnavailableError('TENSORFERRY_TRANSPORTS leaves out "mapped"')
+        return source.slab.map()
+
+    def _tidy(self) -> None:
+        while not (self._closed.wait(_TICK_SECONDS) or self._has_ended()):
+            self._pool.trim(self._pool_bytes(), LIMITS.seconds)
+        self.close()

@@ -1,0 +1,177 @@
+"""Memory that must last, memory that must go, and producers that fail."""
+
+import gc
+import os
+import signal
+
+import pytest
+import ray
+import torch
+from ray._private.worker import global_worker
+from ray.exceptions import GetTimeoutError
+from ray.experimental.rdt.rdt_store import __ray_free__
+from ray.experimental.rdt.util import get_tensor_transport_manager
+
+import tensorferry as ferry
+from tensorferry.integrations import ray as ferry_ray
+from tests.cluster.peers import LARGE, numbers, slabs_of
+from tests.support import PATIENCE, SMALL, KiB, MiB, eventually, promptly, usage
+
+BATCH = 50
+
+
+def keep(kept, got):
+    kept["got"] = got
+
+
+def kept_is_intact(kept):
+    return torch.equal(kept["got"], numbers())
+
+
+@pytest.fixture
+def limit_pool(producer):
+    """Starts with an empty pool."""
+
+    def limit_pool(nbytes=2 << 30, seconds=30):
+        producer.call(lambda _: ferry_ray.register(pool_bytes=nbytes, pool_seconds=seconds))
+
+    gc.collect()
+    producer.wait_until_nothing_is_offered()
+    limit_pool(0)
+    eventually(lambda pid=producer.pid: not slabs_of(pid))
+    limit_pool()
+    yield limit_pool
+    limit_pool()
+
+
+def test_a_held_result_outlasts_its_ref_and_then_its_memory_is_reused(producer, near, limit_pool):
+    near.call(keep, producer.offer_numbers())
+    for seed in (1, 2, 3):
+        producer.wait_until_nothing_is_offered()
+        near.expect(producer.offer_numbers(seed=seed), seed=seed)
+    assert near.call(kept_is_intact)
+    assert len(slabs_of(producer.pid)) == 2
+
+    near.call(lambda kept: kept.clear())
+    producer.wait_until_nothing_is_offered()
+    refs = [producer.offer_numbers(seed=seed) for seed in (4, 5)]
+    assert len(slabs_of(producer.pid)) == len(refs)
+
+
+def test_the_pool_keeps_no_more_than_its_cap_and_never_blocks(producer, near, limit_pool):
+    limit_pool(8 * MiB)
+    refs = [producer.offer_numbers(seed=seed) for seed in range(6)]
+    assert [near.expect(ref, seed=seed) for seed, ref in enumerate(refs)] == ["shared"] * 6
+    del refs
+    producer.wait_until_nothing_is_offered()
+    assert 0 < producer.stats()["pool_bytes"] <= 8 * MiB
+    eventually(lambda: LARGE <= sum(slabs_of(producer.pid)) <= 8 * MiB)
+
+
+def test_the_pool_gives_unused_memory_back(producer, near, limit_pool):
+    limit_pool(seconds=0.1)
+    near.call(keep, producer.offer_numbers())
+    eventually(lambda pid=producer.pid: not slabs_of(pid))
+    assert near.call(kept_is_intact)
+
+
+def free_batch(kept):
+    for name, shipment in kept.pop("batch", []):
+        __ray_free__(None, name, "FERRY", shipment)
+
+
+def offer_batch(kept, first):
+    """These are Ray's own calls, without the milliseconds that it adds to each object."""
+    free_batch(kept)
+    data, store = numbers(65 * KiB), global_worker.rdt_manager.rdt_store
+    for index in range(first, first + BATCH):
+        data[0] = index % 256
+        shipment = store.add_object_primary(str(index), [data], "FERRY")
+        kept.setdefault("batch", []).append((str(index), shipment))
+    return kept["batch"]
+
+
+def receive_batch(_, batch):
+    transport = get_tensor_transport_manager("FERRY")
+    for name, shipment in batch:
+        attempt = transport.get_communicator_metadata(None, None)
+        assert transport.recv_multiple_tensors(name, shipment, attempt)[0][0] == int(name) % 256
+
+
+def test_memory_is_flat_over_ten_thousand_objects(producer, near, far):
+    def run(objects):
+        for number, first in enumerate(objects[::BATCH]):
+            consumer = near if number % 4 else far
+            consumer.call(receive_batch, producer.call(offer_batch, first))
+            ref = producer.actor.numbers.remote(65 * KiB, first)
+            ray.get(consumer.actor.run.remote(keep, ref))
+        return [peer.call(lambda _: usage()) for peer in (producer, near, far)]
+
+    usages = run(range(500)), run(range(500, 10_500))
+    producer.call(free_batch)
+    producer.wait_until_nothing_is_offered()
+    for before, after in zip(*usages, strict=True):
+        # A leak of every object would be 650 MB and 10,000 descriptors.
+        assert after.private_bytes - before.private_bytes < 8 * MiB
+        assert after.descriptors - before.descriptors <= 8
+        assert after.shared_mappings - before.shared_mappings <= 8
+        assert after.threads - before.threads <= 4
+
+
+def test_a_frozen_producer_holds_up_only_those_who_pull_from_it(producer, near, far):
+    mapped, pulled = producer.offer_numbers(), far.offer_numbers()
+    with producer.frozen():
+        assert near.expect(mapped) == "shared"
+    with far.frozen(), promptly():
+        with pytest.raises(GetTimeoutError):
+            ray.get(pulled, timeout=0.3)
+        assert torch.equal(ray.get(mapped), numbers())
+    assert torch.equal(ray.get(pulled), numbers())
+
+
+def test_ray_can_abort_a_transfer(producer, far, monkeypatch):
+    ref = producer.offer_numbers()
+    far.expect(ref)
+    # After this long, the driver has the consumer abort.
+    monkeypatch.setattr("ray._private.ray_constants.RDT_FETCH_FAIL_TIMEOUT_SECONDS", 0.1)
+    with producer.frozen(), promptly(15), pytest.raises(RuntimeError, match="was aborted"):
+        far.call(keep, ref)
+    monkeypatch.undo()
+    far.expect(ref)
+
+
+def test_a_transfer_that_was_aborted_in_the_queue_never_waits(far):
+    ref = far.offer_numbers()
+    shipment = global_worker.rdt_manager.wait_for_tensor_transport_metadata(ref.hex(), PATIENCE)
+    transport = get_tensor_transport_manager("FERRY")
+    attempt = transport.get_communicator_metadata(None, None)
+    transport.abort_transport(ref.hex(), attempt)
+    with far.frozen(), promptly(), pytest.raises(ferry.TransferCancelledError):
+        transport.recv_multiple_tensors(ref.hex(), shipment, attempt)
+
+
+def test_consumers_outlive_a_killed_producer_and_its_restart_works(producer, near, far):
+    consumers = {peer: peer.pid for peer in (near, far)}
+    held, small, lost = (producer.offer_numbers(nbytes) for nbytes in (LARGE, SMALL, LARGE))
+    for peer in consumers:
+        peer.call(keep, held)
+
+    with producer.frozen() as pid:
+        under_way = far.actor.run.remote(keep, lost)
+        assert not ray.wait([under_way], timeout=0.3)[0]
+        os.kill(pid, signal.SIGKILL)
+    with promptly(), pytest.raises(ferry.PeerLostError, match=f"receiving Ray object {lost.hex()}"):
+        ray.get(under_way)
+
+    for peer, pid in consumers.items():
+        with pytest.raises(ferry.PeerLostError, match="receiving Ray object"):
+            peer.call(keep, lost)
+        peer.expect(small, SMALL)
+        assert peer.call(kept_is_intact)
+        assert peer.pid == pid
+
+    producer.wait_for_restart()
+    fresh = producer.offer_numbers(seed=9)
+    assert [peer.expect(fresh, seed=9) for peer in consumers] == ["shared", "tcp"]
+    with pytest.raises(ferry.PeerLostError):
+        near.call(keep, lost)

@@ -1,0 +1,19 @@
+"""Runs programs that start a Ray cluster of their own."""
+
+import subprocess
+import sys
+
+from benchmarks.harness.local_ray import loopback_environment
+from tests.support.outside import confined, shared
+
+
+def run_vendor_program(name):
+    """Run one of ../shared/programs unchanged on four emulated NPUs, and return what it prints."""
+    command = ["-m", "tensorferry", "run", "--emulate-npu", "4", shared(f"programs/{name}")]
+    with loopback_environment() as environment:
+        # The programs use fixed ports, so they get a network namespace.
+        done = subprocess.run(
+            [*confined(), sys.executable, *command], env=environment, capture_output=True, text=True
+        )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
