@@ -14,6 +14,7 @@ from types import ModuleType
 DROP_INS = {
     "npu.runtime": "tensorferry.compat.npu.runtime",
     "cuda.bindings.cufile": "tensorferry.compat.cufile",
+    "ray_ascend": "tensorferry.compat.ray_ascend",
     "ucxx": "tensorferry.compat.ucxx",
     "yr.datasystem": "tensorferry.compat.yr",
 }

@@ -1,0 +1,104 @@
+"""The one client, against the embedded directory and a real etcd."""
+
+import contextlib
+import http.client
+import socket
+
+import pytest
+
+import tensorferry as ferry
+from tensorferry._directory import Directory, EmbeddedDirectory, Entry
+from tensorferry._engine.address import Address
+from tests.support import BRIEF, PATIENCE, eventually, promptly
+from tests.support.etcd import running_etcd
+
+ANY_PORT = Address("127.0.0.1", 0)
+
+
+@pytest.fixture(scope="module", params=["embedded", "etcd"])
+def directory(request):
+    if request.param == "etcd":
+        with running_etcd() as address:
+            yield Directory([Address.parse(address)], PATIENCE)
+    else:
+        with EmbeddedDirectory(ANY_PORT) as server:
+            yield Directory([server.address], PATIENCE)
+
+
+@pytest.fixture
+def embedded():
+    with EmbeddedDirectory(ANY_PORT) as server:
+        yield server
+
+
+def test_an_entry_is_there_until_it_is_removed(directory):
+    entry = Entry(directory, "/a/é", b"\x00\xff", 60)
+    assert directory.get("/a/é") is None
+    entry.keep()
+    assert directory.get("/a/é") == b"\x00\xff"
+    assert directory.get("/a") is None
+    entry.remove()
+    assert directory.get("/a/é") is None
+
+
+def test_only_a_renewed_lease_lasts_and_a_lost_entry_comes_back(directory):
+    kept, left = directory.grant(2), Entry(directory, "left", b"2", 2)
+    directory.put("kept", b"1", kept)
+    left.keep()
+    eventually(lambda: directory.renew(kept) and directory.get("left") is None, PATIENCE)
+    assert directory.get("kept") == b"1"
+    left.keep()
+    assert directory.get("left") == b"2"
+
+
+def test_a_successor_keeps_its_entry_when_the_old_lease_ends(directory):
+    old, new = Entry(directory, "node", b"old", 60), Entry(directory, "node", b"new", 60)
+    old.keep()
+    new.keep()
+    old.remove()
+    assert directory.get("node") == b"new"
+
+
+def test_members_that_are_dead_or_silent_are_passed_over(directory):
+    with socket.socket() as dead, socket.create_server(ANY_PORT) as silent:
+        dead.bind(ANY_PORT)
+        members = [Address(*each.getsockname()) for each in (dead, silent)]
+        with promptly(), pytest.raises(ferry.UnavailableError, match=r"refused.*timed out"):
+            Directory(members, BRIEF).get("key")
+        several = Directory([members[0], *directory.members])
+        assert several.get("absent") is None
+        assert several.members[0] == directory.members[0]
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v3/kv/range", b"{"),
+        ("/v3/kv/range", b"[]"),
+        ("/v3/kv/range", b'{"key": []}'),
+        ("/v3/kv/put", b'{"key": "a", "value": "b", "lease": 7}'),
+        ("/v3/lease/grant", b'{"TTL": 1e999}'),
+        ("/v3/watch", b"{}"),
+    ],
+)
+def test_the_embedded_one_refuses_a_bad_request_and_goes_on(embedded, path, body):
+    with contextlib.closing(http.client.HTTPConnection(*embedded.address)) as connection:
+        connection.request("POST", path, body)
+        assert connection.getresponse().status == http.HTTPStatus.BAD_REQUEST
+    assert Directory([embedded.address]).get("a") is None
+
+
+def test_a_silent_client_stalls_neither_others_nor_closing():
+    with (
+        EmbeddedDirectory(ANY_PORT) as server,
+        socket.create_connection(server.address),
+        promptly(),
+    ):
+        assert Directory([server.address]).get("a") is None
+        server.close()
+        EmbeddedDirectory(server.address).close()
+
+
+def test_a_port_in_use_is_named(embedded):
+    with pytest.raises(ferry.UnavailableError, match=f"{embedded.address}.*in use"):
+        EmbeddedDirectory(embedded.address)
