@@ -30,10 +30,10 @@ def peer_python(package):
     return str(environment / "bin/python")
 
 
-def gpt2_checkpoint():
+def gpt2_checkpoint(name="model.safetensors"):
     from huggingface_hub import hf_hub_download
 
     try:
-        return hf_hub_download("openai-community/gpt2", "model.safetensors")
+        return hf_hub_download("openai-community/gpt2", name)
     except OSError as error:
         pytest.skip(f"needs openai-community/gpt2: {error}")

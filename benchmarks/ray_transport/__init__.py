@@ -1,0 +1,1 @@
+"""Ray's ways of moving tensors between actors, beside tensorferry's."""
