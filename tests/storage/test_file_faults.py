@@ -17,6 +17,7 @@ from tests.support import (
     BIG,
     BRIEF,
     MARK,
+    SANITIZED,
     MiB,
     assert_marked,
     assert_same,
@@ -130,6 +131,9 @@ def test_a_forked_child_cannot_use_an_inherited_file_but_can_open_one(spawn, pat
         evict(path)
         file = site.engine.open_file(path)
         transfer = file.start_read()
+        if SANITIZED:  # Its allocator can be forked with a lock held.
+            transfer.wait()
+            settle()
         if (pid := os.fork()) == 0:
             status = 1
             try:
