@@ -11,13 +11,14 @@ from safetensors.numpy import load_file
 
 from tests.storage.forms import entry, firsts, raw, write_index, write_shard
 from tests.support import MiB, assert_same, pattern
+from tests.support.hosts import IPV4, launcher
 
 NBYTES = 70 * MiB + 4
 
 
 @contextlib.contextmanager
-def serving(checkpoint):
-    command = [sys.executable, "-m", "tensorferry", "serve", checkpoint]
+def serving(*arguments, prefix=()):
+    command = [*prefix, sys.executable, "-m", "tensorferry", "serve", *arguments]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
             yield server.stdout.readline().strip()
@@ -64,6 +65,15 @@ def test_shards_arrive_as_one_file_and_a_failed_pull_keeps_it(ferry_command, tmp
     error = ferry_command("pull", ticket, "-o", copy, status=1).stderr
     assert "127.0.0.1" in error and "Traceback" not in error
     assert firsts(load_file(copy)) == {"a": 1, "b": 2}
+
+
+def test_pull_reaches_another_host(hosts, tmp_path):
+    there, here = map(launcher, hosts)
+    source = write_shard(tmp_path / "source", a=1)
+    with serving(source, "--address", "0.0.0.0:0", "--advertise", IPV4[0], prefix=there) as ticket:
+        pull = [sys.executable, "-m", "tensorferry", "pull", ticket, "-o", tmp_path]
+        assert "over tcp" in subprocess.check_output([*here, *pull], text=True)
+    assert (tmp_path / "model.safetensors").read_bytes() == source.read_bytes()
 
 
 def test_bad_input_is_named(ferry_command, engine, tmp_path):
