@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from unittest import mock
 
 import pytest
 
@@ -32,7 +33,16 @@ def case():
 
 
 @pytest.fixture
-def spawn(nursery, case):
+def case_environment(case):
+    """Skips a case that this host lacks, and keeps its environment from later tests."""
+    if reason := case.missing():
+        pytest.skip(reason)
+    with mock.patch.dict(os.environ, case.environment):
+        yield
+
+
+@pytest.fixture
+def spawn(nursery, case, case_environment):
     """Makes children, each with an engine built from the keyword arguments.
 
     Ask for a `fresh` one to change or measure the process itself: it serves no other test. With
@@ -51,7 +61,7 @@ def spawn(nursery, case):
 
 
 @pytest.fixture
-def new_site(case):
+def new_site(case, case_environment):
     """Makes sites in this process, each with an engine built from the keyword arguments."""
     with contextlib.ExitStack() as cleanup:
 

@@ -51,6 +51,7 @@ class Errand : public Operation, public std::enable_shared_from_this<Errand> {
   virtual void answered(Answer& answer);
   // Every request has been answered. The errand finishes here, or is submitted again.
   virtual void all_answered() { finish({}); }
+  virtual const char* why_stalled() const { return "the peer is frozen or unreachable"; }
 
  protected:
   void settle() override;

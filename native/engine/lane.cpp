@@ -1,7 +1,6 @@
 #include "engine/lane.hpp"
 
 #include "engine/link.hpp"
-#include "memory/copy.hpp"
 
 namespace ferry {
 namespace {
@@ -120,7 +119,7 @@ Routine Lane::send_requests() {
       // Safe, since the write succeeds only after the owner has the bytes.
       payload.options.by_page = bulk_;
       while (!wire().write(payload)) co_await Pause{};
-      if (payload.fate == Payload::kUnmapped) exchange.errand->finish(unmapped_address());
+      if (payload.fate == Payload::kUnmapped) exchange.errand->finish(payload.failure);
     }
     ++sent_;
   }
@@ -157,18 +156,18 @@ Routine Lane::receive_replies() {
     }
     Answer answer;
     while (!wire().read(answer.body, reply.body_bytes)) co_await Pause{};
-    complete(reply, answer, payload.fate);
+    complete(reply, answer, payload);
     if (in_flight_.empty() && !wire().has_input()) co_await Pause{};
   }
 }
 
-void Lane::complete(const Reply& reply, Answer& answer, Payload::Fate fate) {
+void Lane::complete(const Reply& reply, Answer& answer, const Payload& payload) {
   answer.value = reply.value;
   if (reply.flags & Reply::kWithDescriptor) answer.descriptor = ring()->take_descriptor();
   if (reply.code != Code::kOk) {
     answer.status = {reply.code, printable(answer.body)};
-  } else if (fate == Payload::kUnmapped) {
-    answer.status = unmapped_address();
+  } else if (payload.fate == Payload::kUnmapped) {
+    answer.status = payload.failure;
   }
   if (reply.code == Code::kPathRefused) offered_.clear();
 

@@ -43,7 +43,7 @@ class Lane final : public Connection {
   bool has_room() const;
   void offer(const std::shared_ptr<Segment>& segment);
   void check(const Reply& reply) const;
-  void complete(const Reply& reply, Answer& answer, Payload::Fate fate);
+  void complete(const Reply& reply, Answer& answer, const Payload& payload);
 
   const std::shared_ptr<Link> link_;
   const bool bulk_;

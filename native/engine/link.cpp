@@ -10,12 +10,10 @@ namespace {
 // A firewall may have forgotten the connection, which the kernel would take minutes to give up.
 constexpr Duration kBlackHoleTime = std::chrono::seconds(20);
 
-Status timed_out(Duration timeout) {
-  char text[128];
-  std::snprintf(text, sizeof text,
-                "timed out after %g s without progress: the peer is frozen or unreachable",
-                to_seconds(timeout));
-  return {Code::kTimeout, text};
+Status timed_out(Duration timeout, const char* cause) {
+  char text[64];
+  std::snprintf(text, sizeof text, "timed out after %g s without progress: ", to_seconds(timeout));
+  return {Code::kTimeout, text + std::string(cause)};
 }
 
 bool writes(const Exchange& exchange) {
@@ -103,6 +101,40 @@ void Link::close(const Status& why) {
   for (const auto& [_, errand] : watched) errand->finish(why);
   for (const auto& lane : lanes) lane->close(why);
   imports_.clear();
+  release_device_imports();
+}
+
+std::shared_ptr<DeviceImport> Link::device_import(uint64_t region_id, const Listing& listing) {
+  std::unique_lock lock(mutex_);
+  if (auto found = device_imports_.find(region_id); found != device_imports_.end()) {
+    return found->second.memory;
+  }
+  lock.unlock();
+  Imported fresh{listing.slot, std::make_shared<DeviceImport>(listing.device_export, Device{})};
+  lock.lock();
+  if (closed()) throw Error(why_closed_);
+  return device_imports_.try_emplace(region_id, fresh).first->second.memory;
+}
+
+// An idle remote must not keep the owner's device memory from being freed.
+void Link::release_device_imports() {
+  std::vector<std::shared_ptr<DeviceImport>> stale;
+  std::unique_lock lock(mutex_);
+  std::erase_if(device_imports_, [&](const auto& entry) {
+    if (!closed() && owner_.table->check(entry.second.slot, entry.first).ok()) return false;
+    stale.push_back(entry.second.memory);
+    return true;
+  });
+  lock.unlock();
+  for (const auto& memory : stale) memory->release();
+}
+
+Link::Turn Link::take_write_turn(bool waits) {
+  std::lock_guard lock(mutex_);
+  if (last_write_turn_ && last_write_turn_->done()) last_write_turn_.reset();
+  if (!waits && !last_write_turn_) return {};
+  auto own = std::make_shared<Operation>();
+  return {std::exchange(last_write_turn_, own), own};
 }
 
 bool Link::watch(const std::shared_ptr<Errand>& errand) {
@@ -247,16 +279,19 @@ void Link::expire_stalled() {
   for (const auto& [_, errand] : watched_) {
     if (time - std::max(errand->since_, quiet) > errand->timeout_) stalled.push_back(errand);
   }
-  bool hopeless =
-      !local() && ready_ && stalled.size() == watched_.size() && time - quiet > kBlackHoleTime;
+  bool awaits_owner = std::ranges::any_of(lanes_, [](const auto& lane) { return lane->waiting(); });
+  bool hopeless = !local() && ready_ && stalled.size() == watched_.size() && awaits_owner &&
+                  time - quiet > kBlackHoleTime;
   lock.unlock();
-  for (const auto& errand : stalled) errand->finish(timed_out(errand->timeout_));
+  for (const auto& errand : stalled)
+    errand->finish(timed_out(errand->timeout_, errand->why_stalled()));
   if (hopeless) close({Code::kPeerLost, "the connection went silent"});
 }
 
 void Link::tidy() {
   for (const auto& lane : lanes()) lane->tidy();
   imports_.sweep();
+  release_device_imports();
   std::unique_lock lock(mutex_);
   // No lane takes cancelled errands off the queues while the owner is frozen.
   for (Queue* queue : {&small_, &bulk_, &writes_}) {

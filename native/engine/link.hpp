@@ -53,6 +53,8 @@ class Link : public std::enable_shared_from_this<Link> {
   // Valid once any errand has succeeded.
   const Owner& owner() const { return owner_; }
   Imports& imports() { return imports_; }
+  // A region's device memory. It stays open here until the region or the link closes.
+  std::shared_ptr<DeviceImport> device_import(uint64_t region_id, const Listing& listing);
 
   bool closed() const { return closed_.load(std::memory_order_acquire); }
   // Valid once closed.
@@ -66,6 +68,13 @@ class Link : public std::enable_shared_from_this<Link> {
   void submit(const std::shared_ptr<Errand>& errand, Errand::Route route, Start start);
   // For a write that must be done again, before those that were behind it.
   void resubmit(const std::shared_ptr<Errand>& errand, Errand::Route route);
+  // Writes that wait for a stream still land in the order of their starts. A write gets a turn
+  // if it `waits`, or if an earlier one still does. It must finish its turn once it is submitted.
+  struct Turn {
+    std::shared_ptr<Operation> previous;
+    std::shared_ptr<Operation> own;
+  };
+  Turn take_write_turn(bool waits);
   void drive(Errand& errand, Instant deadline);
   // For work on the link's behalf that no lane sees.
   void note_progress() { other_progress_ = now(); }
@@ -92,6 +101,7 @@ class Link : public std::enable_shared_from_this<Link> {
   bool pick_from(Queue& queue, const Lane& lane, Exchange& exchange);
   void notify_lanes(const Errand& errand, const Lane* except);
   Instant quiet_since() const;
+  void release_device_imports();
 
   const std::shared_ptr<Context> context_;
   const Target target_;
@@ -107,6 +117,12 @@ class Link : public std::enable_shared_from_this<Link> {
   std::vector<std::shared_ptr<Lane>> lanes_;  // The first is for small requests.
   bool bulk_tried_ = false;
   bool bulk_ready_ = false;
+  struct Imported {
+    uint32_t slot;
+    std::shared_ptr<DeviceImport> memory;
+  };
+  std::unordered_map<uint64_t, Imported> device_imports_;  // By region.
+  std::shared_ptr<Operation> last_write_turn_;
 
   std::unordered_map<Errand*, std::shared_ptr<Errand>> watched_;
   Queue small_, bulk_;  // Their errands take turns.

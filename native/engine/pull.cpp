@@ -34,18 +34,29 @@ PullSource process_source(RingStream& writer, std::span<const SourceRun> runs) {
   return source;
 }
 
+PullSource device_source(const DeviceImport& devices, std::span<const SourceRun> runs) {
+  PullSource source;
+  source.layout.reserve(runs.size());
+  for (const SourceRun& run : runs) {
+    source.layout.append(
+        devices.translate(Span::contiguous(reinterpret_cast<void*>(run.position), run.length)));
+  }
+  return source;
+}
+
 void pull_from_writer(Context& context, RingStream& writer, Imports& imports, const Pull& pull) {
   auto still_wanted = [wanted = writer.wanted_pull(), number = pull.request.argument] {
     return *wanted == number ? Status{} : Status{Code::kCancelled, "the writer has cancelled"};
   };
   if (Status status = still_wanted(); !status.ok()) throw Error(status);
 
-  bool mapped = !pull.runs.empty() && pull.runs.front().segment != 0;
+  bool mapped = pull.devices || (!pull.runs.empty() && pull.runs.front().segment != 0);
   if (!context.settings.transports.has(mapped ? Transport::kMapped : Transport::kCma)) {
     throw Error(Code::kPathRefused, "the owner does not allow this transport");
   }
-  PullSource source =
-      mapped ? mapped_source(imports, pull.runs) : process_source(writer, pull.runs);
+  PullSource source = pull.devices ? device_source(*pull.devices, pull.runs)
+                      : mapped     ? mapped_source(imports, pull.runs)
+                                   : process_source(writer, pull.runs);
   Plan plan;
   plan.reserve(pull.extents.size());
   for (const Extent& extent : pull.extents) plan.add({plan.nbytes(), extent.offset, extent.length});
@@ -63,7 +74,8 @@ void pull_from_writer(Context& context, RingStream& writer, Imports& imports, co
           .stores = pull.request.flags & Request::kLarge ? Stores::kStreaming : Stores::kCached,
           .gate = &pull.region,
           .check_source = still_wanted,
-          .on_end = [ended](Status outcome) { ended->finish(std::move(outcome)); }},
+          .on_end = [ended](Status outcome) { ended->finish(std::move(outcome)); },
+          .source_gate = pull.devices ? pull.devices->gate() : nullptr},
       context.workers);
   copy->start_attended();
   copy->attend(*ended, now() + kForever);

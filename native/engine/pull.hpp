@@ -13,6 +13,7 @@ struct PullSource {
 
 PullSource mapped_source(Imports& imports, std::span<const SourceRun> runs);
 PullSource process_source(RingStream& writer, std::span<const SourceRun> runs);
+PullSource device_source(const DeviceImport& devices, std::span<const SourceRun> runs);
 
 // One piece of a local write, whose extents have been checked against the region.
 struct Pull {
@@ -20,6 +21,7 @@ struct Pull {
   Region& region;
   std::span<const Extent> extents;
   std::span<const SourceRun> runs;
+  DeviceImport* devices = nullptr;  // In which the runs lie, if the source is on a device.
 };
 
 // The owner copies from the writer's memory. The writer never copies into the owner's, because a

@@ -7,7 +7,8 @@ Region::Region(Layout layout, bool writable, std::string description)
       layout_(std::move(layout)),
       writable_(writable),
       versions_(std::move(description)),
-      places_(layout_.size()) {
+      places_(layout_.size()),
+      device_export_(layout_.on_device() ? DeviceExport::of(layout_) : nullptr) {
   if (writable_) layout_.require_disjoint();
   for (size_t i = 0; i < layout_.size(); ++i) {
     auto [low, high] = layout_[i].reach();
@@ -27,6 +28,7 @@ Listing Region::listing(bool with_addresses) {
   for (size_t i = 0; with_addresses && i < layout_.size(); ++i) {
     listing.parts.push_back({layout_[i], places_[i]});
   }
+  if (with_addresses && device_export_) listing.device_export = device_export_->description();
   return listing;
 }
 
@@ -60,6 +62,7 @@ void Regions::close(Region& region) {
   }
   region.close();
   region.wait();
+  if (region.device_export_) region.device_export_->withdraw();
 }
 
 void Regions::close_all() {

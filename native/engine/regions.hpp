@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "base/gate.hpp"
+#include "device/sharing.hpp"
 #include "engine/region_table.hpp"
 #include "engine/versions.hpp"
 #include "memory/segment.hpp"
@@ -40,6 +41,7 @@ class Region : public Gate {
   Versions versions_;
   std::vector<Listing::Place> places_;
   std::unordered_map<uint64_t, std::shared_ptr<Segment>> segments_;
+  const std::shared_ptr<DeviceExport> device_export_;  // Null if all spans are on the host.
 };
 
 // An engine's open regions.

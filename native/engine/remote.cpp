@@ -42,6 +42,7 @@ Remote::Remote(std::shared_ptr<Link> link, const RegionKey& key, Duration timeou
           Listing::decode(call(link_, {.op = Op::kOpen, .region = key}, timeout, await).body)) {
   choose_path(timeout, await);
   listing_.parts = {};
+  listing_.device_export = {};
 }
 
 bool Remote::allows(Transport transport) const {
@@ -81,10 +82,15 @@ std::shared_ptr<const Remote::Source> Remote::source_for(Transport transport, Du
 
 std::shared_ptr<const Remote::Source> Remote::map_source(Duration timeout, const Await& await) {
   for (const Listing::Part& part : listing_.parts) {
-    if (part.place.segment == 0) pass_over("the region's memory is not all from engine.empty");
+    if (part.place.segment == 0 && !part.span.on_device())
+      pass_over("the region's memory is not all from engine.empty");
   }
   auto source = std::make_shared<Source>();
   for (auto [span, place] : listing_.parts) {
+    if (span.on_device()) {
+      add_device_span(*source, span);
+      continue;
+    }
     auto import = link_->imports().find(place.segment);
     if (!import) {
       Request request{.op = Op::kMap, .region = key_, .argument = place.segment};
@@ -101,11 +107,23 @@ std::shared_ptr<const Remote::Source> Remote::map_source(Duration timeout, const
   return source;
 }
 
-std::shared_ptr<const Remote::Source> Remote::process_source() const {
+void Remote::add_device_span(Source& source, const Span& span) {
+  if (!source.devices) source.devices = link_->device_import(key_.id, listing_);
+  source.layout.append(source.devices->translate(span));
+}
+
+// A region that is partly on a device has those parts mapped.
+std::shared_ptr<const Remote::Source> Remote::process_source() {
+  auto on_host = [](const Listing::Part& part) { return !part.span.on_device(); };
+  if (on_device_ && !(allows(Transport::kMapped) && std::ranges::any_of(listing_.parts, on_host))) {
+    pass_over("it cannot reach device memory");
+  }
   probe_cma(link_->owner());
   auto source = std::make_shared<Source>();
   source->process = link_->owner().process.pid;
-  for (const Listing::Part& part : listing_.parts) source->layout.append(part.span);
+  for (const Listing::Part& part : listing_.parts) {
+    on_host(part) ? source->layout.append(part.span) : add_device_span(*source, part.span);
+  }
   if (source->layout.fine() && allows(Transport::kRing)) {
     pass_over("the region is so finely strided that the owner packs it faster");
   }
@@ -145,7 +163,10 @@ bool Remote::try_read_directly(const Source& source, Transport transport, const 
                                uint64_t offset) {
   Status status = check_source();
   if (status.ok()) {
-    status = attempt([&] { copy_range(to, source.layout, offset, source.process); });
+    Gate::Pin pin(source.gate());
+    status = source.gate() && !pin
+                 ? region_closed()
+                 : attempt([&] { copy_range(to, source.layout, offset, source.process); });
     if (Status after = check_source(); !after.ok()) status = std::move(after);
   }
   if (status.code == Code::kPathRefused) return false;

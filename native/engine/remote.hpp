@@ -24,6 +24,9 @@ class Remote : public std::enable_shared_from_this<Remote> {
     Layout layout;
     pid_t process = kHere;
     std::vector<std::shared_ptr<const Imports::Import>> mappings;
+    std::shared_ptr<DeviceImport> devices;
+
+    Gate* gate() const { return devices ? devices->gate() : nullptr; }
   };
 
   struct Path {
@@ -38,6 +41,8 @@ class Remote : public std::enable_shared_from_this<Remote> {
   const RegionKey& key() const { return key_; }
   const Listing& listing() const { return listing_; }
   bool allows(Transport transport) const;
+  // Known only of a trusted local owner's region.
+  bool on_device() const { return on_device_; }
 
   // None if no transport of this link can read the region.
   std::optional<Transport> transport();
@@ -68,11 +73,13 @@ class Remote : public std::enable_shared_from_this<Remote> {
   std::shared_ptr<const Source> source_for(Transport transport, Duration timeout,
                                            const Await& await);
   std::shared_ptr<const Source> map_source(Duration timeout, const Await& await);
-  std::shared_ptr<const Source> process_source() const;
+  std::shared_ptr<const Source> process_source();
+  void add_device_span(Source& source, const Span& span);
 
   const std::shared_ptr<Link> link_;
   const RegionKey key_;
   Listing listing_;
+  const bool on_device_ = !listing_.device_export.empty();
   std::atomic<bool> owner_may_use_cma_{true};
 
   std::mutex mutex_;

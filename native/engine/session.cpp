@@ -2,7 +2,6 @@
 
 #include "engine/pull.hpp"
 #include "engine/server.hpp"
-#include "memory/copy.hpp"
 
 namespace ferry {
 
@@ -25,12 +24,14 @@ void Session::on_tidy() {
     throw Error(Code::kTimeout, "the handshake took too long");
   }
   imports_.sweep();
+  device_imports_.age();
 }
 
 void Session::on_closing(const Status& why) {
   routine_ = {};
   region_.reset();
   imports_.clear();
+  device_imports_.clear();
   if (why.code == Code::kOwnerGone && between_frames_) refuse(why);
   wire().begin_turn();
   wire().flush();
@@ -162,7 +163,7 @@ void Session::prepare_payload() {
 
 void Session::report_payload() {
   if (payload_.fate == Payload::kIntact) return reply();
-  refuse(payload_.fate == Payload::kWithdrawn ? region_closed() : unmapped_address());
+  refuse(payload_.fate == Payload::kWithdrawn ? region_closed() : payload_.failure);
 }
 
 void Session::map_segment() {
@@ -189,10 +190,18 @@ void Session::pull() {
   if (!trusted_) throw Error(Code::kPathRefused, "the writer is another user");
   Decoder body(body_);
   std::vector<SourceRun> runs;
+  std::string device_export;
+  if (request_.flags & Request::kFromDevice) body.get_list(device_export);
   body.get_list(extents_);
   body.get_rest(runs);
   check_access(Direction::kWrite);
-  pull_from_writer(*context_, *ring(), imports_, {request_, *region_, extents_, runs});
+  std::unique_ptr<DeviceImport> devices;
+  if (!device_export.empty())
+    devices = device_imports_.open(device_export, region_->layout().device());
+  pull_from_writer(*context_, *ring(), imports_,
+                   {request_, *region_, extents_, runs, devices.get()});
+  // Before the writer hears that it may free the memory.
+  devices.reset();
   reply();
   wire().flush();
   wire().end_turn();

@@ -45,6 +45,7 @@ class Session final : public Connection {
   bool between_frames_ = false;
   std::atomic<bool> lingers_{true};
   Imports imports_;
+  RecentImports device_imports_;
 
   // Of the request in hand.
   Request request_;

@@ -8,6 +8,7 @@ constexpr uint64_t kMinPieceBytes = 512 * KiB;
 constexpr uint64_t kMaxPieceBytes = 4 * MiB;
 // The owner's threads meet after each piece of a pull, so those are larger.
 constexpr uint64_t kPullPieceBytes = 64 * MiB;
+constexpr uint64_t kDevicePullPieceBytes = 1024 * MiB;
 // Below these, the ring's second copy costs less than setting up a pull.
 constexpr uint64_t kMinPullBytes = 32 * KiB;
 constexpr uint64_t kMinPullBlockBytes = 512;
@@ -44,11 +45,43 @@ void Transfer::start() {
   Status started = attempt([&] {
     earlier = remote_->track(self(), !order_);
     if (!order_) return follow(earlier);
-    if (!writes && pulled()) return copy_from(std::move(path.source));
-    link_->submit(self(), data_route(),
-                  options_.attended ? Link::Start::kByCaller : Link::Start::kNow);
+    Link::Turn turn = writes ? link_->take_write_turn(options_.ready != nullptr) : Link::Turn{};
+    if (options_.ready || turn.own) return move_data_later(std::move(path.source), turn);
+    move_data(std::move(path.source),
+              options_.attended ? Link::Start::kByCaller : Link::Start::kNow);
   });
   if (!started.ok()) finish(std::move(started));
+}
+
+void Transfer::move_data(std::shared_ptr<const Remote::Source> source, Link::Start start) {
+  if (order_->direction == Direction::kRead && pulled()) return copy_from(std::move(source));
+  link_->submit(self(), data_route(), start);
+}
+
+void Transfer::move_data_later(std::shared_ptr<const Remote::Source> source, Link::Turn turn) {
+  options_.attended = false;
+  link_->watch(self());
+  auto move = [self = self(), source, own = turn.own] {
+    Status status = self->options_.ready ? self->options_.ready->outcome() : Status{};
+    if (status.ok() && !self->closed()) {
+      status = attempt([&] { self->move_data(source, Link::Start::kByReactor); });
+    }
+    if (!status.ok()) self->finish(std::move(status));
+    if (own) own->finish({});
+  };
+  auto move_when_ready = [ready = options_.ready, move] {
+    ready ? ready->when_done(move) : move();
+  };
+  turn.previous ? turn.previous->when_done(move_when_ready) : move_when_ready();
+}
+
+std::map<Transport, std::string> Transfer::passed_over() const {
+  return order_ && order_->direction == Direction::kRead ? remote_->passed_over() : refusals_;
+}
+
+const char* Transfer::why_stalled() const {
+  bool waits = options_.ready && !options_.ready->done();
+  return waits ? "the work queued before it on its stream has not finished" : Errand::why_stalled();
 }
 
 void Transfer::follow(const std::vector<std::shared_ptr<Transfer>>& earlier) {
@@ -87,7 +120,8 @@ void Transfer::copy_from(std::shared_ptr<const Remote::Source> source) {
                                 return remote_->check_source();
                               },
                           .on_end = [self = self(), source](
-                                        Status outcome) { self->copy_ended(std::move(outcome)); }},
+                                        Status outcome) { self->copy_ended(std::move(outcome)); },
+                          .source_gate = source->gate()},
       link_->context().workers);
   if (!options_.attended) return copy->start();
   attended_copy_ = copy;
@@ -123,12 +157,23 @@ bool Transfer::find_segments() {
   return true;
 }
 
+bool Transfer::export_devices() {
+  // An owner with no device memory is not made to start a driver.
+  if (!order_->local.all_on_device() || !remote_->on_device()) return false;
+  device_export_ = DeviceExport::of(order_->local);
+  device_description_ = device_export_->description();
+  return true;
+}
+
 Transport Transfer::choose_write_transport(bool may_map) {
   if (!link_->local()) return link_->transport();
   bool worth_pulling = nbytes() >= kMinPullBytes && !order_->local.fine() &&
                        nbytes() / order_->plan.block_count() >= kMinPullBlockBytes;
   if (!worth_pulling || !link_->owner().process.same_user) return Transport::kRing;
-  if (may_map && remote_->allows(Transport::kMapped) && find_segments()) return Transport::kMapped;
+  may_map &= remote_->allows(Transport::kMapped);
+  if (order_->local.on_device())
+    return may_map && export_devices() ? Transport::kMapped : Transport::kRing;
+  if (may_map && find_segments()) return Transport::kMapped;
   return remote_->allows(Transport::kCma) && remote_->owner_may_use_cma() ? Transport::kCma
                                                                           : Transport::kRing;
 }
@@ -154,7 +199,8 @@ void Transfer::deal_data(Exchange& exchange, bool on_bulk_lane) {
   uint64_t limit =
       nbytes() < kBulkBytes ? kBulkBytes : std::clamp(nbytes() / 8, kMinPieceBytes, kMaxPieceBytes);
   Piece piece;
-  order_->plan.deal(piece, pulled() ? kPullPieceBytes : limit, kMaxRequestBlocks);
+  if (pulled()) limit = device_export_ ? kDevicePullPieceBytes : kPullPieceBytes;
+  order_->plan.deal(piece, limit, kMaxRequestBlocks);
   exchange.nbytes = piece.nbytes;
   if (pulled()) return list_source(exchange, piece);
 
@@ -176,13 +222,17 @@ void Transfer::list_source(Exchange& exchange, const Piece& piece) {
   if (ParallelCopy::stores_for(nbytes()) == Stores::kStreaming)
     exchange.request.flags = Request::kLarge;
   Encoder body(exchange.body);
+  if (device_export_) {
+    exchange.request.flags |= Request::kFromDevice;
+    body.put_list<char>(device_description_);
+  }
   body.put_list<Extent>(piece.to);
   Cursor cursor(order_->local, piece.from);
   for (uint64_t left = piece.nbytes; left > 0;) {
     iovec run = cursor.take_run(left);
     left -= run.iov_len;
     SourceRun source{0, reinterpret_cast<uintptr_t>(run.iov_base), run.iov_len};
-    if (transport_ == Transport::kMapped) {
+    if (transport_ == Transport::kMapped && !device_export_) {
       const auto& segment = segments_[cursor.span_index()];
       source = {segment->id(), segment->offset_of(run.iov_base), run.iov_len};
       if (exchange.segments.empty() || exchange.segments.back() != segment)
@@ -196,6 +246,7 @@ void Transfer::answered(Answer& answer) {
   if (answer.status.code == Code::kPathRefused && stage_ == Stage::kData && pull_number_ != 0 &&
       pulled()) {
     pull_refused_ = true;
+    if (Pin pin(this); pin) refusals_[transport_] = answer.status.cause;
   } else {
     Errand::answered(answer);
   }
@@ -232,6 +283,8 @@ void Transfer::settle() {
   if (uint64_t number = pull_number_)
     link_->owner().wanted_pull->compare_exchange_strong(number, 0);
   segments_.clear();
+  if (device_export_) device_export_->withdraw();
+  if (options_.ready) options_.ready->finish({Code::kCancelled, "its transfer has ended"});
   Stats& stats = link_->context().stats;
   if (!outcome().ok()) {
     ++stats.failed;

@@ -13,7 +13,8 @@ class Transfer final : public Errand {
   struct Options {
     std::optional<std::string> notification;
     Duration timeout;
-    bool attended = false;  // The caller goes on to wait, and helps.
+    bool attended = false;             // The caller goes on to wait, and helps.
+    std::shared_ptr<Operation> ready;  // The device work that must run first, if any.
   };
 
   // With no order it is a notification, which follows the remote's pending transfers.
@@ -23,12 +24,15 @@ class Transfer final : public Errand {
   void start();
 
   Transport transport() const { return transport_; }
+  // Valid once done.
+  std::map<Transport, std::string> passed_over() const;
   uint64_t nbytes() const { return order_ ? order_->plan.nbytes() : 0; }
 
   void help(Instant deadline) override;
   bool next(Exchange& exchange, bool on_bulk_lane) override;
   void answered(Answer& answer) override;
   void all_answered() override;
+  const char* why_stalled() const override;
 
  private:
   enum class Stage { kData, kConfirm, kNotify };
@@ -38,11 +42,14 @@ class Transfer final : public Errand {
   }
   bool pulled() const { return transport_ == Transport::kMapped || transport_ == Transport::kCma; }
   Route data_route() const;
+  void move_data(std::shared_ptr<const Remote::Source> source, Link::Start start);
+  void move_data_later(std::shared_ptr<const Remote::Source> source, Link::Turn turn);
   void follow(const std::vector<std::shared_ptr<Transfer>>& earlier);
   void copy_from(std::shared_ptr<const Remote::Source> source);
   void copy_ended(Status outcome);
   Transport choose_write_transport(bool may_map);
   bool find_segments();
+  bool export_devices();
   void deal_data(Exchange& exchange, bool on_bulk_lane);
   void list_source(Exchange& exchange, const Piece& piece);
   void data_landed();
@@ -50,7 +57,7 @@ class Transfer final : public Errand {
 
   const std::shared_ptr<Remote> remote_;
   std::optional<Order> order_;
-  const Options options_;
+  Options options_;
   std::atomic<Transport> transport_{Transport::kTcp};
   Stage stage_ = Stage::kData;
   std::atomic<size_t> waiting_for_{0};
@@ -58,8 +65,11 @@ class Transfer final : public Errand {
   std::shared_ptr<ParallelCopy> attended_copy_;  // It lets go of us when it ends.
   bool from_live_pages_ = false;
   std::vector<std::shared_ptr<Segment>> segments_;  // Of each span, in a mapped write.
+  std::shared_ptr<DeviceExport> device_export_;     // In a mapped write from a device.
+  std::string device_description_;
   uint64_t pull_number_ = 0;
   bool pull_refused_ = false;
+  std::map<Transport, std::string> refusals_;
 };
 
 }  // namespace ferry

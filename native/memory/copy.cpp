@@ -9,6 +9,7 @@
 #include <memory>
 
 #include "base/descriptor.hpp"
+#include "memory/device_copy.hpp"
 #include "memory/streaming_copy.hpp"
 
 namespace ferry {
@@ -87,7 +88,8 @@ void copy_directly(Cursor& to, Cursor& from, uint64_t nbytes, Stores stores) {
   while (nbytes > 0) {
     iovec run = (scatters ? from : to).take_run(nbytes);
     auto* bytes = static_cast<std::byte*>(run.iov_base);
-    scatters ? to.scatter(bytes, run.iov_len, stores) : from.gather(bytes, run.iov_len, stores);
+    scatters ? to.scatter_on_host(bytes, run.iov_len, stores)
+             : from.gather_on_host(bytes, run.iov_len, stores);
     nbytes -= run.iov_len;
   }
   if (stores == Stores::kStreaming) finish_streaming();
@@ -123,6 +125,11 @@ Status unmapped_address() {
 }
 
 void copy(Cursor& to, Cursor& from, uint64_t nbytes, pid_t source, Stores stores) {
+  bool devices = to.layout().on_device() || from.layout().on_device();
+  (devices ? copy_with_devices : copy_on_host)(to, from, nbytes, source, stores);
+}
+
+void copy_on_host(Cursor& to, Cursor& from, uint64_t nbytes, pid_t source, Stores stores) {
   bool by_kernel = source != kHere || to.layout().raw() || from.layout().raw();
   bool fine_to = to.layout().fine(), fine_from = source == kHere && from.layout().fine();
   if (by_kernel ? fine_to || fine_from : fine_to && fine_from) {
@@ -133,15 +140,12 @@ void copy(Cursor& to, Cursor& from, uint64_t nbytes, pid_t source, Stores stores
 }
 
 bool scatter_checked(Cursor& to, const std::byte* from, uint64_t nbytes) {
-  if (!to.layout().raw()) {
+  if (!to.layout().raw() && !to.layout().on_device()) {
     to.scatter(from, nbytes);
     return true;
   }
-  Layout source;
-  source.append(Span::contiguous(const_cast<std::byte*>(from), nbytes));
-  Extent whole{0, nbytes};
-  Cursor in(source, {&whole, 1});
-  return attempt([&] { copy_raw(to, in, nbytes); }).ok();
+  HostRange in(from, nbytes);
+  return attempt([&] { copy(to, in.cursor, nbytes, kHere, Stores::kCached); }).ok();
 }
 
 size_t guarded_copy(void* to, const void* from, size_t nbytes) {

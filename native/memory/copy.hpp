@@ -12,11 +12,14 @@ inline constexpr pid_t kHere = 0;
 
 Status unmapped_address();
 
-// Copies from the memory of process `source`. Throws kOutOfRange for an unmapped raw address,
-// kPeerLost if the process is gone, and kPathRefused if the kernel does not let us read it.
+// Copies from the memory of process `source`, whose device spans have been imported. Throws
+// kOutOfRange for an unmapped raw address, kPeerLost if the process is gone, and kPathRefused if
+// the kernel does not let us read it.
 void copy(Cursor& to, Cursor& from, uint64_t nbytes, pid_t source, Stores stores);
+// The same, for bytes that are known to be on the host.
+void copy_on_host(Cursor& to, Cursor& from, uint64_t nbytes, pid_t source, Stores stores);
 
-// Like `Cursor::scatter`, for raw layouts too. False at an unmapped address.
+// Like `Cursor::scatter`, for raw layouts too. False where `copy` would throw.
 bool scatter_checked(Cursor& to, const std::byte* from, uint64_t nbytes);
 
 // Copies inside this process through the kernel, and returns less at an unmapped address.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "memory/copy.hpp"
 #include "memory/streaming_copy.hpp"
 
 namespace ferry {
@@ -43,12 +44,18 @@ void Cursor::reach_extent() {
   while (rest_.length == 0) rest_ = *next_extent_++;
 }
 
-Cursor::Row Cursor::take_row(uint64_t limit, uint64_t max_count) {
+Cursor::Stretch Cursor::stretch() {
   reach_extent();
   if (rest_.offset - layout_->start_of(span_index_) >= (*layout_)[span_index_].nbytes) {
     span_index_ = layout_->index_at(rest_.offset);
   }
   const Span& span = (*layout_)[span_index_];
+  uint64_t end = layout_->start_of(span_index_) + span.nbytes;
+  return {&span, std::min(rest_.length, end - rest_.offset)};
+}
+
+Cursor::Row Cursor::take_row(uint64_t limit, uint64_t max_count) {
+  const Span& span = *stretch().span;
   uint64_t offset = rest_.offset - layout_->start_of(span_index_);
   limit = std::min(limit, rest_.length);
 
@@ -104,7 +111,19 @@ void Cursor::skip(uint64_t nbytes) {
   }
 }
 
-void Cursor::gather(std::byte* out, uint64_t nbytes, Stores stores) {
+void Cursor::gather(std::byte* out, uint64_t nbytes) {
+  if (!layout_->on_device()) return gather_on_host(out, nbytes, Stores::kCached);
+  HostRange to(out, nbytes);
+  copy(to.cursor, *this, nbytes, kHere, Stores::kCached);
+}
+
+void Cursor::scatter(const std::byte* in, uint64_t nbytes) {
+  if (!layout_->on_device()) return scatter_on_host(in, nbytes, Stores::kCached);
+  HostRange from(in, nbytes);
+  copy(*this, from.cursor, nbytes, kHere, Stores::kCached);
+}
+
+void Cursor::gather_on_host(std::byte* out, uint64_t nbytes, Stores stores) {
   for (std::byte* end = out + nbytes; out < end;) {
     Row row = take_row(end - out, UINT64_MAX);
     copy_runs(out, row.length, row.first, row.stride, row.length, row.count, stores);
@@ -112,7 +131,7 @@ void Cursor::gather(std::byte* out, uint64_t nbytes, Stores stores) {
   }
 }
 
-void Cursor::scatter(const std::byte* in, uint64_t nbytes, Stores stores) {
+void Cursor::scatter_on_host(const std::byte* in, uint64_t nbytes, Stores stores) {
   for (const std::byte* end = in + nbytes; in < end;) {
     Row row = take_row(end - in, UINT64_MAX);
     copy_runs(row.first, row.stride, in, row.length, row.length, row.count, stores);

@@ -20,6 +20,20 @@ enum class Stores { kCached, kStreaming };
 // inside the layout, and nobody may ask for more bytes than they have left.
 class Cursor {
  public:
+  // Equal runs at equal distances.
+  struct Row {
+    std::byte* first;
+    uint64_t length;
+    uint64_t count;
+    int64_t stride;
+  };
+
+  // The next bytes, as far as they lie in one span and one extent.
+  struct Stretch {
+    const Span* span;
+    uint64_t length;
+  };
+
   Cursor() = default;
   Cursor(const Layout& layout, std::span<const Extent> extents)
       : layout_(&layout), next_extent_(extents.data()) {}
@@ -35,26 +49,42 @@ class Cursor {
   size_t peek(std::span<iovec> runs, uint64_t& nbytes) const;
   void skip(uint64_t nbytes);
 
-  // These touch the memory directly, so the layout must not be raw.
-  void gather(std::byte* out, uint64_t nbytes, Stores stores = Stores::kCached);
-  void scatter(const std::byte* in, uint64_t nbytes, Stores stores = Stores::kCached);
+  // Takes at most `limit` bytes in `max_count` runs.
+  Row take_row(uint64_t limit, uint64_t max_count);
+  // Takes nothing.
+  Stretch stretch();
+
+  // The layout must not be raw. These throw what a device's driver does.
+  void gather(std::byte* out, uint64_t nbytes);
+  void scatter(const std::byte* in, uint64_t nbytes);
+  // The same, for bytes that are known to be on the host.
+  void gather_on_host(std::byte* out, uint64_t nbytes, Stores stores);
+  void scatter_on_host(const std::byte* in, uint64_t nbytes, Stores stores);
 
  private:
-  // Equal runs at equal distances.
-  struct Row {
-    std::byte* first;
-    uint64_t length;
-    uint64_t count;
-    int64_t stride;
-  };
-
-  Row take_row(uint64_t limit, uint64_t max_count);
   void reach_extent();
 
   const Layout* layout_ = nullptr;
   const Extent* next_extent_ = nullptr;
   Extent rest_{0, 0};
   size_t span_index_ = 0;
+};
+
+// A cursor over adjacent bytes on the host.
+class HostRange {
+ public:
+  HostRange(const std::byte* first, uint64_t nbytes) : whole_{0, nbytes} {
+    layout_.append(Span::contiguous(const_cast<std::byte*>(first), nbytes));
+    cursor = Cursor(layout_, {&whole_, 1});
+  }
+  HostRange(const HostRange&) = delete;
+  HostRange& operator=(const HostRange&) = delete;
+
+  Cursor cursor;
+
+ private:
+  Layout layout_;
+  Extent whole_;
 };
 
 }  // namespace ferry

@@ -8,7 +8,6 @@
 
 namespace ferry {
 
-constexpr uint64_t kFineRun = 1 * KiB;
 constexpr uint64_t kMaxBytes = uint64_t{1} << 62;
 
 Span Span::contiguous(void* base, uint64_t nbytes) {
@@ -60,16 +59,15 @@ bool Span::may_overlap_itself() const {
 }
 
 void Layout::append(Span span) {
-  if (span.device.kind != Device::kHost) {
-    throw Error(Code::kUnavailable, "only host memory can be moved: copy the tensor to the CPU");
-  }
   if (span.nbytes == 0) return;
   if (span.nbytes > kMaxBytes - nbytes_) throw Error(Code::kInvalid, "the buffers are too large");
   if (parts_.size() == kMaxSpans) {
     throw Error(Code::kInvalid, "a list holds at most " + std::to_string(kMaxSpans) + " buffers");
   }
   raw_ |= span.raw;
-  fine_ |= !span.axes.empty() && span.run < kFineRun;
+  fine_ |= span.fine();
+  on_host_ |= !span.on_device();
+  if (span.on_device()) device_ = span.device;
   uint64_t start = std::exchange(nbytes_, nbytes_ + span.nbytes);
   parts_.push_back({std::move(span), start});
 }

@@ -18,6 +18,8 @@ struct Device {
 
   Kind kind = kHost;
   int32_t index = 0;
+
+  auto operator<=>(const Device&) const = default;
 };
 
 struct Axis {
@@ -38,6 +40,9 @@ struct Span {
   // Strides are in bytes.
   static Span strided(void* base, uint64_t itemsize, std::span<const Axis> dimensions);
 
+  bool on_device() const { return device.kind != Device::kHost; }
+  // Its runs are so short that packing them beats moving them one by one.
+  bool fine() const { return !axes.empty() && run < 1 * KiB; }
   // The lowest address touched and the one past the highest.
   std::pair<uintptr_t, uintptr_t> reach() const;
   // May be true of exotic interleavings that do not overlap; never false of one that does.
@@ -59,8 +64,12 @@ class Layout {
   size_t index_at(uint64_t offset) const;
 
   bool raw() const { return raw_; }
-  // Some runs are so short that packing them beats listing them for the kernel.
+  // These two are true if they are of any span.
   bool fine() const { return fine_; }
+  bool on_device() const { return device_.kind != Device::kHost; }
+  bool all_on_device() const { return on_device() && !on_host_; }
+  // Of the last span that is on one.
+  Device device() const { return device_; }
 
   // Throws if two offsets name one byte.
   void require_disjoint() const;
@@ -75,6 +84,8 @@ class Layout {
   uint64_t nbytes_ = 0;
   bool raw_ = false;
   bool fine_ = false;
+  bool on_host_ = false;
+  Device device_;
 };
 
 }  // namespace ferry

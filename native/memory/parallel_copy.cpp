@@ -12,6 +12,8 @@ constexpr uint64_t kBytesPerHand = 512 * KiB;
 constexpr uint64_t kMaxPieceBytes = 1 * MiB;
 constexpr Duration kLastPieceTime = std::chrono::microseconds(300);
 constexpr size_t kMaxPieceBlocks = 1024;
+// A device copies this much in about a millisecond, and each piece costs a wait.
+constexpr uint64_t kDevicePieceBytes = 1024 * MiB;
 // Source and destination together no longer fit a core's share of a usual last-level cache.
 constexpr uint64_t kStreamingBytes = 12 * MiB;
 
@@ -22,6 +24,12 @@ Stores ParallelCopy::stores_for(uint64_t nbytes) {
 ParallelCopy::ParallelCopy(Terms terms, Workers& workers)
     : terms_(std::move(terms)), workers_(workers) {
   uint64_t nbytes = terms_.plan->nbytes();
+  auto direct = [](const Layout* side) { return side->on_device() && !side->fine(); };
+  if (direct(terms_.to) && direct(terms_.from)) {
+    hands_ = 1;
+    piece_bytes_ = kDevicePieceBytes;
+    return;
+  }
   uint64_t worthwhile =
       std::max(nbytes / kBytesPerHand, terms_.plan->block_count() / kMaxPieceBlocks);
   hands_ = std::clamp<uint64_t>(worthwhile, 1, workers.width());
@@ -56,6 +64,9 @@ bool ParallelCopy::step() {
     lock.unlock();
     Gate::Pin pin(terms_.gate);
     if (!pin) throw Error(Code::kCancelled, "the destination was withdrawn");
+    Gate::Pin source_pin(terms_.source_gate);
+    if (terms_.source_gate && !source_pin)
+      throw Error(Code::kCancelled, "the source was withdrawn");
     Cursor to(*terms_.to, piece.to), from(*terms_.from, piece.from);
     copy(to, from, piece.nbytes, terms_.source, terms_.stores);
   });

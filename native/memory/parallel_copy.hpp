@@ -24,6 +24,7 @@ class ParallelCopy : public Job, public std::enable_shared_from_this<ParallelCop
     std::function<Status()> check_source;
     // Called once, when no thread is copying any more.
     std::function<void(Status)> on_end;
+    Gate* source_gate = nullptr;  // Of device memory that has been imported.
   };
 
   // The stores that suit a transfer of this size.

@@ -1,6 +1,5 @@
 // How the frames of an open channel are read and written.
 
-#include "memory/copy.hpp"
 #include "messaging/channel.hpp"
 
 namespace ferry {
@@ -47,7 +46,7 @@ Routine Channel::read_frames() {
         co_await Pause{};
       }
       note_progress();
-      if (receive && payload.fate == Payload::kUnmapped) receive->finish(unmapped_address());
+      if (receive && payload.fate == Payload::kUnmapped) receive->finish(payload.failure);
       inbound_.chunk_read(frame);
     } else {
       handle(frame, body);
@@ -91,8 +90,10 @@ void Channel::handle(const ChannelFrame& frame, const std::string& body) {
       std::shared_ptr<Message> message = message_for(frame);
       if (stopping_) return;
       message->offer = frame.id;
-      Decoder(body).get_list(message->runs);
-      message->note = body.substr(sizeof(uint64_t) + message->runs.size() * sizeof(SourceRun));
+      Decoder fields(body);
+      fields.get_list(message->runs);
+      if (frame.flags & ChannelFrame::kFromDevice) fields.get_list(message->device_export);
+      message->note = fields.rest();
       inbound_.add_offer(message, body.size());
       return mailbox_for(message->label)->deliver(message);
     }

@@ -11,6 +11,7 @@ namespace {
 constexpr uint64_t kPullBytesPerTurn = 4 * MiB;
 
 struct PullJob {
+  std::unique_ptr<DeviceImport> devices;
   PullSource source;
   Plan plan;
   Operation ended;
@@ -69,7 +70,10 @@ void Inbound::fetch(const std::shared_ptr<Message>& message,
   if (!offers_.contains(message->offer)) return receive->match_again();
   Fetch& fetch = fetches_[message->offer] = {message, receive, ++last_fetch_, now()};
   const auto& runs = message->runs;
-  bool pulls = line_.trusted_ring && !runs.empty() && (runs.front().segment != 0 || may_use_cma_);
+  // A receiver on the host is not made to start a device's driver.
+  bool pulls = line_.trusted_ring && !runs.empty() &&
+               (message->device_export.empty() ? runs.front().segment != 0 || may_use_cma_
+                                               : receive->terms().layout.on_device());
   pulls ? pull(fetch) : stream(fetch);
 }
 
@@ -81,11 +85,15 @@ void Inbound::stream(Fetch& fetch) {
 void Inbound::pull(Fetch& fetch) {
   std::shared_ptr<Message> message = fetch.message;
   std::shared_ptr<Receive> receive = fetch.receive;
-  bool mapped = message->runs.front().segment != 0;
+  bool from_device = !message->device_export.empty();
+  bool mapped = from_device || message->runs.front().segment != 0;
   auto job = std::make_shared<PullJob>();
   Status listed = attempt([&] {
-    job->source = mapped ? mapped_source(imports_, message->runs)
-                         : process_source(*line_.trusted_ring, message->runs);
+    if (from_device)
+      job->devices = device_imports_.open(message->device_export, receive->terms().layout.device());
+    job->source = from_device ? device_source(*job->devices, message->runs)
+                  : mapped    ? mapped_source(imports_, message->runs)
+                              : process_source(*line_.trusted_ring, message->runs);
   });
   if (!listed.ok()) return stream(fetch);
   if (job->source.layout.nbytes() != message->nbytes) throw_malformed("an offer does not add up");
@@ -107,10 +115,12 @@ void Inbound::pull(Fetch& fetch) {
                               },
                           .on_end =
                               [=, number = fetch.number](Status outcome) {
+                                job->devices.reset();  // Before the sender may free the memory.
                                 if (attended) return void(job->ended.finish(std::move(outcome)));
                                 channel->pull_ended(message->offer, number, receive,
                                                     std::move(outcome));
-                              }},
+                              },
+                          .source_gate = from_device ? job->devices->gate() : nullptr},
       context_.workers);
   fetch.pulling = true;
   streaming_ = false;
@@ -204,6 +214,7 @@ void Inbound::expire(const Watch& watch, Instant time) {
 
 void Inbound::tidy() {
   imports_.sweep();
+  device_imports_.age();
   if (!offers_.empty()) return;
   offers_ = decltype(offers_)();
   fetches_ = decltype(fetches_)();
@@ -218,6 +229,7 @@ void Inbound::fail_all(const Status& why) {
   }
   offers_.clear();
   imports_.clear();
+  device_imports_.clear();
 }
 
 }  // namespace ferry

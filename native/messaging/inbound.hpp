@@ -76,6 +76,7 @@ class Inbound {
   Context& context_;
   Line& line_;
   Imports imports_;
+  RecentImports device_imports_;
   bool may_use_cma_ = false;
   std::unordered_map<uint64_t, Offer> offers_;
   std::unordered_map<uint64_t, Fetch> fetches_;

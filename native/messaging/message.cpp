@@ -61,12 +61,18 @@ void Send::note_offer(uint64_t id, std::shared_ptr<std::atomic<uint64_t>> withdr
   withdrawals_ = std::move(withdrawals);
 }
 
+std::string Send::export_devices() {
+  if (!device_export_) device_export_ = DeviceExport::of(terms().layout);
+  return device_export_->description();
+}
+
 void Send::settle() {
   if (offer_ != 0 && !outcome().ok()) {
     if (withdrawals_) ++*withdrawals_;
     channel()->withdraw(offer_);
   }
   withdrawals_.reset();
+  if (device_export_) device_export_->withdraw();
   Post::settle();
 }
 

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "base/gate.hpp"
+#include "device/sharing.hpp"
 #include "memory/cursor.hpp"
 #include "wire/channel_frames.hpp"
 
@@ -30,6 +31,7 @@ struct Message {
 
   uint64_t offer = 0;           // 0 if `bytes` holds it.
   std::vector<SourceRun> runs;  // Where a local receiver can pull it from, if anywhere.
+  std::string device_export;    // In which those runs lie, if they are on a device.
   std::atomic<bool> gone{false};
 };
 
@@ -77,6 +79,8 @@ class Send final : public Post, public std::enable_shared_from_this<Send> {
   const std::string& note() const { return note_; }
   // Call it under a pin. If the send fails from now on, `withdrawals` goes up before it is done.
   void note_offer(uint64_t id, std::shared_ptr<std::atomic<uint64_t>> withdrawals);
+  // Call it under a pin. The export lasts as long as the send.
+  std::string export_devices();
 
  private:
   void settle() override;
@@ -85,6 +89,7 @@ class Send final : public Post, public std::enable_shared_from_this<Send> {
   const std::string note_;
   uint64_t offer_ = 0;
   std::shared_ptr<std::atomic<uint64_t>> withdrawals_;
+  std::shared_ptr<DeviceExport> device_export_;
 };
 
 // One that fails leaves its message in the mailbox.

@@ -1,7 +1,5 @@
 #include "messaging/outbound.hpp"
 
-#include "memory/copy.hpp"
-
 namespace ferry {
 namespace {
 
@@ -51,9 +49,14 @@ bool Outbound::try_offer(const std::shared_ptr<Send>& send) {
   uint64_t least = kMessageCharge + sizeof(uint64_t) + send->note().size();
   if (least > offer_room_) return false;
   std::vector<SourceRun> runs = list_runs(send->terms().layout);
-  if (runs.size() * sizeof(SourceRun) > offer_room_ - least) runs.clear();
+  bool from_device = !runs.empty() && send->terms().layout.on_device();
   std::string body;
   Encoder(body).put_list<SourceRun>(runs);
+  if (from_device) Encoder(body).put_list<char>(send->export_devices());
+  if (body.size() - sizeof(uint64_t) > offer_room_ - least) {
+    from_device = false;
+    body.assign(sizeof(uint64_t), 0);
+  }
   body += send->note();
 
   uint64_t id = ++last_offer_, charge = kMessageCharge + body.size();
@@ -62,6 +65,7 @@ bool Outbound::try_offer(const std::shared_ptr<Send>& send) {
   send->note_offer(id, line_.trusted_ring ? line_.trusted_ring->own_withdrawals() : nullptr);
   Label label = send->terms().label;
   line_.queue({.kind = ChannelFrame::kOffer,
+               .flags = from_device ? ChannelFrame::kFromDevice : uint8_t{0},
                .space = label.space,
                .form = send->form(),
                .id = id,
@@ -77,12 +81,14 @@ std::vector<SourceRun> Outbound::list_runs(const Layout& layout) {
   if (!line_.trusted_ring || nbytes <= kMaxEagerBytes || layout.fine()) return {};
   std::vector<std::shared_ptr<Segment>> segments;
   bool mapped = line_.transports.has(Transport::kMapped);
+  if (layout.on_device() && !(mapped && layout.all_on_device())) return {};
+  mapped &= !layout.on_device();
   for (size_t i = 0; mapped && i < layout.size(); ++i) {
     auto [low, high] = layout[i].reach();
     segments.push_back(Segment::holding(low, high));
     mapped = segments.back() && share(segments.back());
   }
-  if (!mapped && !line_.transports.has(Transport::kCma)) return {};
+  if (!mapped && !layout.on_device() && !line_.transports.has(Transport::kCma)) return {};
 
   std::vector<SourceRun> runs;
   Extent whole{0, nbytes};
@@ -164,7 +170,7 @@ std::optional<Outbound::Chunk> Outbound::next_chunk() {
 }
 
 void Outbound::chunk_written(const Chunk& chunk, const Payload& payload) {
-  if (payload.fate == Payload::kUnmapped) chunk.send->finish(unmapped_address());
+  if (payload.fate == Payload::kUnmapped) chunk.send->finish(payload.failure);
   if (chunk.last && !(chunk.frame.flags & ChannelFrame::kLive) && !chunk.send->closed()) {
     line_.queue({.kind = ChannelFrame::kIntact, .id = chunk.frame.id, .tag = chunk.frame.tag});
   }

@@ -15,6 +15,12 @@ constexpr uint64_t kDirectReadBytes = 512 * KiB;
 
 const char* name_of(Transport transport) { return kTransportNames[static_cast<int>(transport)]; }
 
+nb::dict by_name(const std::map<Transport, std::string>& reasons) {
+  nb::dict named;
+  for (const auto& [transport, why] : reasons) named[name_of(transport)] = why;
+  return named;
+}
+
 Duration timeout_on(const Link& link, nb::handle timeout) {
   return timeout_from(timeout, link.context().settings.timeout);
 }
@@ -47,12 +53,14 @@ class Verb {
   uint64_t remote_size() const { return remote_->listing().nbytes; }
 
   Layout borrow(nb::handle buffers, Direction direction) {
-    return loan_->borrow(buffers,
-                         {.writable = direction == Direction::kRead, .lasting = background_});
+    return loan_->borrow(buffers, {.writable = direction == Direction::kRead,
+                                   .lasting = background_,
+                                   .ready = &options_.ready});
   }
 
   bool try_read_directly(const Layout& to, int64_t offset) {
-    if (background_ || options_.notification || to.nbytes() > kDirectReadBytes) return false;
+    if (background_ || options_.notification || options_.ready || to.nbytes() > kDirectReadBytes)
+      return false;
     Remote::Path path = remote_->read_path();
     if (!path.source) return false;
     Order::check_range(offset, to.nbytes(), remote_size());
@@ -61,7 +69,8 @@ class Verb {
     auto read = [&] {
       done = remote_->try_read_directly(*path.source, path.transport, to, offset);
     };
-    to.nbytes() <= kKeepGilBytes ? read() : without_gil(read);
+    bool quick = to.nbytes() <= kKeepGilBytes && !to.on_device() && !path.source->devices;
+    quick ? read() : without_gil(read);
     return done;
   }
 
@@ -175,13 +184,7 @@ void bind_remote(nb::module_& module) {
                      if (auto transport = self->transport()) return name_of(*transport);
                      return std::nullopt;
                    })
-      .def_prop_ro("passed_over",
-                   [](Self self) {
-                     nb::dict reasons;
-                     for (const auto& [transport, why] : self->passed_over())
-                       reasons[name_of(transport)] = why;
-                     return reasons;
-                   })
+      .def_prop_ro("passed_over", [](Self self) { return by_name(self->passed_over()); })
       .def("move", move_range, flag, any, any, any, any, flag)
       .def("move_blocks", move_blocks, flag, any, flag, flag, flag, any, any, flag)
       .def("notify", notify, any, any, flag)
@@ -211,6 +214,10 @@ void bind_remote(nb::module_& module) {
 
   module.def("transport_of", [](const Pending& pending) {
     return name_of(dynamic_cast<Transfer&>(pending.operation()).transport());
+  });
+  module.def("passed_over_by", [](const Pending& pending) {
+    auto& transfer = dynamic_cast<Transfer&>(pending.operation());
+    return transfer.done() ? by_name(transfer.passed_over()) : nb::dict();
   });
   module.def("nbytes_of", [](const Pending& pending) {
     return dynamic_cast<Transfer&>(pending.operation()).nbytes();

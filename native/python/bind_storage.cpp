@@ -4,6 +4,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "device/driver.hpp"
 #include "memory/copy.hpp"
 #include "python/pending.hpp"
 #include "storage/arena.hpp"
@@ -113,7 +114,9 @@ void submit(const Handle<Batch>& self, const std::vector<Entry>& entries) {
     for (const auto& [open, writes, address, size, offset, cookie] : entries) {
       Status status = attempt([&] {
         Span span = Span::contiguous(reinterpret_cast<void*>(address), size);
-        span.raw = true;
+        span.device = device_holding(address);
+        span.raw = !span.on_device();
+        if (span.on_device()) blocks_under(span.device, address, address + size);
         Layout local;
         local.append(std::move(span));
         File& file = *open->file();
@@ -212,6 +215,8 @@ void bind_storage(nb::module_& module) {
       .def_prop_ro("nbytes", [](Self self) { return self.ask(&File::size); })
       .def_prop_ro("why_not_direct", [](Self self) { return self.ask(&File::why_not_direct); })
       .def_prop_ro("why_no_ring", [](Self self) { return self.ask(&File::why_no_ring); })
+      .def_prop_ro("why_no_gpu_direct",
+                   [](Self self) { return self.ask(&File::why_no_gpu_direct); })
       .def_prop_ro("route",
                    [](Self self) -> std::optional<std::string> {
                      if (auto route = self.file()->last_route()) return route->name();

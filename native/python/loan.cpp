@@ -67,6 +67,14 @@ Layout Loan::borrow(nb::handle buffers, Terms terms) {
   } else {
     layout.append(borrow_one(buffers, terms));
   }
+  if (producers_.empty()) return layout;
+  std::shared_ptr<Operation> ready;
+  without_gil([&] { ready = after_queued_work(std::exchange(producers_, {})); });
+  if (terms.ready != nullptr) {
+    *terms.ready = std::move(ready);
+  } else if (ready) {
+    await(*ready);
+  }
   return layout;
 }
 
@@ -102,7 +110,14 @@ Span Loan::borrow_described(nb::handle object, Terms terms) {
   }
   Span span = Span::strided(reinterpret_cast<void*>(nb::cast<uintptr_t>(view.attr("address"))),
                             nb::cast<uint64_t>(view.attr("itemsize")), axes);
-  span.raw = nb::cast<bool>(view.attr("raw"));
+  nb::object residence = view.attr("residence");
+  if (residence.is_none()) {
+    span.raw = nb::cast<bool>(view.attr("raw"));
+    return span;
+  }
+  span.device = {static_cast<Device::Kind>(nb::cast<int32_t>(residence[0])),
+                 nb::cast<int32_t>(residence[1])};
+  if (span.nbytes > 0) producers_.insert({span.device, nb::cast<uint64_t>(residence[2])});
   return span;
 }
 

@@ -3,6 +3,7 @@
 #include <forward_list>
 #include <vector>
 
+#include "device/producers.hpp"
 #include "memory/layout.hpp"
 #include "python/bridge.hpp"
 
@@ -14,6 +15,9 @@ class Loan {
   struct Terms {
     bool writable = false;
     bool lasting = false;  // Python code runs before the loan ends.
+    // Device memory may be touched only after the work queued on its stream. Without this,
+    // `borrow` waits for that. With it, the wait is left here, and is null if there is none.
+    std::shared_ptr<Operation>* ready = nullptr;
   };
 
   Loan() = default;
@@ -43,6 +47,7 @@ class Loan {
 
   std::forward_list<Py_buffer> views_;
   std::vector<nb::object> keepers_;
+  std::set<Producer> producers_;  // Of the buffers being borrowed.
 };
 
 }  // namespace ferry::python

@@ -5,10 +5,12 @@
 #include <algorithm>
 #include <array>
 
-#include "memory/copy.hpp"
+#include "memory/device_copy.hpp"
 
 namespace ferry {
 namespace {
+
+static_assert(Bounces::kMaxBytes <= Staging::kBytes);
 
 constexpr size_t kMaxRuns = 256;
 // Saving the copy of fewer bytes is not worth another request to the disk.
@@ -34,13 +36,28 @@ uint64_t Chunk::cut(const Terms& terms, Extent in_file, uint64_t local_offset, b
   local_ = {local_offset, in_file.length};
   direct_ = direct;
   lead_ = 0;
-  direct ? cut_direct() : cut_cached();
+  gpu_.reset();
+  if (!terms.gpu_direct || !cut_for_gpu()) direct ? cut_direct() : cut_cached();
   return local_.length;
+}
+
+bool Chunk::cut_for_gpu() {
+  if (!terms_->inode->gpu_direct().usable() || offset_ % GpuDirect::kAlignment != 0) return false;
+  Cursor cursor(*terms_->local, {&local_, 1});
+  Device device = cursor.stretch().span->device;
+  iovec run = cursor.take_run(terms_->max_bytes);
+  run.iov_len -= run.iov_len % GpuDirect::kAlignment;
+  if (device.kind != Device::kCuda || run.iov_len == 0) return false;
+  gpu_ = device;
+  bounces_ = false;
+  local_.length = run.iov_len;
+  runs_.assign(1, run);
+  return true;
 }
 
 void Chunk::cut_cached() {
   local_.length = std::min(local_.length, terms_->max_bytes);
-  bounces_ = terms_->local->fine();
+  bounces_ = must_bounce();
   if (bounces_) return;
   local_.length = list_runs();
   if (writes() || local_.length < kHugePage) return;
@@ -72,8 +89,9 @@ void Chunk::cut_direct() {
     lead_ = lead;
     iovec first = Cursor(*terms_->local, {&local_, 1}).take_run(local_.length);
     bool rest_is_aligned = (address_of(first) + unit - lead) % alignment.memory == 0;
-    if (rest_is_aligned && first.iov_len >= kWorthSplitting + unit) local_.length = unit - lead;
-  } else if (!terms_->local->fine()) {
+    if (!must_bounce() && rest_is_aligned && first.iov_len >= kWorthSplitting + unit)
+      local_.length = unit - lead;
+  } else if (!must_bounce()) {
     uint64_t in_place = aligned_prefix(unit);
     bounces_ = in_place < std::min(local_.length, kWorthSplitting);
     if (!bounces_) keep_runs(local_.length = in_place);
@@ -119,29 +137,47 @@ void Chunk::prepare() {
   if (!bounces_) return;
   uint64_t nbytes = lead_ + local_.length;
   if (direct_) nbytes = round_up(nbytes, terms_->inode->alignment().offset);
-  bounce_ = terms_->bounces->take(nbytes);
-  runs_.assign(1, {bounce_.get(), nbytes});
+  if (terms_->local->on_device() && nbytes >= kWorthSplitting) {
+    staging_ = std::make_unique<Staging>(terms_->local->device());
+  } else {
+    bounce_ = terms_->bounces->take(nbytes);
+  }
+  runs_.assign(1, {staging_ ? staging_->data() : bounce_.get(), nbytes});
   if (writes()) copy_bounce(local_.length);
 }
 
 void Chunk::copy_bounce(uint64_t nbytes) {
-  Layout buffer;
-  buffer.append(Span::contiguous(bounce_.get() + lead_, nbytes));
-  Extent whole{0, nbytes};
-  Cursor bounced(buffer, {&whole, 1}), local(*terms_->local, {&local_, 1});
+  Cursor local(*terms_->local, {&local_, 1});
+  if (staging_) {
+    DeviceCopies copies;
+    writes() ? start_download(copies, local, *staging_, lead_, nbytes)
+             : start_upload(copies, local, *staging_, lead_, nbytes);
+    return copies.finish();
+  }
+  HostRange bounced(bounce_.get() + lead_, nbytes);
   if (writes()) {
-    copy(bounced, local, nbytes, kHere, Stores::kCached);
+    copy(bounced.cursor, local, nbytes, kHere, Stores::kCached);
   } else {
-    copy(local, bounced, nbytes, kHere, terms_->stores);
+    copy(local, bounced.cursor, nbytes, kHere, terms_->stores);
   }
 }
 
-int64_t Chunk::call() const {
+int64_t Chunk::call() {
+  if (gpu_) {
+    const iovec& run = runs_.front();
+    GpuDirect& gpu_direct = terms_->inode->gpu_direct();
+    // After a failure, `conclude` does it all the ordinary way, and finds the cause.
+    return gpu_direct.move(writes(), *gpu_, run.iov_base, run.iov_len, offset_) ? run.iov_len : 0;
+  }
   ssize_t moved = (writes() ? pwritev : preadv)(fd(), runs_.data(), runs_.size(), start());
   return moved < 0 ? -errno : moved;
 }
 
 uint64_t Chunk::conclude(int64_t result) {
+  if (gpu_ && result == 0) {
+    bounces_ = true;
+    prepare();
+  }
   if (result < 0 && !worth_retrying(-result, direct_)) throw_failure(-result);
   uint64_t step = std::max<int64_t>(result, 0), moved = step;
   while (moved < lead_ + local_.length) {

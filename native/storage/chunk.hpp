@@ -1,5 +1,6 @@
 #pragma once
 
+#include "device/staging.hpp"
 #include "engine/order.hpp"
 #include "storage/bounces.hpp"
 #include "storage/inode.hpp"
@@ -17,6 +18,7 @@ class Chunk {
     Direction direction;
     uint64_t max_bytes;
     Stores stores;
+    bool gpu_direct;
   };
 
   // Takes as much from the front of `in_file` as suits one call, and returns how much.
@@ -30,7 +32,7 @@ class Chunk {
   std::span<const iovec> runs() const { return runs_; }
   uint64_t start() const { return offset_ - lead_; }
   // Makes the call here, and returns a count or a negated errno.
-  int64_t call() const;
+  int64_t call();
 
   bool direct() const { return direct_; }
   bool bounces() const { return bounces_; }
@@ -40,9 +42,14 @@ class Chunk {
   // Given the call's result, moves what it left through the cache and empties the bounce buffer.
   // Returns less than `length()` only where the file ends.
   uint64_t conclude(int64_t result);
-  void release() { bounce_.reset(); }
+  void release() {
+    bounce_.reset();
+    staging_.reset();
+  }
 
  private:
+  bool cut_for_gpu();
+  bool must_bounce() const { return terms_->local->fine() || terms_->local->on_device(); }
   void cut_cached();
   void cut_direct();
   uint64_t list_runs();
@@ -59,6 +66,8 @@ class Chunk {
   // A bounced direct read takes whole units, so it starts this much early and may end late.
   uint64_t lead_ = 0;
   Bounces::Buffer bounce_;
+  std::unique_ptr<Staging> staging_;  // In place of `bounce_`, for a large chunk on a device.
+  std::optional<Device> gpu_;         // If libcufile is to move it.
   std::vector<iovec> runs_;
 };
 

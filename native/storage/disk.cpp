@@ -70,14 +70,17 @@ Disk::Launch Disk::route(const std::shared_ptr<FileTransfer>& transfer, Inode& i
     hands = std::min<uint64_t>({chunks, useful, waiters_.width()});
   }
 
+  Device device = transfer->local().device();
+  bool gpu_direct =
+      direct && device.kind == Device::kCuda && inode.gpu_direct().open(inode.direct(), device);
   Carrier carrier = Carrier::kThreads;
   if (hands == 1 && transfer->options().attended) {
     carrier = Carrier::kCaller;
-  } else if (load == Load::kWaiting && !why_no_ring()) {
+  } else if (load == Load::kWaiting && !gpu_direct && !why_no_ring()) {
     carrier = Carrier::kRing;
     hands = std::clamp<uint64_t>(nbytes / kBytesPerRing, 1, std::min(copiers_.width(), kMaxRings));
   }
-  transfer->set_route({direct, carrier}, inode, bounces_, chunk_bytes, progress_);
+  transfer->set_route({direct, carrier, gpu_direct}, inode, bounces_, chunk_bytes, progress_);
 
   return [=, this] {
     if (carrier == Carrier::kCaller) return transfer->open_to_caller();

@@ -18,6 +18,7 @@ class File final : private Gate, public std::enable_shared_from_this<File> {
   std::optional<Route> last_route();
   std::optional<std::string> why_not_direct();
   std::optional<std::string> why_no_ring();
+  std::optional<std::string> why_no_gpu_direct() { return inode_.gpu_direct().why_not(); }
 
   // These check a request, and throw if it is bad.
   Order order_range(Direction direction, Layout local, int64_t offset, bool may_end_early);

@@ -9,7 +9,10 @@ namespace ferry {
 
 std::string Route::name() const {
   constexpr const char* kCarriers[] = {"inline", "threads", "io_uring"};
-  return std::string(direct ? "direct+" : "cached+") + kCarriers[static_cast<int>(carrier)];
+  return std::string(gpu_direct ? "gpudirect+"
+                     : direct   ? "direct+"
+                                : "cached+") +
+         kCarriers[static_cast<int>(carrier)];
 }
 
 FileTransfer::FileTransfer(Order order, Options options)
@@ -31,9 +34,11 @@ void FileTransfer::set_route(Route route, Inode& inode, Bounces& bounces, uint64
                              std::atomic<uint64_t>& progress) {
   direct_ = route.direct;
   carrier_ = route.carrier;
+  gpu_direct_ = route.gpu_direct;
   progress_ = &progress;
-  terms_ = {&inode,     &bounces,    &local_,
-            direction_, chunk_bytes, ParallelCopy::stores_for(blocks_.nbytes)};
+  terms_ = {&inode,          &bounces,    &local_,
+            direction_,      chunk_bytes, ParallelCopy::stores_for(blocks_.nbytes),
+            route.gpu_direct};
 }
 
 bool FileTransfer::deal(Share& share) {
@@ -86,6 +91,7 @@ void FileTransfer::conclude(Chunk& chunk, int64_t result) {
     terms_.inode->give_up_direct(std::move(refusal));
     direct_ = false;
   }
+  if (gpu_direct_) gpu_direct_ = terms_.inode->gpu_direct().usable();
   if (moved < chunk.length()) {
     if (!options_.may_end_early) throw Error(Code::kOutOfRange, "the file shrank during the read");
     std::lock_guard lock(dealing_);

@@ -14,6 +14,7 @@ enum class Carrier : uint8_t { kCaller, kThreads, kRing };
 struct Route {
   bool direct = false;
   Carrier carrier = Carrier::kCaller;
+  bool gpu_direct = false;
 
   // Such as "direct+io_uring".
   std::string name() const;
@@ -47,7 +48,8 @@ class FileTransfer final : public Operation,
   bool meets(const FileTransfer& other) const { return low_ < other.high_ && other.low_ < high_; }
   // Once done, what was moved.
   uint64_t nbytes() const;
-  Route route() const { return {direct_, carrier_}; }
+  Route route() const { return {direct_, carrier_, gpu_direct_}; }
+  const Layout& local() const { return local_; }
 
   // Comes before any chunk is dealt.
   void set_route(Route route, Inode& inode, Bounces& bounces, uint64_t chunk_bytes,
@@ -80,6 +82,7 @@ class FileTransfer final : public Operation,
   std::atomic<uint64_t>* progress_ = nullptr;
   Carrier carrier_ = Carrier::kCaller;
   std::atomic<bool> direct_{false};
+  std::atomic<bool> gpu_direct_{false};
   Operation turn_;
   std::atomic<bool> dealt_out_{false};
   std::atomic<uint64_t> unfinished_bytes_;

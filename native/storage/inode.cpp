@@ -113,6 +113,7 @@ void Inode::reserve(uint64_t offset, uint64_t length) const {
 }
 
 void Inode::close() {
+  gpu_direct_.close();
   cached_.reset();
   direct_.reset();
 }

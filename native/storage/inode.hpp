@@ -7,6 +7,7 @@
 
 #include "base/descriptor.hpp"
 #include "base/status.hpp"
+#include "storage/gpu_direct.hpp"
 
 namespace ferry {
 
@@ -41,6 +42,7 @@ class Inode {
   // Some file systems accept the flag and then refuse the I/O.
   void give_up_direct(std::string reason);
   std::optional<std::string> why_not_direct();
+  GpuDirect& gpu_direct() { return gpu_direct_; }
 
   // Allocates the part of a range that lies past the end, if the file system can.
   void reserve(uint64_t offset, uint64_t length) const;
@@ -62,6 +64,7 @@ class Inode {
   Descriptor direct_;
   Alignment alignment_;
   std::optional<std::string> refusal_;
+  GpuDirect gpu_direct_;
 };
 
 // Another descriptor of the same open file. Throws if there is none to be had.

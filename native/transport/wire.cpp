@@ -94,10 +94,12 @@ bool Wire::read(Payload& payload) {
   while (payload.left > 0) {
     Gate::Pin pin(gate_of(payload));
     note_pin(payload, pin);
-    if (has_input()) {
+    if (pin && payload.cursor.layout().on_device()) {
+      if (!read_staged(payload)) return false;
+    } else if (has_input()) {
       size_t step = std::min<uint64_t>(payload.left, in_end_ - in_begin_);
       if (pin && !scatter_checked(payload.cursor, in_.get() + in_begin_, step)) {
-        payload.fate = Payload::kUnmapped;
+        payload.fail(unmapped_address());
       }
       in_begin_ += step;
       payload.left -= step;
@@ -116,7 +118,7 @@ bool Wire::receive_directly(Payload& payload) {
   if (listed == payload.left) runs[count++] = {in_.get(), 4 * KiB};
   size_t moved = receive({runs.data(), count}, {.raw = payload.cursor.layout().raw()});
   if (moved == Stream::kUnmapped) {
-    payload.fate = Payload::kUnmapped;
+    payload.fail(unmapped_address());
     return true;
   }
   uint64_t landed = std::min<uint64_t>(moved, listed);
@@ -166,7 +168,9 @@ bool Wire::write(Payload& payload) {
     if (congested() && !flush()) return false;
     Gate::Pin pin(gate_of(payload));
     note_pin(payload, pin);
-    if (goes_through_buffer(payload)) {
+    if (pin && payload.cursor.layout().on_device()) {
+      if (!write_staged(payload)) return false;
+    } else if (goes_through_buffer(payload)) {
       size_t step = std::min<uint64_t>(payload.left, kQueueBytes), start = out_.size();
       out_.resize(start + step);
       if (pin) payload.cursor.gather(reinterpret_cast<std::byte*>(&out_[start]), step);
@@ -190,7 +194,7 @@ bool Wire::send_directly(Payload& payload) {
   options.raw = payload.cursor.layout().raw();
   size_t moved = send({runs.data(), count}, options);
   if (moved == Stream::kUnmapped) {
-    payload.fate = Payload::kUnmapped;
+    payload.fail(unmapped_address());
     return true;
   }
   size_t from_payload = dequeue(moved);

@@ -10,16 +10,32 @@
 
 namespace ferry {
 
-// A user's bytes on their way to or from a stream. If their memory is withdrawn or turns out to be
-// unmapped, the rest is sent as zeros or dropped, which keeps the stream in step.
+// A user's bytes on their way to or from a stream. If their memory is withdrawn or cannot be
+// reached, the rest is sent as zeros or dropped, which keeps the stream in step.
 struct Payload {
   enum Fate { kIntact, kWithdrawn, kUnmapped };
+  struct Outflow;
 
   Gate* gate = nullptr;
   Cursor cursor;
   uint64_t left = 0;
   Stream::Options options;
   Fate fate = kIntact;
+  Status failure;  // Why it is kUnmapped: a bad raw address, or a device's error.
+  std::shared_ptr<Outflow> outflow;
+
+  void fail(Status why) {
+    fate = kUnmapped;
+    failure = std::move(why);
+  }
+  // Runs work on the memory, and says whether it succeeded.
+  template <class Work>
+  bool guard(Work&& work) {
+    Status status = attempt(work);
+    if (status.ok()) return true;
+    fail(std::move(status));
+    return false;
+  }
 };
 
 // Frames over a stream. A call that returns false would have blocked or has used up its turn, and
@@ -64,6 +80,9 @@ class Wire {
   bool receive_directly(Payload& payload);
   size_t send(std::span<const iovec> runs, Stream::Options options);
   bool send_directly(Payload& payload);
+  // These two also return true when the payload has failed, for the caller to go on with.
+  bool read_staged(Payload& payload);
+  bool write_staged(Payload& payload);
   iovec queued() { return {out_.data() + out_begin_, out_.size() - out_begin_}; }
   size_t dequeue(size_t sent);
 

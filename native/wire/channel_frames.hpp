@@ -55,6 +55,8 @@ struct ChannelFrame {
 
   // The chunk was sent from live pages, so the receiver must ask whether they stayed intact.
   static constexpr uint8_t kLive = 1;
+  // The offer's runs lie in a `DeviceExport`, whose description follows them.
+  static constexpr uint8_t kFromDevice = 2;
 
   Kind kind = kOpen;
   uint8_t flags = 0;

@@ -73,6 +73,8 @@ class Decoder {
     get_items(items, get<uint64_t>());
   }
 
+  std::string_view rest() const { return in_; }
+
  private:
   const char* take(uint64_t count, size_t size) {
     if (count > in_.size() / size) throw_malformed("a frame is too short");

@@ -101,6 +101,8 @@ struct Request {
   // A read may be answered from live pages, since a check will follow. A pull is part of a
   // transfer too large for the cache.
   static constexpr uint16_t kLarge = 1;
+  // A pull's body starts with the description of a `DeviceExport`, in which its runs lie.
+  static constexpr uint16_t kFromDevice = 2;
 
   Op op = Op::kCheck;
   uint16_t flags = 0;

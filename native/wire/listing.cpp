@@ -39,6 +39,7 @@ std::string Listing::encode() const {
   out.put(slot);
   out.put(sequence);
   out.put_list<char>(description);
+  out.put_list<char>(device_export);
   out.put<uint64_t>(parts.size());
   for (const auto& [span, place] : parts) {
     out.put(reinterpret_cast<uintptr_t>(span.base));
@@ -59,6 +60,7 @@ Listing Listing::decode(std::string_view body) {
   listing.slot = in.get<uint32_t>();
   listing.sequence = in.get<uint64_t>();
   in.get_list(listing.description);
+  in.get_list(listing.device_export);
   auto count = in.get<uint64_t>();
   if (count > Layout::kMaxSpans) throw_malformed("a region has too many spans");
   while (count-- > 0) listing.parts.push_back(decode_part(in));

@@ -25,7 +25,9 @@ struct Listing {
   uint32_t slot = 0;      // In the region table.
   uint64_t sequence = 0;  // At which `description` was current.
   std::string description;
-  std::vector<Part> parts;  // Only for trusted peers.
+  // These two are only for trusted peers.
+  std::vector<Part> parts;
+  std::string device_export;  // Empty if all spans are on the host.
 
   std::string encode() const;
   static Listing decode(std::string_view body);

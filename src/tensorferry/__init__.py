@@ -1,7 +1,7 @@
 """Moves tensors between processes and hosts, fast, and without hangs or wrong bytes."""
 
 from tensorferry._api import Engine
-from tensorferry._buffers import Buffer
+from tensorferry._buffers import Buffer, DeviceArray
 from tensorferry._engine.engine import Notification
 from tensorferry._engine.region import Region
 from tensorferry._engine.remote import Remote
@@ -42,6 +42,7 @@ __all__ = [
     "Channel",
     "CheckpointError",
     "ClosedError",
+    "DeviceArray",
     "Engine",
     "FerryError",
     "File",

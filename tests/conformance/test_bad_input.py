@@ -82,7 +82,6 @@ def test_destination_blocks_that_overlap_are_refused(refused, buffer):
     refused(ferry.InvalidArgumentError, "write_blocks", buffer, apart, overlapping, 10)
 
 
-@pytest.mark.needs(numpy_views=True)
 def test_a_read_only_destination_is_refused(refused, buffer, nbytes):
     locked = buffer[10:nbytes]
     locked.flags.writeable = False
@@ -92,14 +91,12 @@ def test_a_read_only_destination_is_refused(refused, buffer, nbytes):
     refused(ferry.InvalidArgumentError, "read", bytes(10))
 
 
-@pytest.mark.needs(numpy_views=True)
 def test_a_destination_that_overlaps_itself_is_refused(refused, buffer):
     refused(ferry.InvalidArgumentError, "read", as_strided(buffer, (4, 10), (0, 1)))
     refused(ferry.InvalidArgumentError, "read", as_strided(buffer, (4, 10), (9, 1)))
     refused(ferry.InvalidArgumentError, "read", [buffer[:10], buffer[50:60], buffer[9:20]])
 
 
-@pytest.mark.needs(numpy_views=True)
 def test_strided_destinations_may_interleave_but_not_overlap(here, remote, refused, buffer):
     matrix = buffer[:100].reshape(10, 10)
     refused(ferry.InvalidArgumentError, "read", [matrix.T, matrix[3]])

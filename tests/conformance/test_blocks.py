@@ -59,8 +59,8 @@ def flatten(site, buffers):
     [
         (contiguous, contiguous),
         (in_pieces, in_pieces),
-        pytest.param(strided, in_pieces, marks=pytest.mark.needs(numpy_views=True)),
-        pytest.param(contiguous, strided, marks=pytest.mark.needs(numpy_views=True)),
+        (strided, in_pieces),
+        (contiguous, strided),
     ],
 )
 def test_random_batches_match_the_model(here, owner, ours, theirs, nbytes):

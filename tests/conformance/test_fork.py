@@ -115,6 +115,7 @@ def test_a_fork_that_ends_its_inherited_objects_does_not_end_the_parents(here, p
     parent.check_round_trip()
 
 
+@pytest.mark.needs(on_host=True)
 def test_new_engines_work_in_forks_made_under_traffic(here, parent, owner):
     def fork_repeatedly(site, ticket):
         def start_afresh():

@@ -11,8 +11,6 @@ import pytest
 
 from tests.support import assert_same, pattern
 
-pytestmark = pytest.mark.needs(numpy_views=True)
-
 SHAPES = {"small": (6, 10, 14), "large": (34, 130, 516)}
 
 WRITABLE = {
@@ -111,7 +109,9 @@ def test_both_ends_may_be_strided(here, owner, ours, theirs, shape):
 
 
 @pytest.mark.parametrize("dtype", ["u1", "u2", "S3", "u8", "c16", "S100"])
-def test_elements_of_any_width_may_be_strided(here, owner, dtype):
+def test_elements_of_any_width_may_be_strided(case, here, owner, dtype):
+    if dtype[0] == "S" and case.name.startswith("npu"):
+        pytest.skip("DLPack has no strings")
     nbytes = 37 * 41 * np.dtype(dtype).itemsize
 
     def matrix(flat):

@@ -94,7 +94,6 @@ def test_one_batch_spans_the_separate_layers_of_a_cache(here, owner):
     assert_same(owner.call(lambda site: joined(site, site.cache)), model[order].ravel())
 
 
-@pytest.mark.needs(numpy_views=True)
 def test_a_list_may_mix_dtypes_and_layouts(here, owner):
     remote = here.engine.open(owner.serve())
     dst = [np.zeros((4, 3), np.int16).T, np.zeros((), np.float64), here.blank(20)[::-2]]

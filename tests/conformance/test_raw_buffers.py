@@ -16,7 +16,9 @@ sizes = pytest.mark.parametrize("nbytes", [SMALL, BIG])
 
 
 def raw(array):
-    return ferry.Buffer(array.ctypes.data, array.nbytes, owner=array)
+    if isinstance(array, np.ndarray):
+        return ferry.Buffer(array.ctypes.data, array.nbytes, owner=array)
+    return ferry.Buffer(array.address, array.nbytes, array.device, owner=array)
 
 
 def with_bad_end(nbytes, protection=0):
@@ -49,7 +51,6 @@ def test_a_raw_buffer_is_a_destination_and_a_source(here, owner, nbytes):
 
 
 @sizes
-@pytest.mark.needs(numpy_views=True)
 def test_a_raw_buffer_can_be_registered(case, here, owner, nbytes):
     def serve(site):
         site.served = site.filled(nbytes)

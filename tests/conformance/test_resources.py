@@ -76,7 +76,7 @@ def test_connected_engines_are_idle_and_so_is_one_that_waits(spawn):
     assert waiter.result() < 0.05
 
 
-def test_regions_and_transfers_leak_nothing(spawn):
+def test_regions_and_transfers_leak_nothing(case, spawn):
     def rounds(site, count):
         src, dst = site.filled(SMALL, seed=1), site.blank(SMALL)
         for index in range(count):
@@ -101,7 +101,7 @@ def test_regions_and_transfers_leak_nothing(spawn):
     child.call(add_engine)
     child.call(rounds, 500)
     before = child.call(measure)
-    child.call(rounds, 300 if SANITIZED else 3000)
+    child.call(rounds, 300 if SANITIZED or not case.on_host else 3000)
     assert_flat(child, before, slack=4)
 
 

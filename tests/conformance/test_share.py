@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import tensorferry as ferry
+from tensorferry._buffers import view_of
 from tests.support import BRIEF, Loop, MiB, assert_same, pattern, promptly, settle
 
 SIZES = {"head": 16, "body": MiB // 2, "legs": MiB // 4 + 3, "tail": 1}
@@ -121,7 +122,6 @@ def test_a_destination_that_does_not_fit_is_refused_before_any_byte_moves(here, 
     assert_whole(here, here.engine.fetch(ticket, into=into), 1)
 
 
-@pytest.mark.needs(numpy_views=True)
 def test_tied_tensors_move_once_and_stay_tied(case, here, owner):
     def tied(array):
         weight = array(pattern(MiB).reshape(512, -1))
@@ -129,11 +129,10 @@ def test_tied_tensors_move_once_and_stay_tied(case, here, owner):
 
     tree = here.engine.fetch(owner.call(share, tied))
     assert_same_tree(here, tree, tied(np.array))
-    assert all(np.shares_memory(tree["in"], tensor) for tensor in tree.values())
+    assert all(view_of(tree["in"]).overlaps(view_of(tensor)) for tensor in tree.values())
     assert here.engine.stats()["transports"][case.transport]["bytes_read"] < 1.1 * MiB
 
 
-@pytest.mark.needs(numpy_views=True)
 def test_a_destination_tied_in_another_way_is_refused(here, owner):
     def halves(array):
         whole = array(pattern(16))
@@ -145,7 +144,6 @@ def test_a_destination_tied_in_another_way_is_refused(here, owner):
         here.engine.fetch(owner.call(share, halves), into=into)
 
 
-@pytest.mark.needs(numpy_views=True)
 def test_strided_tensors_can_be_shared_and_filled(here, owner):
     values = pattern(1200).reshape(30, 40)
     ticket = owner.call(share, lambda array: [array(values).T[::-2]])

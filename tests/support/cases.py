@@ -5,9 +5,14 @@ append one `Case` for each transport that carries it. A test marked `needs(name=
 for the cases that declare that capability.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
+
+from tensorferry import DeviceArray
+from tensorferry._buffers import copy
+from tests.support.device_arrays import Array
+from tests.support.drivers import DRIVERS, driver_of
 
 
 class HeapMemory:
@@ -15,6 +20,17 @@ class HeapMemory:
 
     def allocate(self, engine, shape, dtype):
         return np.empty(shape, dtype)
+
+    def holding(self, engine, values):
+        buffer = self.allocate(engine, values.shape, values.dtype)
+        self.store(buffer, values)
+        return buffer
+
+    def missing(self):
+        return None
+
+    def prepare(self):
+        """Called in each process before its engine is made."""
 
     def load(self, buffer):
         """The buffer's values as a NumPy array, which may be a view."""
@@ -31,6 +47,33 @@ class MappableMemory(HeapMemory):
         return engine.empty(shape, dtype)
 
 
+class DeviceMemory(HeapMemory):
+    """Arrays on a device, whose first values are still queued on its default stream."""
+
+    def __init__(self, kind):
+        self.kind = kind
+
+    def allocate(self, engine, shape, dtype):
+        return Array.empty(self.kind, shape, dtype)
+
+    def holding(self, engine, values):
+        return Array.of(self.kind, values)
+
+    def missing(self):
+        return DRIVERS[self.kind].missing()
+
+    def prepare(self):
+        driver_of(self.kind)
+
+    def load(self, buffer):
+        return buffer if isinstance(buffer, np.ndarray) else buffer.to_numpy()
+
+    def store(self, buffer, values):
+        if isinstance(buffer, DeviceArray):
+            return copy(buffer, np.broadcast_to(np.asarray(values, buffer.dtype), buffer.shape))
+        buffer[...] = values
+
+
 @dataclass(frozen=True)
 class Case:
     name: str
@@ -41,8 +84,20 @@ class Case:
     reads_need_owner: bool = True
     # Any range of host addresses can be registered, whoever allocated it.
     serves_any_address: bool = True
-    # Buffers are NumPy arrays, so every NumPy view of one is a buffer too.
-    numpy_views: bool = True
+    # The CPU can touch the buffers, and a forked child can make new ones.
+    on_host: bool = True
+    # The engine's port is the only one that the process listens on.
+    one_port: bool = True
+    # Set in each process that starts a site, and left set.
+    environment: dict[str, str] = field(default_factory=dict, hash=False)
+
+    def missing(self):
+        """Why the case cannot run on this host, or None."""
+        return self.memory.missing()
+
+
+def on_device(kind, transport, **capabilities):
+    return Case(f"{kind}-{transport}", transport, DeviceMemory(kind), on_host=False, **capabilities)
 
 
 CASES = [
@@ -50,6 +105,10 @@ CASES = [
     Case("cma", "cma", HeapMemory(), reads_need_owner=False),
     Case("ring", "ring", HeapMemory()),
     Case("tcp", "tcp", HeapMemory()),
+    on_device("cuda", "mapped", reads_need_owner=False, serves_any_address=False),
+    on_device("cuda", "tcp"),
+    on_device("npu", "mapped", reads_need_owner=False, serves_any_address=False),
+    on_device("npu", "ring"),
 ]
 
 AUTOMATIC = Case("automatic", None, HeapMemory(), reads_need_owner=False)

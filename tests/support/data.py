@@ -37,9 +37,14 @@ def marked(nbytes):
     return np.full(nbytes, MARK, np.uint8)
 
 
+def on_host(array):
+    return array.to_numpy() if hasattr(array, "to_numpy") else array
+
+
 def assert_same(actual, expected):
     """Compare shape, dtype and every bit, and say where the differences lie."""
     __tracebackhide__ = True
+    actual, expected = on_host(actual), on_host(expected)
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         raise AssertionError(
             f"got {actual.dtype}{actual.shape}, expected {expected.dtype}{expected.shape}"

@@ -25,7 +25,8 @@ def descriptors():
     for name in os.listdir("/proc/self/fd"):
         with contextlib.suppress(FileNotFoundError):
             targets.append(os.readlink(f"/proc/self/fd/{name}"))
-    return targets
+    # The doubles of device drivers keep their memory in files.
+    return [target for target in targets if not target.startswith("/memfd:double")]
 
 
 def shared_mappings():

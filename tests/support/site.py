@@ -1,5 +1,7 @@
 """One end of a test, in the test's own process or in a child."""
 
+import os
+
 import numpy as np
 
 import tensorferry as ferry
@@ -19,6 +21,8 @@ class Site:
         if case.transport is not None:
             options.setdefault("transports", [case.transport])
         self.case = case
+        os.environ.update(case.environment)
+        case.memory.prepare()
         self.engine = ferry.Engine(**options)
         return self.engine.address
 
@@ -29,9 +33,7 @@ class Site:
 
     def array(self, values):
         """A new buffer that holds `values`."""
-        buffer = self.case.memory.allocate(self.engine, values.shape, values.dtype)
-        self.store(buffer, values)
-        return buffer
+        return self.case.memory.holding(self.engine, values)
 
     def filled(self, nbytes, seed=0):
         return self.array(pattern(nbytes, seed))

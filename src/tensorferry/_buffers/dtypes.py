@@ -62,6 +62,16 @@ def name_of_dlpack(code: int, bits: int, lanes: int) -> str:
     raise InvalidArgumentError(f"DLPack's type {code} with {lanes} x {bits} bits is not supported")
 
 
+def to_dlpack(dtype: np.dtype[Any]) -> tuple[int, int]:
+    """Its type code and bits."""
+    bits = 8 * dtype.itemsize
+    names = {f"{kind}{bits}": code for code, kind in _DLPACK_KINDS.items()}
+    names |= {name: code for code, name in _DLPACK_BYTES.items()}
+    if dtype.name not in names or not dtype.isnative:
+        raise BufferError(f"DLPack has no type for {dtype}")
+    return names[dtype.name], bits
+
+
 def to_numpy(name: TypeName) -> np.dtype[Any]:
     try:
         described: Any = name if isinstance(name, str) else _fields(name)

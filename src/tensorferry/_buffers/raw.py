@@ -1,18 +1,17 @@
 """Memory known only by its address."""
 
 import operator
-import re
 
+from tensorferry._buffers import devices
 from tensorferry._errors import InvalidArgumentError
-
-_DEVICE = re.compile(r"cpu|(cuda|npu)(:\d+)?")
 
 
 class Buffer:
     """``nbytes`` bytes at a raw address. It goes wherever an array does.
 
-    The bytes are copied by the kernel, so an unmapped address raises ``OutOfRangeError`` where it
-    would otherwise crash. ``owner`` is kept alive for as long as the buffer is in use.
+    Host bytes are copied by the kernel and a device's are checked with its driver, so a bad address
+    raises ``OutOfRangeError`` and does not crash. ``owner`` is kept alive for as long as the buffer
+    is in use.
     """
 
     __slots__ = ("_address", "_device", "_nbytes", "_owner")
@@ -22,12 +21,10 @@ class Buffer:
     ) -> None:
         self._address = operator.index(address)
         self._nbytes = operator.index(nbytes)
-        self._device = str(device)
+        self._device = devices.checked_name(device)
         self._owner = owner
         if self._address < 0 or self._nbytes < 0 or self._address + self._nbytes >= 1 << 64:
             raise InvalidArgumentError(f"{self!r} does not lie in the address space")
-        if not _DEVICE.fullmatch(self._device):
-            raise InvalidArgumentError(f"a device is 'cpu', 'cuda:N' or 'npu:N', not {device!r}")
 
     @property
     def address(self) -> int:
@@ -47,3 +44,10 @@ class Buffer:
 
     def __repr__(self) -> str:
         return f"Buffer({self._address:#x}, {self._nbytes}, device={self._device!r})"
+
+
+def at_address(address: int, nbytes: int) -> Buffer:
+    """For APIs whose addresses do not say which device they are on."""
+    buffer = Buffer(address, nbytes)
+    buffer._device = devices.holding(buffer.address)
+    return buffer

@@ -1,20 +1,24 @@
 """One description for every kind of buffer that the verbs take."""
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tensorferry import _native
-from tensorferry._buffers import dtypes, emulated
+from tensorferry._buffers import devices, dtypes
+from tensorferry._buffers.device_array import DeviceArray, dense_strides
+from tensorferry._buffers.devices import Residence
 from tensorferry._buffers.raw import Buffer
 from tensorferry._buffers.spec import Spec
-from tensorferry._errors import InvalidArgumentError, UnavailableError
+from tensorferry._errors import InvalidArgumentError
 
 # CPU memory, and CUDA's and ROCm's pinned host memory.
 _DLPACK_HOST_DEVICES = (1, 3, 11)
+# CUDA's managed memory counts as the device's.
+_DLPACK_DEVICES = {2: "cuda", 12: "npu", 13: "cuda"}
 
 
 @dataclass(slots=True)
@@ -27,6 +31,15 @@ class View:
     keeper: object
     readonly: bool = False
     raw: bool = False
+    residence: Residence | None = None  # None on the host, and on the emulated NPU.
+
+    @property
+    def device(self) -> str:
+        return self.spec.device
+
+    @property
+    def on_device(self) -> bool:
+        return self.residence is not None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -55,7 +68,13 @@ class View:
 
     def elements(self) -> NDArray[np.void]:
         """The same memory as a NumPy array of opaque elements. Not for raw views."""
+        if self.on_device:
+            raise InvalidArgumentError(f"the CPU cannot touch memory on {self.device}")
         return np.asarray(_Elements(self))
+
+    def overlaps(self, other: "View") -> bool:
+        # NumPy only does arithmetic on the addresses.
+        return np.shares_memory(np.asarray(_Elements(self)), np.asarray(_Elements(other)))
 
 
 class _Elements:
@@ -71,7 +90,9 @@ class _Elements:
 
 
 def is_buffer(candidate: object) -> bool:
-    if isinstance(candidate, np.ndarray | Buffer | View) or hasattr(candidate, "__dlpack__"):
+    if isinstance(candidate, np.ndarray | Buffer | View):
+        return True
+    if hasattr(candidate, "__dlpack__") or hasattr(candidate, "__cuda_array_interface__"):
         return True
     try:
         memoryview(candidate).release()  # type: ignore[arg-type]
@@ -91,11 +112,15 @@ def view_of(source: Any, lasting: bool = True) -> View:
     if torch is not None and isinstance(source, torch.Tensor):
         return _view_of_torch(torch, source, lasting)
     if isinstance(source, Buffer):
-        _require_host(source.device == "cpu" or emulated.is_emulated(source.device), source.device)
-        return View(Spec((source.nbytes,), "uint8", 1), source.address, (1,), source, raw=True)
+        return _view_of_address(source)
+    if isinstance(source, DeviceArray):
+        dtype = source.dtype
+        spec = Spec(source.shape, dtypes.name_of_numpy(dtype), dtype.itemsize, device=source.device)
+        return View(spec, source.address, source._strides, source, residence=source._residence)
     if hasattr(source, "__dlpack__"):
         return _view_of_dlpack(source)
-    _require_host(not hasattr(source, "__cuda_array_interface__"), "cuda")
+    if hasattr(source, "__cuda_array_interface__"):
+        return _view_of_cuda_array(source)
     try:
         exported = memoryview(source)
     except TypeError:
@@ -106,14 +131,33 @@ def view_of(source: Any, lasting: bool = True) -> View:
     return _view_of_numpy(np.asarray(exported))
 
 
-def _require_host(on_host: bool, device: object) -> None:
-    if not on_host:
-        raise UnavailableError(f"memory on device {device} cannot be moved: copy it to the CPU")
-
-
 def on_stream(buffers: Any, stream: object) -> Any:
-    """A stream has no effect on host memory."""
-    return buffers
+    """One buffer or a list of them, to be moved after the work queued on ``stream``, if given."""
+    if stream is None:
+        return buffers
+    if isinstance(buffers, list | tuple):
+        return [_on_stream(buffer, stream) for buffer in buffers]
+    return _on_stream(buffers, stream)
+
+
+def _on_stream(buffer: object, stream: object) -> object:
+    view = view_of(buffer, lasting=False)
+    if view.residence is None:
+        return buffer
+    return replace(view, residence=view.residence._replace(stream=devices.stream_handle(stream)))
+
+
+def _view_of_address(buffer: Buffer) -> View:
+    view = View(Spec((buffer.nbytes,), "uint8", 1), buffer.address, (1,), buffer, raw=True)
+    return _placed(view, buffer.device) if devices.is_real(buffer.device) else view
+
+
+def _placed(view: View, device: str, stream: int = devices.DEFAULT_STREAM) -> View:
+    """Put it on the device, once the driver has confirmed that its addresses are there."""
+    view.residence = devices.residence_on(device, view.address)._replace(stream=stream)
+    view.spec = replace(view.spec, device=view.residence.device)
+    _native.require_device_memory(view.residence[:2], *view.reach())
+    return view
 
 
 def _view_of_numpy(array: NDArray[Any], readonly: bool = False) -> View:
@@ -124,7 +168,7 @@ def _view_of_numpy(array: NDArray[Any], readonly: bool = False) -> View:
 
 def _view_of_torch(torch: Any, tensor: Any, lasting: bool) -> View:
     device = "cpu" if tensor.is_cpu else str(tensor.device)
-    _require_host(device == "cpu" or emulated.is_emulated(device), device)
+    residence = devices.residence_on(device) if devices.is_real(device) else None
     if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
         raise InvalidArgumentError("a sparse, quantized or nested tensor cannot be moved")
     if tensor.is_conj() or tensor.is_neg():
@@ -142,6 +186,9 @@ def _view_of_torch(torch: Any, tensor: Any, lasting: bool) -> View:
     view = View(spec, start + tensor.storage_offset() * itemsize, strides, storage)
     if spec.nbytes > 0 and (start == 0 or view.reach()[1] > start + size):
         raise InvalidArgumentError("the tensor's storage has been freed, or it never had any")
+    if residence is not None:
+        current = getattr(torch, tensor.device.type).current_stream(tensor.device)
+        view.residence = residence._replace(stream=devices.stream_handle(current))
     if lasting and size > 0 and device == "cpu":
         # A NumPy view is the only thing that stops storage.resize_(0) from freeing the memory.
         view.keeper = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy()
@@ -149,12 +196,32 @@ def _view_of_torch(torch: Any, tensor: Any, lasting: bool) -> View:
 
 
 def _view_of_dlpack(source: Any) -> View:
-    if hasattr(source, "__dlpack_device__"):
-        kind, index = source.__dlpack_device__()
-        _require_host(kind in _DLPACK_HOST_DEVICES, f"{int(kind)}:{index} (as DLPack numbers them)")
+    kind, index = source.__dlpack_device__() if hasattr(source, "__dlpack_device__") else (1, 0)
+    if kind not in _DLPACK_HOST_DEVICES and kind not in _DLPACK_DEVICES:
+        raise devices.unsupported(f"{int(kind)}:{index} (as DLPack numbers them)")
+    if kind in _DLPACK_DEVICES and hasattr(source, "__cuda_array_interface__"):
+        # It names the stream, where DLPack would make the default one wait for that.
+        return _view_of_cuda_array(source)
     address, shape, steps, (code, bits, lanes), readonly, keeper = _native.import_dlpack(source)
     spec = Spec(shape, dtypes.name_of_dlpack(code, bits, lanes), bits // 8)
-    return View(spec, address, tuple([step * spec.itemsize for step in steps]), keeper, readonly)
+    view = View(spec, address, tuple([step * spec.itemsize for step in steps]), keeper, readonly)
+    if kind in _DLPACK_DEVICES and devices.is_real(_DLPACK_DEVICES[kind]):
+        return _placed(view, f"{_DLPACK_DEVICES[kind]}:{index}")
+    return view
+
+
+def _view_of_cuda_array(source: Any) -> View:
+    fields = source.__cuda_array_interface__
+    if fields.get("mask") is not None:
+        raise InvalidArgumentError("a masked array cannot be moved")
+    dtype = getattr(source, "dtype", None)  # The interface has no name for bfloat16.
+    dtype = dtype if isinstance(dtype, np.dtype) else np.dtype(fields["typestr"])
+    cupy = type(source).__module__.partition(".")[0] == "cupy"
+    spec = Spec(tuple(fields["shape"]), dtypes.name_of_numpy(dtype), dtype.itemsize, cupy=cupy)
+    strides = tuple(fields.get("strides") or dense_strides(spec.shape, spec.itemsize))
+    address, readonly = fields["data"]
+    view = View(spec, address or 0, strides, source, bool(readonly))
+    return _placed(view, "cuda", fields.get("stream") or devices.DEFAULT_STREAM)
 
 
 _native.set_viewer(view_of)

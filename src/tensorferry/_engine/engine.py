@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensorferry import _native, _ucx
-from tensorferry._buffers import Spec, view_of
+from tensorferry._buffers import Spec, on_stream, view_of
 from tensorferry._engine import description, settings
 from tensorferry._engine.address import Address
 from tensorferry._engine.closing import Closing
@@ -89,21 +89,26 @@ class CoreEngine(Closing):
     def closed(self) -> bool:
         return self._closed
 
-    def empty(self, shape: int | Iterable[int], dtype: Any = "float64") -> Any:
+    def empty(
+        self, shape: int | Iterable[int], dtype: Any = "float64", *, device: object = "cpu"
+    ) -> Any:
         """An uninitialised array that local peers can map: a tensor for a torch dtype.
 
-        It may outlive the engine. A forked child shares it, and does not get a copy.
+        It may outlive the engine. On the host, a forked child shares it and does not get a copy.
         """
         self._require_open()
-        return Spec.of(shape, dtype).allocate(_native.allocate_shared)
+        return Spec.of(shape, dtype, device).allocate(_native.allocate_shared)
 
-    def register(self, array: object, *, writable: bool = False) -> Region:
+    def register(self, array: object, *, writable: bool = False, stream: object = None) -> Region:
         """Open an array, or a list of them, to the holders of the region's ticket.
 
-        The region keeps the array alive. A torch storage can never be resized afterwards.
+        The region keeps the array alive. A CPU tensor's storage can never be resized afterwards.
+        For device memory, this waits for the work queued on its stream.
         """
+        self._require_open()
+        array = on_stream(array, stream)
         is_list = isinstance(array, list | tuple)
-        views = [view_of(each) for each in array] if is_list else [view_of(array)]  # type: ignore[attr-defined]
+        views = [view_of(each) for each in array] if is_list else [view_of(array)]
         if writable and any(view.readonly for view in views):
             raise InvalidArgumentError("a read-only array cannot be registered with writable=True")
         contents = description.encode(arrays=[view.spec.to_json() for view in views], list=is_list)
@@ -114,9 +119,9 @@ class CoreEngine(Closing):
         self._require_open()
         return Remote(self, as_ticket(ticket), timeout)
 
-    def share(self, tree: object) -> Share:
+    def share(self, tree: object, *, stream: object = None) -> Share:
         """Serve nested dicts, lists and tuples of tensors and plain values to ``fetch``."""
-        return Share(self, tree)
+        return Share(self, tree, stream)
 
     def fetch(
         self,
@@ -151,7 +156,7 @@ class CoreEngine(Closing):
         """Like ``fetch``, and also return the version that arrived."""
         self._require_open()
         limit = settings.checked_timeout(timeout, self._timeout)
-        return Fetch(self, as_ticket(ticket), limit).run(into, names, min_version)
+        return Fetch(self, as_ticket(ticket), limit).run(into, names, min_version, stream)
 
     def notifications(self, timeout: float | None = 0) -> list[Notification]:
         """Take all that have arrived, oldest first. If none has, wait up to ``timeout`` for one."""

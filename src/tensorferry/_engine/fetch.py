@@ -40,7 +40,9 @@ class Fetch:
         self._reader = secrets.randbits(64)
         self._holding = False
 
-    def run(self, into: Any, names: Iterable[str] | None, min_version: int) -> tuple[Any, int]:
+    def run(
+        self, into: Any, names: Iterable[str] | None, min_version: int, stream: object
+    ) -> tuple[Any, int]:
         min_version = operator.index(min_version)
         names = names if names is None or isinstance(names, str) else list(names)
         head = Remote(self._engine, self._ticket, self._timeout)
@@ -49,7 +51,7 @@ class Fetch:
                 sequence = head._native.sequence
                 manifest, data_ticket = self._read_manifest(head)
                 if sequence % 2 == 0 and sequence // 2 >= min_version:
-                    landing = Landing(manifest, names, into)
+                    landing = Landing(manifest, names, into, stream)
                     if self._read_one_version(head, manifest, data_ticket, landing):
                         return landing.finish(), sequence // 2
                 self._wait_for_version(head, min_version)

@@ -2,11 +2,12 @@
 
 import itertools
 from collections.abc import Iterable, Mapping, MutableMapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from tensorferry._buffers import View, is_buffer, view_of
+from tensorferry._buffers import View, copy, is_buffer, on_stream, view_of
 from tensorferry._engine.manifest import Branch, Leaf, Manifest, Node, Path, dotted, walk
 from tensorferry._errors import InvalidArgumentError
 
@@ -14,8 +15,11 @@ from tensorferry._errors import InvalidArgumentError
 class Landing:
     """Making one checks ``names`` and ``into`` against the manifest, and changes nothing."""
 
-    def __init__(self, manifest: Manifest, names: Iterable[str] | None, into: Any) -> None:
+    def __init__(
+        self, manifest: Manifest, names: Iterable[str] | None, into: Any, stream: object = None
+    ) -> None:
         self._manifest = manifest
+        self._stream = stream
         self._into = into
         self._wanted = _select(manifest.root, names)
         self._arrays: dict[int, Any] = {}  # New ones, by part.
@@ -41,8 +45,13 @@ class Landing:
         for target, leaf in self._copies:
             source = self._targets[leaf.part]
             if leaf.strides is not None:
-                source = View(leaf.spec, source.address + leaf.offset, leaf.strides, source)
-            target.elements()[...] = source.elements()
+                source = replace(
+                    source,
+                    spec=leaf.spec,
+                    address=source.address + leaf.offset,
+                    strides=leaf.strides,
+                )
+            copy(target, source)
         for path, node in self._wanted.items():
             if path and not isinstance(node, Leaf | Branch):
                 parent = _find(self._into, path[:-1])
@@ -53,9 +62,10 @@ class Landing:
     def _leaves(self) -> dict[Path, Leaf]:
         return {path: node for path, node in self._wanted.items() if isinstance(node, Leaf)}
 
-    def _allocate(self, part: int) -> None:
+    def _allocate(self, part: int, device: str | None = None) -> None:
         if part not in self._targets:
-            self._arrays[part] = self._manifest.parts[part].allocate()
+            spec = self._manifest.parts[part]
+            self._arrays[part] = (replace(spec, device=device) if device else spec).allocate()
             self._targets[part] = view_of(self._arrays[part], lasting=False)
 
     def _build(self, node: Node, path: Path) -> Any:
@@ -73,7 +83,10 @@ class Landing:
 
     def _aim_at_into(self, everything: bool) -> None:
         leaves = self._leaves()
-        targets = {path: _target_for(self._into, path, leaf) for path, leaf in leaves.items()}
+        targets = {
+            path: on_stream(_target_for(self._into, path, leaf), self._stream)
+            for path, leaf in leaves.items()
+        }
         for path, node in self._wanted.items():
             if not isinstance(node, Leaf | Branch):
                 _check_plain(self._into, path, node)
@@ -86,7 +99,7 @@ class Landing:
             if leaf.whole and (targets[path].contiguous or leaf.part not in viewed):
                 self._targets.setdefault(leaf.part, targets[path])
         for path, leaf in leaves.items():
-            self._allocate(leaf.part)
+            self._allocate(leaf.part, targets[path].device)
             if leaf.spec.nbytes and not _already_is(targets[path], self._targets[leaf.part], leaf):
                 if targets[path].raw or self._targets[leaf.part].raw:
                     raise InvalidArgumentError(
@@ -106,7 +119,7 @@ def _refuse_ties_of_its_own(targets: dict[Path, View], leaves: dict[Path, Leaf])
         nearby = [other for other in nearby if targets[other].reach()[1] > target.reach()[0]]
         for other in nearby:
             agree = _placement(target, leaf) == _placement(targets[other], leaves[other])
-            if not agree and np.shares_memory(target.elements(), targets[other].elements()):
+            if not agree and target.overlaps(targets[other]):
                 raise InvalidArgumentError(
                     f"{dotted(other)!r} and {dotted(path)!r} overlap in `into`, "
                     "and not in that way in the share"

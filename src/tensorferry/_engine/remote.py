@@ -4,7 +4,7 @@ import functools
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from tensorferry import _native
-from tensorferry._buffers import Spec
+from tensorferry._buffers import Spec, on_stream
 from tensorferry._engine import blocks, description
 from tensorferry._engine.blocks import Offsets
 from tensorferry._engine.closing import Closing
@@ -23,7 +23,8 @@ class Remote(Closing):
 
     In every verb, a list of buffers counts as one, laid end to end, and offsets are bytes in C
     order. ``notify`` is sent to the owner once the data has landed. ``timeout`` limits the time
-    without progress. ``stream`` has no effect on host memory.
+    without progress. For device memory, the transfer starts after the work queued on ``stream``,
+    by default the buffer's current one, and once it is done every stream sees its result.
 
     All arguments are checked before any byte moves. A transfer that fails later leaves its
     destination range undefined, and never touches its local buffer again.
@@ -105,11 +106,12 @@ class Remote(Closing):
         """Fill ``dst`` and return it. With none, return a new copy of what was registered."""
         if dst is None:
             dst = self._allocate(offset)
+        to = dst if stream is None else on_stream(dst, stream)
         # Spelled out, since going through `_call` would add a quarter to a small read's time.
         try:
-            self._native.move(False, dst, offset, notify, timeout, False)
+            self._native.move(False, to, offset, notify, timeout, False)
         except LinkDownError:
-            self._reconnect(timeout).move(False, dst, offset, notify, timeout, False)
+            self._reconnect(timeout).move(False, to, offset, notify, timeout, False)
         return dst
 
     def write(
@@ -122,7 +124,7 @@ class Remote(Closing):
         stream: object = None,
     ) -> None:
         """Return once all of ``src`` is in the owner's memory."""
-        self._call("move", (True, src, offset, notify), timeout, False)
+        self._call("move", (True, on_stream(src, stream), offset, notify), timeout, False)
 
     def read_blocks(
         self,
@@ -137,7 +139,7 @@ class Remote(Closing):
     ) -> T:
         """Read many ranges at once. They must not overlap in ``dst``."""
         batch = blocks.columns(local_offsets, remote_offsets, lengths)
-        self._call("move_blocks", (False, dst, *batch, notify), timeout, False)
+        self._call("move_blocks", (False, on_stream(dst, stream), *batch, notify), timeout, False)
         return dst
 
     def write_blocks(
@@ -153,7 +155,7 @@ class Remote(Closing):
     ) -> None:
         """Write many ranges at once. They must not overlap in the region."""
         batch = blocks.columns(local_offsets, remote_offsets, lengths)
-        self._call("move_blocks", (True, src, *batch, notify), timeout, False)
+        self._call("move_blocks", (True, on_stream(src, stream), *batch, notify), timeout, False)
 
     def notify(self, payload: bytes, *, timeout: float | None = None) -> None:
         """Put up to 64 KiB in the owner's queue, after every transfer pending on this remote.
@@ -173,7 +175,11 @@ class Remote(Closing):
     ) -> Transfer[Any]:
         if dst is None:
             dst = self._allocate(offset)
-        return Transfer(self, self._call("move", (False, dst, offset, notify), timeout, True), dst)
+        return Transfer(
+            self,
+            self._call("move", (False, on_stream(dst, stream), offset, notify), timeout, True),
+            dst,
+        )
 
     def start_write(
         self,
@@ -184,7 +190,11 @@ class Remote(Closing):
         timeout: float | None = None,
         stream: object = None,
     ) -> Transfer[None]:
-        return Transfer(self, self._call("move", (True, src, offset, notify), timeout, True), None)
+        return Transfer(
+            self,
+            self._call("move", (True, on_stream(src, stream), offset, notify), timeout, True),
+            None,
+        )
 
     def start_read_blocks(
         self,
@@ -199,7 +209,11 @@ class Remote(Closing):
     ) -> Transfer[T]:
         batch = blocks.columns(local_offsets, remote_offsets, lengths)
         return Transfer(
-            self, self._call("move_blocks", (False, dst, *batch, notify), timeout, True), dst
+            self,
+            self._call(
+                "move_blocks", (False, on_stream(dst, stream), *batch, notify), timeout, True
+            ),
+            dst,
         )
 
     def start_write_blocks(
@@ -215,7 +229,11 @@ class Remote(Closing):
     ) -> Transfer[None]:
         batch = blocks.columns(local_offsets, remote_offsets, lengths)
         return Transfer(
-            self, self._call("move_blocks", (True, src, *batch, notify), timeout, True), None
+            self,
+            self._call(
+                "move_blocks", (True, on_stream(src, stream), *batch, notify), timeout, True
+            ),
+            None,
         )
 
     def start_notify(self, payload: bytes, *, timeout: float | None = None) -> Transfer[None]:

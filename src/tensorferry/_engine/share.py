@@ -6,6 +6,8 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from tensorferry import _native
+from tensorferry._buffers import on_stream
 from tensorferry._engine import description, manifest
 from tensorferry._engine.closing import Closing
 from tensorferry._engine.region import Region
@@ -21,7 +23,7 @@ _HOLD_POLL_SECONDS = 0.0005
 class Share(Closing):
     """What ``engine.share`` returns. It serves the tensors themselves, not a copy."""
 
-    def __init__(self, engine: "CoreEngine", tree: object) -> None:
+    def __init__(self, engine: "CoreEngine", tree: object, stream: object) -> None:
         self._engine = engine
         self._tree = tree
         self._update_lock = threading.Lock()
@@ -31,7 +33,7 @@ class Share(Closing):
         self._data: Region | None = None
         self._places: list[object] = []
         try:
-            self._head = engine._register([], False, self._publish())
+            self._head = engine._register([], False, self._publish(stream))
         except BaseException:
             self._close_data()
             raise
@@ -50,13 +52,14 @@ class Share(Closing):
         return self._head.closed
 
     @contextlib.contextmanager
-    def update(self) -> Iterator[None]:
+    def update(self, *, stream: object = None) -> Iterator[None]:
         """Change the tensors, or replace entries of the tree, inside this block.
 
         No fetch returns what it saw meanwhile. If the block raises, the tree may be half changed,
         so nothing can be fetched until a later update finishes.
 
         Entering waits for any fetch that an earlier update interrupted, and so cannot starve it.
+        Leaving waits for the work queued on the stream of tensors that are on a device.
         """
         self._engine._require_not_inherited()
         if self._updater == threading.get_ident():
@@ -72,7 +75,7 @@ class Share(Closing):
             try:
                 yield
                 if not self.closed:
-                    head.end_update(self._publish())
+                    head.end_update(self._publish(stream))
             finally:
                 self._updater = None
                 if self.closed:
@@ -88,12 +91,15 @@ class Share(Closing):
         if self._data is not None:
             self._data.close()
 
-    def _publish(self) -> bytes:
+    def _publish(self, stream: object) -> bytes:
         fields, parts = manifest.describe(self._tree)
         places: list[object] = [(part.address, part.strides, part.spec) for part in parts]
+        parts = on_stream(parts, stream)
         if self._data is None or places != self._places:
             data = self._engine._register(parts, False, description.encode())
             self._close_data()
             self._data, self._places = data, places
+        else:
+            _native.await_streams([part for part in parts if part.on_device])
         ticket = self._data.ticket
         return description.encode(**fields, region=ticket._region, secret=ticket._secret.hex())

@@ -28,6 +28,11 @@ class Transfer(Generic[T]):
         return _native.transport_of(self._pending)
 
     @property
+    def passed_over(self) -> dict[str, str]:
+        """Once it is done, each faster transport that was tried and refused, with the reason."""
+        return _native.passed_over_by(self._pending)
+
+    @property
     def nbytes(self) -> int:
         return _native.nbytes_of(self._pending)
 

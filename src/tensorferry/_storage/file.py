@@ -9,7 +9,7 @@ import stat
 from typing import Any, Self, TypeVar, overload
 
 from tensorferry import _native
-from tensorferry._buffers import Spec
+from tensorferry._buffers import Spec, on_stream
 from tensorferry._engine import blocks, settings
 from tensorferry._engine.blocks import Offsets
 from tensorferry._engine.closing import Closing
@@ -113,14 +113,15 @@ class File(Closing):
     def transport(self) -> str | None:
         """The way that the latest request took, such as "direct+io_uring". None before the first.
 
-        It is "direct" or "cached", and then "io_uring", "threads" or "inline".
+        It is "direct", "cached" or "gpudirect", and then "io_uring", "threads" or "inline".
         """
         return self._native.route
 
     @property
     def passed_over(self) -> dict[str, str]:
-        """Whichever of "direct" and "io_uring" this file does not use, with the reason."""
+        """Whichever of "direct", "io_uring" and "gpudirect" it has found unusable, and why."""
         reasons = {"direct": self._native.why_not_direct, "io_uring": self._native.why_no_ring}
+        reasons["gpudirect"] = self._native.why_no_gpu_direct
         return {name: reason for name, reason in reasons.items() if reason}
 
     @overload
@@ -149,21 +150,21 @@ class File(Closing):
         """Fill ``dst`` and return it. With none, return the rest of the file as a uint8 array."""
         if dst is None:
             dst = self._allocate(offset)
-        self._native.move(False, dst, offset, False, timeout, None)
+        self._native.move(False, on_stream(dst, stream), offset, False, timeout, None)
         return dst
 
     def read_some(
         self, dst: object, offset: int = 0, *, timeout: float | None = None, stream: object = None
     ) -> int:
         """Like ``read``, but stop at the end of the file, and return how many bytes there were."""
-        count: int = self._native.move(False, dst, offset, True, timeout, None)
+        count: int = self._native.move(False, on_stream(dst, stream), offset, True, timeout, None)
         return count
 
     def write(
         self, src: object, offset: int = 0, *, timeout: float | None = None, stream: object = None
     ) -> None:
         """Return once any reader of the file sees all of ``src``. The file grows as needed."""
-        self._native.move(True, src, offset, False, timeout, None)
+        self._native.move(True, on_stream(src, stream), offset, False, timeout, None)
 
     def read_blocks(
         self,
@@ -177,7 +178,7 @@ class File(Closing):
     ) -> T:
         """Read many ranges at once. They must not overlap in ``dst``."""
         batch = blocks.columns(local_offsets, remote_offsets, lengths)
-        self._native.move_blocks(False, dst, *batch, timeout, None)
+        self._native.move_blocks(False, on_stream(dst, stream), *batch, timeout, None)
         return dst
 
     def write_blocks(
@@ -192,7 +193,7 @@ class File(Closing):
     ) -> None:
         """Write many ranges at once. They must not overlap in the file."""
         batch = blocks.columns(local_offsets, remote_offsets, lengths)
-        self._native.move_blocks(True, src, *batch, timeout, None)
+        self._native.move_blocks(True, on_stream(src, stream), *batch, timeout, None)
 
     def sync(self, *, timeout: float | None = None) -> None:
         """Wait for the pending writes, and return once all that was written is on the disk.
@@ -216,18 +217,26 @@ class File(Closing):
     ) -> Transfer[Any]:
         if dst is None:
             dst = self._allocate(offset)
-        return FileTransfer(self, self._native.move(False, dst, offset, False, timeout, self), dst)
+        return FileTransfer(
+            self,
+            self._native.move(False, on_stream(dst, stream), offset, False, timeout, self),
+            dst,
+        )
 
     def start_read_some(
         self, dst: object, offset: int = 0, *, timeout: float | None = None, stream: object = None
     ) -> Transfer[int]:
-        pending = self._native.move(False, dst, offset, True, timeout, self)
+        pending = self._native.move(False, on_stream(dst, stream), offset, True, timeout, self)
         return _CountingTransfer(self, pending, 0)
 
     def start_write(
         self, src: object, offset: int = 0, *, timeout: float | None = None, stream: object = None
     ) -> Transfer[None]:
-        return FileTransfer(self, self._native.move(True, src, offset, False, timeout, self), None)
+        return FileTransfer(
+            self,
+            self._native.move(True, on_stream(src, stream), offset, False, timeout, self),
+            None,
+        )
 
     def start_read_blocks(
         self,
@@ -240,7 +249,11 @@ class File(Closing):
         stream: object = None,
     ) -> Transfer[T]:
         batch = blocks.columns(local_offsets, remote_offsets, lengths)
-        return FileTransfer(self, self._native.move_blocks(False, dst, *batch, timeout, self), dst)
+        return FileTransfer(
+            self,
+            self._native.move_blocks(False, on_stream(dst, stream), *batch, timeout, self),
+            dst,
+        )
 
     def start_write_blocks(
         self,
@@ -253,7 +266,11 @@ class File(Closing):
         stream: object = None,
     ) -> Transfer[None]:
         batch = blocks.columns(local_offsets, remote_offsets, lengths)
-        return FileTransfer(self, self._native.move_blocks(True, src, *batch, timeout, self), None)
+        return FileTransfer(
+            self,
+            self._native.move_blocks(True, on_stream(src, stream), *batch, timeout, self),
+            None,
+        )
 
     def start_sync(self) -> Transfer[None]:
         return FileTransfer(self, self._native.start_sync(self), None)

@@ -2,12 +2,13 @@
 
 import contextlib
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from tensorferry import _native
-from tensorferry._buffers import Spec, View, dtypes, view_of
+from tensorferry._buffers import Spec, View, devices, dtypes, view_of
 from tensorferry._buffers.spec import Bytes
 from tensorferry._errors import InvalidArgumentError, UnavailableError
 from tensorferry._storage.checkpoint import Checkpoint, failure
@@ -31,6 +32,7 @@ def load(
     Args:
         path: A file, the index of a sharded checkpoint, or a model's folder.
         framework: "torch" or "numpy".
+        device: "cpu", "cuda:N" or "npu:N". There, "numpy" gives ``DeviceArray`` objects.
         names: The tensors to read. A dotted prefix, such as "layers.0", picks all below it.
         into: A dict of tensors to fill in place and return. Without ``names``, all of them are
             filled. Names, shapes and dtypes are checked before any byte moves.
@@ -42,13 +44,12 @@ def load(
     """
     if framework not in ("torch", "numpy"):
         raise InvalidArgumentError(f"the framework is 'torch' or 'numpy', not {framework!r}")
-    if str(device).partition(":")[0] != "cpu":
-        raise UnavailableError(f"a checkpoint cannot be loaded to device {device}, only to the CPU")
+    device = devices.checked_name(device)
     if not isinstance(into, Mapping | None):
         raise TypeError(f"`into` is a dict of tensors, not {type(into).__name__}")
     with Checkpoint(path) as checkpoint:
         if into is None:
-            return _load_new(checkpoint, checkpoint.select(names), framework, direct)
+            return _load_new(checkpoint, checkpoint.select(names), framework, device, direct)
         _fill(checkpoint, into, None if names is None else checkpoint.select(names), direct)
         return into
 
@@ -63,14 +64,19 @@ def stored_spec(checkpoint: Checkpoint, name: str, torch: bool) -> Spec:
 
 
 def _load_new(
-    checkpoint: Checkpoint, names: list[str], framework: str, direct: bool | None
+    checkpoint: Checkpoint, names: list[str], framework: str, device: str, direct: bool | None
 ) -> dict[str, Any]:
     torch = framework == "torch"
-    specs = {name: stored_spec(checkpoint, name, torch) for name in names}
+    specs = {name: replace(stored_spec(checkpoint, name, torch), device=device) for name in names}
     if torch and dtypes.optional_module("torch") is None:
         raise UnavailableError("torch is not installed: install it, or pass framework='numpy'")
     for name in {spec.dtype: name for name, spec in specs.items()}.values():
         _require_dtype(checkpoint, name, specs[name], framework)
+
+    if devices.is_real(device):
+        tensors = {name: spec.allocate() for name, spec in specs.items()}
+        checkpoint.read(tensors.items(), direct)
+        return tensors
 
     # In the order of the file, so that neighbours there are neighbours in memory.
     places = {name: checkpoint.find(name) for name in names}
@@ -147,7 +153,7 @@ def _refuse_overlaps(checkpoint: Checkpoint, targets: dict[str, View]) -> None:
     for start, end, name in sorted((*view.reach(), name) for name, view in targets.items()):
         reaching = [each for each in reaching if each[0] > start]
         for _, other in reaching:
-            if np.shares_memory(targets[name].elements(), targets[other].elements()):
+            if targets[name].overlaps(targets[other]):
                 cause = f"{name!r} and {other!r} overlap in `into`"
                 raise failure(checkpoint.path, cause, InvalidArgumentError)
         reaching.append((end, name))

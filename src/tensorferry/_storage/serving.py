@@ -37,15 +37,15 @@ class ServedCheckpoint(Share):
         }
         self.nbytes, self.count = image.nbytes, len(tensors)
         self._image = engine.register(image)
-        super().__init__(engine, tensors)
+        super().__init__(engine, tensors, None)
 
     def close(self) -> None:
         super().close()
         self._image.close()
 
-    def _publish(self) -> bytes:
+    def _publish(self, stream: object) -> bytes:
         ticket = self._image.ticket
-        with description.decoding(super()._publish(), self._engine.address) as fields:
+        with description.decoding(super()._publish(stream), self._engine.address) as fields:
             return description.encode(**fields, file=[ticket._region, ticket._secret.hex()])
 
 

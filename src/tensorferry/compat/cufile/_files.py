@@ -7,7 +7,7 @@ import stat
 import struct
 from typing import Any
 
-from tensorferry._buffers import Buffer
+from tensorferry._buffers import at_address
 from tensorferry._errors import FerryError, UnavailableError
 from tensorferry._storage.file import File
 from tensorferry.compat.cufile._arguments import address_of, read_bytes, signed, size_t
@@ -53,7 +53,8 @@ def buf_register(buf_ptr_base: int, length: int, flags: int) -> None:
     base, length = signed(buf_ptr_base), size_t(length)
     if length == 0 or base + length >= 1 << 63:
         raise invalid(f"the buffer's length is {length}")
-    read_bytes(base, 1, "buf_ptr_base")
+    if not on_device(base):
+        read_bytes(base, 1, "buf_ptr_base")
     if signed(flags) not in _BUFFER_FLAGS:
         raise failure(OpError.INTERNAL_BUF_REGISTER_ERROR, f"{flags} are not known flags")
     with driver.lock:
@@ -83,14 +84,27 @@ def write(fh: int, buf_ptr_base: int, size: int, file_offset: int, buf_ptr_offse
     return move(True, fh, buf_ptr_base, size, file_offset, buf_ptr_offset)
 
 
-def move(writes: bool, fh: int, base: int, size: int, file_offset: int, buffer_offset: int) -> int:
+def on_device(address: int) -> bool:
+    return address > 0 and at_address(address, 0).device != "cpu"
+
+
+def move(
+    writes: bool,
+    fh: int,
+    base: int,
+    size: int,
+    file_offset: int,
+    buffer_offset: int,
+    *,
+    stream: int | None = None,
+) -> int:
     size, file_offset = size_t(size), signed(file_offset)
     file = driver.file_for(signed(fh), writes)
-    buffer = Buffer(driver.place(signed(base), size, file_offset, signed(buffer_offset)), size)
+    buffer = at_address(driver.place(signed(base), size, file_offset, signed(buffer_offset)), size)
     try:
         if not writes:
-            return file.read_some(buffer, file_offset)
-        file.write(buffer, file_offset)
+            return file.read_some(buffer, file_offset, stream=stream)
+        file.write(buffer, file_offset, stream=stream)
     except FerryError as error:
         raise translated(error) from error
     return size

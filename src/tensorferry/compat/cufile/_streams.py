@@ -8,6 +8,9 @@ import threading
 from collections import deque
 from collections.abc import Callable
 
+from tensorferry import _native
+from tensorferry._buffers import at_address, on_stream
+from tensorferry._errors import FerryError
 from tensorferry.compat.cufile._arguments import (
     INT64,
     SIZE,
@@ -18,8 +21,8 @@ from tensorferry.compat.cufile._arguments import (
     write_bytes,
 )
 from tensorferry.compat.cufile._enums import OpError
-from tensorferry.compat.cufile._errors import cuFileError, invalid
-from tensorferry.compat.cufile._files import move
+from tensorferry.compat.cufile._errors import cuFileError, invalid, translated
+from tensorferry.compat.cufile._files import move, on_device
 from tensorferry.compat.cufile._state import driver
 
 _FIXED_BUFFER_OFFSET, _FIXED_FILE_OFFSET, _FIXED_SIZE, _PAGE_ALIGNED = 1, 2, 4, 8
@@ -142,9 +145,11 @@ def _queue(
         _cell(buffer_offset_p, INT64, "buf_ptr_offset_p", flags & _FIXED_BUFFER_OFFSET),
     )
 
+    device_stream = stream if on_device(signed(base)) else None
+
     def operation() -> None:
         try:
-            result = move(writes, fh, base, *(number() for number in numbers))
+            result = move(writes, fh, base, *(number() for number in numbers), stream=device_stream)
         except cuFileError as error:
             result = -(getattr(error.__cause__, "errno", None) or error.status)
         except MemoryError:
@@ -152,7 +157,15 @@ def _queue(
         with contextlib.suppress(cuFileError):  # The cell is gone, so there is nobody to tell.
             write_bytes(result_p, INT64.pack(result), "the cell for the result")
 
-    _queues.add(stream, operation)
+    if device_stream is None:
+        return _queues.add(stream, operation)
+    # Work that the caller puts on the device's stream next must come after this, so it runs now.
+    _queues.wait(stream)
+    try:
+        _native.await_streams(on_stream(at_address(base, 1), stream))
+    except FerryError as error:
+        raise translated(error) from error
+    operation()
 
 
 def _cell(address: int, kind: struct.Struct, name: str, fixed: int) -> Callable[[], int]:

@@ -4,6 +4,7 @@ import bisect
 from dataclasses import dataclass
 
 import tensorferry as ferry
+from tensorferry._buffers import at_address
 
 
 @dataclass
@@ -20,7 +21,7 @@ class Registrations:
         self._ranges: dict[int, _Range] = {}
 
     def add(self, engine: ferry.Engine, address: int, length: int) -> None:
-        buffer = ferry.Buffer(address, length)
+        buffer = at_address(address, length)
         place = bisect.bisect_left(self._starts, address)
         for start in self._starts[max(place - 1, 0) : place + 1]:
             other = self._ranges[start].buffer

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 import tensorferry as ferry
+from tensorferry._buffers import at_address, devices
 from tensorferry._engine.address import Address
 from tensorferry.compat.yr._arguments import Numbers
 
@@ -48,7 +49,7 @@ class Target:
 
     def _read(self, local: int, remote: int, length: int) -> None:
         known = self._holding(remote, remote + length)
-        known.remote.read(ferry.Buffer(local, length), remote - known.start)
+        known.remote.read(at_address(local, length), remote - known.start)
 
     def _read_batch(self, local: Numbers, remote: Numbers, lengths: Numbers) -> None:
         local_ends = local + lengths
@@ -62,14 +63,12 @@ class Target:
                 self._read(*entry)
             return
 
-        # The kernel does the copying, so the gaps of this span are never touched.
-        low = local.min()
-        span = ferry.Buffer(int(low), int(local_ends.max() - low))
+        buffers, places = _destination(local, lengths)
         transfers = []
         try:
             for known, rows in groups:
                 offsets = remote[rows] - np.uint64(known.start)
-                batch = span, local[rows] - low, offsets, lengths[rows]
+                batch = buffers, places[rows], offsets, lengths[rows]
                 if len(groups) == 1:
                     known.remote.read_blocks(*batch)
                 else:
@@ -116,3 +115,13 @@ class Target:
             first = bisect.bisect_right(self._known, known.start, key=operator.attrgetter("end"))
             last = bisect.bisect_left(self._known, known.end, key=_START)
             self._known[first:last] = [known]
+
+
+def _destination(addresses: Numbers, lengths: Numbers) -> tuple[object, Numbers]:
+    """Buffers that hold all the ranges, and each range's offset in them."""
+    if devices.any_holds(addresses):
+        buffers = list(map(at_address, addresses.tolist(), lengths.tolist()))
+        return buffers, np.cumsum(lengths) - lengths
+    # The kernel does the copying, so the gaps of this span are never touched.
+    low = addresses.min()
+    return ferry.Buffer(int(low), int((addresses + lengths).max() - low)), addresses - low

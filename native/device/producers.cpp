@@ -1,0 +1,102 @@
+#include "device/producers.hpp"
+
+#include "base/descriptor.hpp"
+#include "base/threads.hpp"
+#include "device/driver.hpp"
+
+namespace ferry {
+namespace {
+
+// Neither vendor can wake a thread for whichever of many events comes first, so one thread polls.
+constexpr Duration kMinPause = std::chrono::microseconds(20);
+constexpr Duration kMaxPause = std::chrono::milliseconds(5);
+
+class QueuedWork final : public Operation {
+ public:
+  void add(const Producer& producer) {
+    marks_.reserve(marks_.size() + 1);
+    marks_.push_back({producer.device, OnDevice(producer.device)->record(producer.stream)});
+  }
+
+  // Says whether it has ended.
+  bool poll() {
+    Pin pin(this);
+    if (!pin) return true;
+    Status status = attempt([this] {
+      for (; !marks_.empty(); marks_.pop_back()) {
+        OnDevice driver(marks_.back().device);
+        if (!driver->has_happened(marks_.back().event)) return;
+        driver->forget(marks_.back().event);
+      }
+    });
+    if (marks_.empty() || !status.ok()) finish(std::move(status));
+    return closed();
+  }
+
+  Duration age() const { return now() - since_; }
+
+ private:
+  struct Mark {
+    Device device;
+    Driver::Event event;
+  };
+
+  void settle() override {
+    for (const Mark& mark : marks_) attempt([&] { OnDevice(mark.device)->forget(mark.event); });
+  }
+
+  const Instant since_ = now();
+  std::vector<Mark> marks_;
+};
+
+// Its thread runs only while there is something to watch.
+class Watcher {
+ public:
+  void watch(std::shared_ptr<QueuedWork> work) {
+    std::lock_guard lock(mutex_);
+    if (!running_) start_thread("ferry-streams", [this] { run(); }).detach();
+    running_ = true;
+    arrivals_.push_back(std::move(work));
+    arrived_.notify_one();
+  }
+
+ private:
+  void run() {
+    std::vector<std::shared_ptr<QueuedWork>> watched;
+    std::unique_lock lock(mutex_);
+    while (!watched.empty() || !arrivals_.empty()) {
+      for (auto& work : std::exchange(arrivals_, {})) watched.push_back(std::move(work));
+      lock.unlock();
+      std::erase_if(watched, [](const auto& work) { return work->poll(); });
+      lock.lock();
+      if (watched.empty()) continue;
+      // Late by a small part of the wait, however long that is.
+      Duration pause = std::clamp(watched.back()->age() / 16, kMinPause, kMaxPause);
+      arrived_.wait_for(lock, pause, [this] { return !arrivals_.empty(); });
+    }
+    running_ = false;
+  }
+
+  std::mutex mutex_;
+  std::condition_variable arrived_;
+  std::vector<std::shared_ptr<QueuedWork>> arrivals_;
+  bool running_ = false;
+};
+
+}  // namespace
+
+std::shared_ptr<Operation> after_queued_work(const std::set<Producer>& producers) {
+  auto work = std::make_shared<QueuedWork>();
+  Status status = attempt([&] {
+    for (const Producer& producer : producers) work->add(producer);
+    // Even an idle stream takes a few microseconds to reach an event.
+    while (!work->poll() && work->age() < kSpin) relax();
+    if (!work->done()) per_process<Watcher>().watch(work);
+  });
+  if (!status.ok()) work->finish(std::move(status));
+  if (!work->done()) return work;
+  if (!work->outcome().ok()) throw Error(work->outcome());
+  return nullptr;
+}
+
+}  // namespace ferry

@@ -1,0 +1,205 @@
+#include "device/sharing.hpp"
+
+#include "base/descriptor.hpp"
+#include "wire/codec.hpp"
+
+namespace ferry {
+namespace {
+
+struct Exports {
+  std::mutex mutex;
+  std::map<Token, std::weak_ptr<DeviceExport>> by_token;
+};
+
+// A process may open a handle only once.
+struct OpenBlocks {
+  struct Block {
+    Device device;
+    uint64_t address;
+    size_t users;
+  };
+
+  std::mutex mutex;
+  std::map<Driver::Handle, Block> by_handle;
+};
+
+std::shared_ptr<DeviceExport> export_in_this_process(const Token& token) {
+  Exports& exports = per_process<Exports>();
+  std::lock_guard lock(exports.mutex);
+  auto found = exports.by_token.find(token);
+  return found == exports.by_token.end() ? nullptr : found->second.lock();
+}
+
+// Indices differ from process to process, and each device that we touch costs a context.
+Device device_for(const SharedBlock& shared, Device near) {
+  Device::Kind kind = shared.device.kind;
+  if (near.kind == kind) return near;
+  Driver& driver = Driver::of(kind);
+  if (std::optional<int> current = driver.current_device()) return {kind, *current};
+  for (int index = 0; index < driver.device_count(); ++index) {
+    if (driver.uuid(index) == shared.uuid) return {kind, index};
+  }
+  return {kind, 0};
+}
+
+}  // namespace
+
+std::shared_ptr<DeviceExport> DeviceExport::of(const Layout& layout) {
+  auto made = std::make_shared<DeviceExport>();
+  for (size_t i = 0; i < layout.size(); ++i) {
+    auto [low, high] = layout[i].reach();
+    if (layout[i].on_device()) made->ranges_.push_back({layout[i].device, low, high});
+  }
+  return made;
+}
+
+void DeviceExport::find_blocks() {
+  std::ranges::sort(ranges_, {}, &Range::low);
+  uint64_t covered = 0;
+  for (const Range& range : ranges_) {
+    if (range.high <= covered) continue;
+    Driver::Uuid uuid = Driver::of(range.device.kind).uuid(range.device.index);
+    for (const auto& block : blocks_under(range.device, std::max(range.low, covered), range.high)) {
+      blocks_.push_back({block, range.device, uuid, {}});
+      covered = block.address + block.nbytes;
+    }
+  }
+}
+
+std::string DeviceExport::description() {
+  Pin pin(this);
+  std::lock_guard lock(mutex_);
+  if (pin && !std::exchange(described_, true)) {
+    why_not_ = attempt([this] {
+                 find_blocks();
+                 for (SharedBlock& shared : blocks_) {
+                   shared.handle = OnDevice(shared.device)->export_block(shared.block);
+                   ++exported_;
+                 }
+               }).cause;
+  }
+  std::string description;
+  Encoder out(description);
+  out.put(token_);
+  out.put_list<char>(pin ? why_not_ : "it has been withdrawn");
+  out.put_rest<SharedBlock>(blocks_);
+  if (pin) {
+    Exports& exports = per_process<Exports>();
+    std::lock_guard listed(exports.mutex);
+    exports.by_token[token_] = weak_from_this();
+  }
+  return description;
+}
+
+void DeviceExport::withdraw() {
+  close();
+  wait();
+}
+
+void DeviceExport::settle() {
+  for (size_t i = 0; i < exported_; ++i) {
+    attempt([&] { OnDevice(blocks_[i].device)->end_export(blocks_[i].block); });
+  }
+  Exports& exports = per_process<Exports>();
+  std::lock_guard lock(exports.mutex);
+  exports.by_token.erase(token_);
+}
+
+struct DeviceImport::Opened {
+  Opened(const SharedBlock& shared, Device near) : handle(shared.handle) {
+    OpenBlocks& open = per_process<OpenBlocks>();
+    std::lock_guard lock(open.mutex);
+    if (!open.by_handle.contains(handle)) {
+      Device on = device_for(shared, near);
+      open.by_handle[handle] = {on, OnDevice(on)->import_block(handle, shared.block.nbytes), 0};
+    }
+    OpenBlocks::Block& block = open.by_handle[handle];
+    ++block.users;
+    device = block.device;
+    address = block.address;
+  }
+
+  ~Opened() {
+    OpenBlocks& open = per_process<OpenBlocks>();
+    std::lock_guard lock(open.mutex);
+    if (--open.by_handle[handle].users > 0) return;
+    open.by_handle.erase(handle);
+    attempt([this] { OnDevice(device)->end_import(handle, address); });
+  }
+
+  Driver::Handle handle;
+  Device device;
+  uint64_t address;
+};
+
+DeviceImport::DeviceImport(std::string_view description, Device near) {
+  Decoder in(description);
+  direct_ = export_in_this_process(in.get<Token>());
+  std::string why_not;
+  std::vector<SharedBlock> listed;
+  in.get_list(why_not);
+  in.get_rest(listed);
+  if (!direct_ && !why_not.empty()) {
+    throw Error(Code::kPathRefused, "the device memory cannot be exported: " + printable(why_not));
+  }
+  Status status = attempt([&] {
+    for (const SharedBlock& shared : listed) {
+      Entry entry{shared.block.nbytes, shared.device, nullptr, shared.block.address};
+      if (!direct_) {
+        entry.opened = std::make_shared<const Opened>(shared, near);
+        entry.device = entry.opened->device;
+        entry.address = entry.opened->address;
+      }
+      blocks_[shared.block.address] = std::move(entry);
+    }
+  });
+  if (!status.ok()) {
+    throw Error(Code::kPathRefused, "the device memory cannot be opened here: " + status.cause);
+  }
+}
+
+Span DeviceImport::translate(Span span) const {
+  auto [low, high] = span.reach();
+  auto after = blocks_.upper_bound(low);
+  if (after != blocks_.begin()) {
+    const auto& [theirs, entry] = *std::prev(after);
+    // Here, blocks that are adjacent in their own process are not.
+    if (low <= high && (direct_ ? low : high - 1) - theirs < entry.nbytes) {
+      uint64_t offset = reinterpret_cast<uintptr_t>(span.base) - theirs;
+      span.base = reinterpret_cast<std::byte*>(entry.address + offset);
+      span.device = entry.device;
+      return span;
+    }
+  }
+  throw Error(Code::kPathRefused, "a buffer does not lie within one device allocation");
+}
+
+std::vector<std::shared_ptr<const DeviceImport::Opened>> DeviceImport::blocks_that_may_linger()
+    const {
+  std::vector<std::shared_ptr<const Opened>> found;
+  for (const auto& [_, entry] : blocks_) {
+    if (entry.opened && Driver::of(entry.device.kind).imports_may_linger()) {
+      found.push_back(entry.opened);
+    }
+  }
+  return found;
+}
+
+void DeviceImport::settle() {
+  for (auto& [_, entry] : blocks_) entry.opened.reset();
+}
+
+std::unique_ptr<DeviceImport> RecentImports::open(std::string_view description, Device near) {
+  std::unique_ptr<DeviceImport> import;
+  auto make = [&] { import = std::make_unique<DeviceImport>(description, near); };
+  if (!attempt(make).ok()) {
+    // A block that its owner has freed can stand in the way of the one that took its place.
+    clear();
+    make();
+  }
+  for (auto& opened : import->blocks_that_may_linger())
+    recent_.try_emplace(opened->address, opened);
+  return import;
+}
+
+}  // namespace ferry

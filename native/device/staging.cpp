@@ -1,0 +1,66 @@
+#include "device/staging.hpp"
+
+#include <map>
+
+#include "base/descriptor.hpp"
+#include "base/status.hpp"
+#include "device/driver.hpp"
+#include "memory/mapping.hpp"
+
+namespace ferry {
+namespace {
+
+constexpr uint64_t kPage = 4 * KiB;
+
+struct Pools {
+  struct Pool {
+    std::vector<std::byte*> idle;
+    size_t made = 0;
+  };
+
+  std::mutex mutex;
+  std::map<Device::Kind, Pool> by_kind;
+};
+
+std::byte* page_aligned(std::byte* memory) {
+  return reinterpret_cast<std::byte*>(round_up(reinterpret_cast<uintptr_t>(memory), kPage));
+}
+
+// Null if there is none to be had.
+std::byte* take_pinned(Device device) {
+  Pools& pools = per_process<Pools>();
+  std::unique_lock lock(pools.mutex);
+  Pools::Pool& pool = pools.by_kind[device.kind];
+  // With room for all, giving one back cannot throw.
+  pool.idle.reserve(Staging::kMaxPinned);
+  if (!pool.idle.empty()) {
+    std::byte* memory = pool.idle.back();
+    pool.idle.pop_back();
+    return memory;
+  }
+  if (pool.made == Staging::kMaxPinned) return nullptr;
+  // A failure counts too: the limit on locked memory will not have gone by the next chunk.
+  ++pool.made;
+  lock.unlock();
+  std::byte* memory = nullptr;
+  attempt(
+      [&] { memory = page_aligned(OnDevice(device)->allocate_pinned(Staging::kBytes + kPage)); });
+  return memory;
+}
+
+}  // namespace
+
+Staging::Staging(Device device) : kind_(device.kind), data_(take_pinned(device)) {
+  if (data_ != nullptr) return;
+  unpinned_ = std::make_unique_for_overwrite<std::byte[]>(kBytes + kPage);
+  data_ = page_aligned(unpinned_.get());
+}
+
+Staging::~Staging() {
+  if (unpinned_) return;
+  Pools& pools = per_process<Pools>();
+  std::lock_guard lock(pools.mutex);
+  pools.by_kind[kind_].idle.push_back(data_);
+}
+
+}  // namespace ferry

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <memory>
+
+#include "memory/layout.hpp"
+
+namespace ferry {
+
+// A page-aligned host buffer through which device memory passes. It is pinned and from a bounded
+// pool. Past that bound it is ordinary memory, so that stalled transfers cannot block others.
+class Staging {
+ public:
+  static constexpr uint64_t kBytes = 2 * MiB;
+  static constexpr size_t kMaxPinned = 32;
+
+  explicit Staging(Device device);
+  Staging(const Staging&) = delete;
+  Staging& operator=(const Staging&) = delete;
+  ~Staging();
+
+  std::byte* data() const { return data_; }
+  bool pinned_for(Device device) const { return !unpinned_ && device.kind == kind_; }
+
+ private:
+  Device::Kind kind_;
+  std::byte* data_ = nullptr;
+  std::unique_ptr<std::byte[]> unpinned_;
+};
+
+}  // namespace ferry

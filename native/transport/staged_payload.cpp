@@ -1,0 +1,75 @@
+// The part of `Wire` for payloads in device memory. They pass through the two halves of a staging
+// buffer: the device works on one while the stream has the other. No copy outlasts a call, because
+// a pin must not be held while a peer is awaited.
+
+#include "memory/device_copy.hpp"
+#include "transport/wire.hpp"
+
+namespace ferry {
+
+constexpr uint64_t kHalf = Staging::kBytes / 2;
+
+// Bytes that have left the device and are not yet sent.
+struct Payload::Outflow {
+  explicit Outflow(Device device) : staging(device) {}
+
+  Staging staging;
+  Extent sending{0, 0};
+  Extent next{0, 0};
+};
+
+bool Wire::write_staged(Payload& payload) {
+  auto out = payload.outflow;
+  if (!out) out = std::make_shared<Payload::Outflow>(payload.cursor.layout().device());
+  payload.outflow = out;
+  DeviceCopies copies;
+  auto download = [&](uint64_t offset) {
+    out->next = {offset, std::min(payload.left - out->sending.length, kHalf)};
+    start_download(copies, payload.cursor, out->staging, offset, out->next.length);
+  };
+  while (payload.left > 0) {
+    if (out->sending.length == 0) {
+      if (out->next.length == 0 && !payload.guard([&] { download(0); })) return true;
+      if (!payload.guard([&] { copies.finish(); })) return true;
+      out->sending = out->next;
+      if (!payload.guard([&] { download(kHalf - out->sending.offset); })) return true;
+    }
+    iovec runs[] = {queued(), {out->staging.data() + out->sending.offset, out->sending.length}};
+    // The buffer is reused at once, so it must not be sent by page.
+    size_t moved = send(std::span(runs).subspan(out_.empty()), {.more = payload.options.more});
+    if (moved == 0) return !payload.guard([&] { copies.finish(); });
+    size_t staged = dequeue(moved);
+    out->sending = {out->sending.offset + staged, out->sending.length - staged};
+    payload.left -= staged;
+  }
+  payload.outflow.reset();
+  return true;
+}
+
+bool Wire::read_staged(Payload& payload) {
+  Staging staging(payload.cursor.layout().device());
+  DeviceCopies copies;
+  bool flowing = true;
+  for (uint64_t half = 0; flowing && payload.left > 0; half = kHalf - half) {
+    uint64_t wanted = std::min(payload.left, kHalf);
+    uint64_t filled = std::min<uint64_t>(wanted, in_end_ - in_begin_);
+    std::memcpy(staging.data() + half, in_.get() + in_begin_, filled);
+    in_begin_ += filled;
+    while (flowing && filled < wanted) {
+      iovec room{staging.data() + half + filled, wanted - filled};
+      size_t moved = receive({&room, 1}, {});
+      filled += moved;
+      flowing = moved > 0;
+    }
+    payload.left -= filled;
+    bool intact = payload.guard([&] {
+      copies.finish();
+      start_upload(copies, payload.cursor, staging, half, filled);
+    });
+    if (!intact) return true;
+  }
+  payload.guard([&] { copies.finish(); });
+  return flowing;
+}
+
+}  // namespace ferry

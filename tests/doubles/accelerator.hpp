@@ -1,0 +1,291 @@
+#pragma once
+
+// The machine behind the doubles of libcuda and libascendcl. Its device addresses fault when the
+// CPU touches them, and its streams run late, so a missed copy or wait gives a crash or wrong
+// bytes.
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <chrono>
+#include <condition_variable>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <set>
+#include <string>
+#include <utility>
+
+#define EXPORT extern "C" __attribute__((visibility("default")))
+
+namespace {
+
+using Clock = std::chrono::steady_clock;
+using Lock = std::unique_lock<std::mutex>;
+
+constexpr int kDevices = 2;
+constexpr size_t kMaxAllocation = size_t{16} << 30;
+// Work runs when it is waited for, or when it is asked about after this long.
+constexpr auto kDelay = std::chrono::milliseconds(1);
+
+// What an IPC handle holds.
+struct Name {
+  int64_t pid;
+  int fd;
+  int device;
+  uint64_t inode;
+  uint64_t nbytes;
+};
+
+struct Allocation {
+  Allocation(int fd, size_t nbytes, int device) : fd(fd), nbytes(nbytes), device(device) {
+    void* reserved = mmap(nullptr, nbytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    address = reinterpret_cast<uintptr_t>(reserved);
+    bytes = static_cast<char*>(mmap(nullptr, nbytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0));
+    madvise(bytes, nbytes, MADV_DONTFORK);
+  }
+  ~Allocation() {
+    munmap(reinterpret_cast<void*>(address), nbytes);
+    munmap(bytes, nbytes);
+    close(fd);
+  }
+
+  uint64_t inode() const {
+    struct stat status;
+    return fstat(fd, &status) == 0 ? status.st_ino : 0;
+  }
+
+  int fd;
+  size_t nbytes;
+  int device;
+  uintptr_t address;
+  char* bytes;
+  bool exportable = true;
+  int imported_from = -1;  // The device that it really is on.
+};
+
+struct Stream {
+  struct Work {
+    Clock::time_point due;
+    std::function<void()> run;
+  };
+
+  int device = 0;
+  bool held = false;
+  uint64_t finished = 0;
+  std::deque<Work> queue;
+};
+
+struct Event {
+  int device;
+  Stream* stream = nullptr;
+  uint64_t place = 0;
+};
+
+struct Machine {
+  std::mutex mutex;
+  std::condition_variable released;
+  pid_t started_by = 0;
+  std::map<uintptr_t, std::shared_ptr<Allocation>> allocations;
+  std::map<uintptr_t, size_t> pinned;
+  Stream defaults[kDevices] = {{.device = 0}, {.device = 1}};
+  std::set<Stream*> streams;
+  std::set<Event*> events;
+  std::map<std::string, long> counts;
+  std::map<std::string, std::pair<int, long>> faults;  // A result, and the calls to let pass first.
+};
+
+// Never destroyed, since other threads may call in during exit.
+Machine& machine = *new Machine;
+
+// Counts the call, and returns the result that a test has planted for it, or 0.
+int enter(const char* call) {
+  ++machine.counts[call];
+  auto fault = machine.faults.find(call);
+  return fault != machine.faults.end() && fault->second.second-- <= 0 ? fault->second.first : 0;
+}
+
+std::shared_ptr<Allocation> allocation_at(uintptr_t address, size_t nbytes = 1) {
+  auto after = machine.allocations.upper_bound(address);
+  if (after == machine.allocations.begin()) return nullptr;
+  auto found = std::prev(after)->second;
+  uintptr_t offset = address - found->address;
+  return offset < found->nbytes && nbytes <= found->nbytes - offset ? found : nullptr;
+}
+
+bool is_pinned(const void* memory, size_t nbytes) {
+  auto address = reinterpret_cast<uintptr_t>(memory);
+  auto after = machine.pinned.upper_bound(address);
+  if (after == machine.pinned.begin()) return false;
+  return address + nbytes <= std::prev(after)->first + std::prev(after)->second;
+}
+
+std::shared_ptr<Allocation> adopt(int fd, size_t nbytes, int device) {
+  auto made = std::make_shared<Allocation>(fd, nbytes, device);
+  return machine.allocations[made->address] = made;
+}
+
+// 0 if there is no room.
+uintptr_t allocate(size_t nbytes, int device) {
+  int fd = nbytes <= kMaxAllocation ? memfd_create("double", MFD_CLOEXEC) : -1;
+  if (fd < 0 || ftruncate(fd, nbytes) != 0) return 0;
+  return adopt(fd, nbytes, device)->address;
+}
+
+void* allocate_pinned(size_t nbytes) {
+  void* memory = mmap(nullptr, nbytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  machine.pinned[reinterpret_cast<uintptr_t>(memory)] = nbytes;
+  machine.counts["pinned bytes"] += nbytes;
+  return memory;
+}
+
+Name name_of(const Allocation& allocation, int fd) {
+  return {getpid(), fd, allocation.device, allocation.inode(), allocation.nbytes};
+}
+
+// Null if the exporter is this process, or is gone, or if the memory is open here already.
+std::shared_ptr<Allocation> import(const Name& name, int device) {
+  if (name.pid == getpid()) return nullptr;
+  for (const auto& [_, each] : machine.allocations) {
+    if (each->imported_from >= 0 && each->inode() == name.inode) return nullptr;
+  }
+  std::string path = "/proc/" + std::to_string(name.pid) + "/fd/" + std::to_string(name.fd);
+  struct stat status;
+  if (stat(path.c_str(), &status) != 0 || status.st_ino != name.inode) return nullptr;
+  int fd = open(path.c_str(), O_RDWR | O_CLOEXEC);
+  if (fd < 0) return nullptr;
+  auto opened = adopt(fd, name.nbytes, device);
+  opened->imported_from = name.device;
+  ++machine.counts["open imports"];
+  return opened;
+}
+
+void run_due(Stream& stream, Clock::time_point time) {
+  for (; !stream.held && !stream.queue.empty() && stream.queue.front().due <= time;
+       stream.queue.pop_front(), ++stream.finished) {
+    stream.queue.front().run();
+  }
+}
+
+void drain(Lock& lock, Stream& stream) {
+  machine.released.wait(lock, [&] { return !stream.held; });
+  run_due(stream, Clock::time_point::max());
+}
+
+void enqueue(Stream& stream, std::function<void()> run) {
+  stream.queue.push_back({Clock::now() + kDelay, std::move(run)});
+}
+
+// Null unless it is a stream of that device.
+Stream* stream_of(void* handle, int device) {
+  if (reinterpret_cast<uintptr_t>(handle) <= 2) return &machine.defaults[device];
+  auto* stream = static_cast<Stream*>(handle);
+  return machine.streams.contains(stream) && stream->device == device ? stream : nullptr;
+}
+
+Stream* make_stream(int device) { return *machine.streams.insert(new Stream{device}).first; }
+
+Event* make_event(int device) {
+  ++machine.counts["live events"];
+  return *machine.events.insert(new Event{device}).first;
+}
+
+bool destroy_event(Event* event) {
+  if (machine.events.erase(event) == 0) return false;
+  --machine.counts["live events"];
+  delete event;
+  return true;
+}
+
+void record(Event& event, Stream& stream) {
+  event.stream = &stream;
+  event.place = stream.finished + stream.queue.size();
+}
+
+bool has_happened(const Event& event) {
+  if (event.stream == nullptr) return true;
+  run_due(*event.stream, Clock::now());
+  return event.stream->finished >= event.place;
+}
+
+// Freeing waits for the device, as it does on hardware. Closing an import does not.
+bool release(uintptr_t address, bool imported) {
+  auto found = machine.allocations.find(address);
+  if (found == machine.allocations.end() || (found->second->imported_from >= 0) != imported) {
+    return false;
+  }
+  if (imported && found->second.use_count() > 1) {
+    std::fputs("the double: an import was closed while a copy from it was queued\n", stderr);
+    std::abort();
+  }
+  for (Stream& stream : machine.defaults) run_due(stream, Clock::time_point::max());
+  machine.counts["open imports"] -= imported;
+  machine.allocations.erase(found);
+  return true;
+}
+
+// One side of a copy of `rows` runs.
+struct End {
+  static End host(const void* memory, size_t pitch = 0) {
+    return {nullptr, const_cast<char*>(static_cast<const char*>(memory)), pitch};
+  }
+  // Has no bytes unless the whole range lies in one allocation.
+  static End device(uintptr_t address, size_t reach, size_t pitch = 0) {
+    auto found = allocation_at(address, reach);
+    return {found, found ? found->bytes + (address - found->address) : nullptr, pitch};
+  }
+
+  std::shared_ptr<Allocation> allocation;
+  char* bytes;
+  size_t pitch;
+};
+
+void copy_now(const End& to, const End& from, size_t width, size_t rows = 1) {
+  for (size_t i = 0; i < rows; ++i) {
+    std::memmove(to.bytes + i * to.pitch, from.bytes + i * from.pitch, width);
+  }
+  const char* way = !to.allocation    ? "bytes to host"
+                    : from.allocation ? "bytes across"
+                                      : "bytes to device";
+  machine.counts[way] += width * rows;
+}
+
+}  // namespace
+
+// The tests' controls.
+
+EXPORT long double_count(const char* what) {
+  Lock lock(machine.mutex);
+  return machine.counts[what];
+}
+
+// A result of 0 takes the fault away.
+EXPORT void double_fail(const char* call, int result, long after) {
+  Lock lock(machine.mutex);
+  machine.faults[call] = {result, after};
+}
+
+// Keeps a stream's work from running, as a long kernel does.
+EXPORT void double_hold(void* stream, int device, int held) {
+  Lock lock(machine.mutex);
+  stream_of(stream, device)->held = held;
+  machine.released.notify_all();
+}
+
+EXPORT void double_forbid_export(uintptr_t address) {
+  Lock lock(machine.mutex);
+  allocation_at(address)->exportable = false;
+}
+
+// For doubles of other libraries that reach device memory. Null if the range is not all there.
+EXPORT char* double_bytes_at(uintptr_t address, size_t nbytes) {
+  Lock lock(machine.mutex);
+  return End::device(address, nbytes).bytes;
+}

@@ -1,0 +1,43 @@
+"""Builds the libraries of tests/doubles, which stand in for hardware that is absent."""
+
+import ctypes
+import fcntl
+import functools
+import hashlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+SOURCES = ROOT / "tests/doubles"
+
+
+def cuda_include():
+    """The folder of the real cuda.h, from the nvidia-cuda-runtime package or a toolkit."""
+    folders = [Path(entry, "nvidia/cuda_runtime/include") for entry in sys.path]
+    folders.append(Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "include"))
+    return next((folder for folder in folders if (folder / "cuda.h").exists()), None)
+
+
+@functools.cache
+def built(source, soname, *options):
+    """The path of the library, in a folder of its own."""
+    inputs = [SOURCES / source, *SOURCES.glob("*.hpp"), *ROOT.glob("native/*/*_abi.hpp")]
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(inputs))).hexdigest()
+    library = ROOT / "build/doubles" / f"{Path(source).stem}-{digest[:16]}" / soname
+    library.parent.mkdir(parents=True, exist_ok=True)
+    with open(library.parent / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not library.exists():
+            command = [os.environ.get("CXX", "g++"), "-std=c++20", "-O1", "-shared", "-fPIC"]
+            command += ["-fvisibility=hidden", f"-Wl,-soname,{soname}", f"-I{ROOT}/native"]
+            command += [SOURCES / source, *options, "-o", f"{library}.new"]
+            subprocess.run(command, check=True, env={**os.environ, "LD_PRELOAD": ""})
+            os.rename(f"{library}.new", library)
+    return library
+
+
+def loaded(source, soname, *options):
+    """Once it is loaded, the loader gives it to whoever asks for `soname`."""
+    return ctypes.CDLL(str(built(source, soname, *options)))
