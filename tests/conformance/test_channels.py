@@ -129,7 +129,6 @@ def test_a_buffer_that_is_too_short_is_refused_and_the_message_stays(here, ends,
     sending.wait()
 
 
-@pytest.mark.needs(numpy_views=True)
 @pytest.mark.parametrize(("rows", "columns"), [(12, 10), (700, 300), (40, 40_000)])
 def test_strided_arrays_and_lists_are_messages_in_c_order(here, ends, rows, columns):
     values = pattern(rows * columns).reshape(rows, columns)

@@ -13,11 +13,15 @@ ROOT = Path(__file__).parents[2]
 SOURCES = ROOT / "tests/doubles"
 
 
-def cuda_include():
-    """The folder of the real cuda.h, from the nvidia-cuda-runtime package or a toolkit."""
-    folders = [Path(entry, "nvidia/cuda_runtime/include") for entry in sys.path]
+def _include(package, header):
+    """The folder of a real header, from one of NVIDIA's Python packages or a toolkit."""
+    folders = [Path(entry, "nvidia", package, "include") for entry in sys.path]
     folders.append(Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "include"))
-    return next((folder for folder in folders if (folder / "cuda.h").exists()), None)
+    return next((folder for folder in folders if (folder / header).exists()), None)
+
+
+cuda_include = functools.partial(_include, "cuda_runtime", "cuda.h")
+cufile_include = functools.partial(_include, "cufile", "cufile.h")
 
 
 @functools.cache

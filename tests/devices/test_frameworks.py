@@ -1,0 +1,140 @@
+"""The arrays of torch and CuPy, and our own. Only a real GPU can run the last few."""
+
+import gc
+import pickle
+import subprocess
+import sys
+import types
+import weakref
+
+import numpy as np
+import pytest
+
+import tensorferry as ferry
+from tests.support import BIG, assert_same, outside, pattern
+from tests.support.device_arrays import Array
+from tests.support.drivers import REAL_GPU, driver_of
+
+on_gpu = pytest.mark.skipif(not REAL_GPU, reason="needs a GPU: run `make test-gpu` on one")
+cuda_only = pytest.mark.parametrize("kind", ["cuda"])
+
+
+class ByDlpack:
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
+def test_our_own_array_passes_through_both_protocols(engine, owner, kind):
+    array = engine.empty((4, 6), "float32", device=kind)
+    assert (array.shape, array.dtype, array.nbytes) == ((4, 6), np.float32, 96)
+    assert repr(array) == f"<DeviceArray float32[4, 6] on {kind}:0>"
+    remote = engine.open(owner.serve())
+    remote.read(ByDlpack(array))
+    assert_same(array.to_numpy(), pattern(96).view("f4").reshape(4, 6))
+    assert hasattr(array, "__cuda_array_interface__") == (kind == "cuda")
+    if kind == "cuda":
+        remote.read(types.SimpleNamespace(__cuda_array_interface__=array.__cuda_array_interface__), 1)
+        assert array.to_numpy().tobytes() == pattern(97)[1:].tobytes()
+    with pytest.raises(TypeError, match="cannot be pickled"):
+        pickle.dumps(array)
+
+
+def test_an_export_keeps_the_memory_and_the_last_holder_frees_it(engine, double):
+    array = engine.empty(8, device=double.kind)
+    free = {"cuda": "cuMemFree_v2", "npu": "aclrtFree"}[double.kind]
+    gc.collect()
+    alive, capsule, before = weakref.ref(array), array.__dlpack__(), double.count(free)
+    del array
+    assert alive() is not None
+    del capsule
+    assert (alive(), double.count(free)) == (None, before + 1)
+
+
+@pytest.mark.parametrize("kind", ["npu"])
+def test_a_torch_tensor_is_moved_after_its_current_stream(spawn, here, double):
+    """This torch has no devices, but it does make tensors of another library's memory."""
+
+    def write_from_torch(site, ticket):
+        import torch
+
+        driver = driver_of("npu")
+        with driver.on(0):
+            stream = types.SimpleNamespace(npu_stream=driver.new_stream())
+        torch.utils.rename_privateuse1_backend("npu")
+        torch.npu = types.SimpleNamespace(current_stream=lambda device: stream)
+        values = pattern(BIG - 13, seed=1).view("i4").reshape(1024, -1)
+        tensor = torch._C._from_dlpack(Array.of("npu", values, stream=stream.npu_stream).T.__dlpack__())
+        assert str(tensor.device) == "npu:0"
+        site.engine.open(ticket).write(tensor)
+        return values.T
+
+    expected = spawn(fresh=True).call(write_from_torch, here.serve(BIG - 13))
+    assert here.served.tobytes() == expected.tobytes()
+
+
+@cuda_only
+def test_a_torch_without_the_device_is_named(engine, double):
+    torch = pytest.importorskip("torch")
+    if torch.cuda.is_available():
+        pytest.skip("this torch has CUDA")
+    with pytest.raises(ferry.UnavailableError, match=r"torch\.empty on cuda:0 failed.*; pass a"):
+        engine.empty(8, torch.float32, device="cuda:0")
+
+
+@on_gpu
+@cuda_only
+def test_torch_weights_sync_between_processes(engine, owner, tmp_path):
+    torch = pytest.importorskip("torch")
+    if not torch.cuda.is_available():
+        pytest.skip("needs a torch that has CUDA")
+
+    def share(site):
+        import torch
+
+        weight = torch.arange(1 << 22, device="cuda").reshape(2048, -1).bfloat16()
+        site.tree = {"in": weight, "out": weight, "turned": weight.T, "step": torch.tensor(3)}
+        site.shared = site.engine.share(site.tree)
+        return site.shared.ticket
+
+    def train(site):
+        import torch
+
+        with torch.cuda.stream(torch.cuda.Stream()), site.shared.update():
+            torch.cuda._sleep(1 << 28)
+            site.tree["in"].neg_()
+
+    ticket, expected = owner.call(share), torch.arange(1 << 22).reshape(2048, -1).bfloat16()
+    tree = engine.fetch(ticket)
+    assert tree["in"].is_cuda and tree["step"].is_cpu
+    assert tree["out"].data_ptr() == tree["turned"].data_ptr() == tree["in"].data_ptr()
+    assert torch.equal(tree["turned"].cpu(), expected.T)
+    owner.call(train)
+    engine.fetch(ticket, into=tree, min_version=1)
+    ferry.save(tree, tmp_path / "model.safetensors")
+    assert torch.equal(ferry.load(tmp_path, device="cuda")["out"], -expected.cuda())
+
+
+@on_gpu
+@cuda_only
+def test_cupy_arrays_arrive_as_cupy_arrays(engine, owner):
+    cupy = pytest.importorskip("cupy")
+
+    def serve(site):
+        import cupy
+
+        return site.engine.register(cupy.arange(1 << 20).reshape(1024, -1)[::-1]).ticket
+
+    result = engine.open(owner.call(serve)).read()
+    assert isinstance(result, cupy.ndarray)
+    assert_same(result.get(), np.arange(1 << 20).reshape(1024, -1)[::-1])
+
+
+@on_gpu
+def test_the_vendors_cupy_programs_run_unchanged():
+    pytest.importorskip("cupy")
+    server, client = (outside.shared(f"programs/ucxx_cupy_{role}.py") for role in ("server", "client"))
+    run = f"{sys.executable} -m tensorferry run"
+    listening = "grep -q ':3419 ' /proc/net/tcp /proc/net/tcp6"  # Port 13337.
+    script = f"{run} {server} & until {listening}; do sleep 0.1; done; {run} {client} && wait $!"
+    done = subprocess.run([*outside.confined(), "sh", "-c", script], capture_output=True, timeout=150)
+    assert done.returncode == 0, done.stderr.decode()

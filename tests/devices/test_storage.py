@@ -1,0 +1,190 @@
+"""Device memory in files, checkpoints and the drop-ins that work by address."""
+
+import ctypes
+import os
+import shutil
+import struct
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import tensorferry as ferry
+from tensorferry.compat import cufile
+from tensorferry.compat.yr import TransferEngine
+from tests.support import BIG, SMALL, MiB, assert_same, doubles, marked, pattern
+from tests.support.device_arrays import Array
+
+
+@pytest.fixture
+def path(tmp_path):
+    (tmp_path / "data").write_bytes(pattern(2 * BIG).tobytes())
+    return tmp_path / "data"
+
+
+def contents(path):
+    return np.fromfile(path, np.uint8)
+
+
+def exercise(site, path, direct):
+    """Returns the file's account of itself."""
+    model = contents(path)
+    with site.engine.open_file(path, "r+", direct=direct) as file:
+        for seed, (offset, nbytes) in enumerate([(0, BIG), (4097, BIG), (1, SMALL), (8192, MiB)]):
+            dst = site.blank(nbytes + 2)
+            file.read(dst[1:-1], offset)
+            site.expect(dst, np.concatenate([marked(1), model[offset:][:nbytes], marked(1)]))
+            model[offset:][:nbytes] = pattern(nbytes, seed + 1)
+            file.start_write(site.filled(nbytes, seed + 1), offset).wait()
+        dst = site.blank(BIG)
+        assert file.read_some(dst, len(model) - MiB - 5) == MiB + 5
+        site.expect(dst, np.concatenate([model[-MiB - 5 :], marked(BIG - MiB - 5)]))
+
+        matrix = site.blank(MiB).reshape(1024, 1024)
+        site.expect(file.read(matrix.T), model[:MiB].reshape(1024, 1024))
+        order = np.random.default_rng(0).permutation(256)
+        file.read_blocks(dst, np.arange(256) * 16384, order * 16384, 16384)
+        site.expect(dst[: 4 * MiB], model[: 4 * MiB].reshape(256, -1)[order].ravel())
+        assert_same(contents(path), model)
+        return file.transport, file.passed_over
+
+
+@pytest.mark.parametrize("direct", [False, None, True])
+def test_a_file_moves_device_memory(here, path, direct):
+    try:
+        here.engine.open_file(path, direct=direct).close()
+    except ferry.UnavailableError as error:
+        pytest.skip(str(error))
+    transport, _ = exercise(here, path, direct)
+    assert direct is None or transport.startswith("cached") != direct
+
+
+def test_a_failed_copy_fails_a_files_transfer(here, path, double):
+    name = {"cuda": "cuMemcpyHtoDAsync_v2", "npu": "aclrtMemcpyAsync"}[double.kind]
+    dst = here.blank(BIG)
+    with here.engine.open_file(path) as file:
+        with double.failing(name, 700, 1), pytest.raises(ferry.UnavailableError, match=name):
+            file.read(dst)
+        here.expect(file.read(dst), pattern(BIG))
+
+
+@pytest.mark.parametrize("kind", ["cuda"])
+@pytest.mark.parametrize(
+    ("broken", "reason"),
+    [
+        (None, None),
+        ("module", "nvidia-fs is not loaded"),
+        ("cuFileDriverOpen", "cuFileDriverOpen failed"),
+        ("cuFileDriverGetProperties", "no storage here supports it"),
+        ("cuFileHandleRegister", "cuFileHandleRegister failed"),
+        ("cuFileRead", "cuFileRead failed"),
+        ("cuFileWrite", "cuFileWrite failed"),
+    ],
+)
+def test_gpudirect_storage_is_used_where_it_works(spawn, engine, path, double, broken, reason):
+    def run(site, library):
+        os.environ["CUFILE_DOUBLE_FAILS"] = str(broken)
+        if broken != "module":
+            os.mkdir("/proc/driver/nvidia-fs")
+            open("/proc/driver/nvidia-fs/version", "w").close()
+        cufile = ctypes.CDLL(library)
+        return *exercise(site, path, True), cufile.double_moved_bytes(), cufile.double_handles()
+
+    headers = doubles.cufile_include()
+    if os.geteuid() != 0 or not shutil.which("unshare") or not os.path.isdir("/proc/driver"):
+        pytest.skip("needs root, to stand in for a kernel module")
+    if headers is None or "direct" in engine.open_file(path).passed_over:
+        pytest.skip("needs cufile.h and a file system with direct I/O")
+    library = doubles.built("cufile.cpp", "libcufile.so.0", f"-I{headers}", f"-I{doubles.cuda_include()}")
+    mount = 'mount -t tmpfs none /proc/driver && exec "$@"'
+    child = spawn(launcher=["unshare", "--mount", "sh", "-c", mount, "sh"])
+    transport, passed_over, moved, handles = child.call(run, str(library))
+    assert handles == 0
+    if reason is None:
+        assert (transport, passed_over.get("gpudirect")) == ("gpudirect+threads", None)
+        assert moved > 4 * BIG
+    else:
+        assert transport.startswith("direct+")
+        assert reason in passed_over["gpudirect"]
+
+
+def test_checkpoints_load_to_and_save_from_a_device(here, kind, tmp_path):
+    values = {
+        "weight": pattern(4 * MiB).view(ml_dtypes.bfloat16).reshape(1024, -1),
+        "bias": np.arange(7, dtype=np.float32),
+        "nothing": np.empty((0, 3), np.int8),
+    }
+    on_device = {name: here.array(array) for name, array in values.items()}
+    ferry.save(on_device | {"turned": on_device["weight"].T}, tmp_path / "model.safetensors")
+    values["turned"] = values["weight"].T
+    loaded = ferry.load(tmp_path, "numpy", device=f"{kind}:0")
+    assert {array.device for array in loaded.values()} == {f"{kind}:0"}
+    into = {name: Array.empty(kind, array.shape, array.dtype) for name, array in values.items()}
+    for tensors in (ferry.load(tmp_path, "numpy"), loaded, ferry.load(tmp_path, into=into)):
+        for name, array in values.items():
+            assert_same(tensors[name], array)
+
+
+@pytest.fixture
+def handle(path):
+    description = cufile.Descr()
+    description.type, description.handle.fd = 1, os.open(path, os.O_RDWR)
+    handle = cufile.handle_register(description.ptr)
+    yield handle
+    cufile.driver_close()
+    os.close(description.handle.fd)
+
+
+def test_cufile_takes_device_addresses(here, handle, path):
+    buffer = here.blank(BIG)
+    cufile.buf_register(buffer.address, BIG, 0)
+    assert cufile.read(handle, buffer.address, BIG - 9, 3, 9) == BIG - 9
+    here.expect(buffer, np.concatenate([marked(9), pattern(BIG - 6)[3:]]))
+    assert cufile.write(handle, buffer.address, 9, 0, 0) == 9
+    assert_same(contents(path)[:9], marked(9))
+
+    entries = np.frombuffer(
+        b"".join(
+            struct.pack("8xqqqQqi4xq", buffer.address, 4096 * (i + 1), 100 * i, size, handle, 0, i)
+            for i, size in enumerate([100, 100])
+        ),
+        np.uint8,
+    )
+    batch, events, count = cufile.batch_io_set_up(2), cufile.IOEvents(2), ctypes.c_uint(2)
+    cufile.batch_io_submit(batch, 2, entries.ctypes.data, 0)
+    cufile.batch_io_get_status(batch, 2, ctypes.addressof(count), events.ptr, 0)
+    assert list(events.ret) == [100, 100]
+    here.expect(buffer[:200], pattern(BIG)[4096:12288].reshape(2, -1)[:, :100].ravel())
+
+
+def test_cufile_keeps_its_place_in_a_devices_stream(driver, handle, path):
+    with driver.on(0):
+        stream = driver.new_stream()
+    src = Array.of(driver.kind, pattern(BIG, seed=1), stream=stream)
+    cells = (ctypes.c_int64 * 4)(BIG, 0, 0, 0)
+    cufile.write_async(handle, src.address, *(ctypes.addressof(cells) + 8 * i for i in range(4)), stream)
+    src.store_later(0, stream)
+    with driver.on(0):
+        driver.synchronize(stream)
+    assert cells[3] == BIG
+    assert_same(contents(path)[:BIG], pattern(BIG, seed=1))
+
+
+def test_transfer_engine_takes_device_addresses(here, owner, kind):
+    def serve(site):
+        site.yr, site.served = TransferEngine(), site.filled(BIG)
+        assert site.yr.initialize("127.0.0.1:0", "ascend", f"{site.case.name}:0").is_ok()
+        assert site.yr.register_memory(site.served.address, BIG).is_ok()
+        return f"127.0.0.1:{site.yr.get_rpc_port()}", site.served.address
+
+    target, start = owner.call(serve)
+    reader, one, other, host = TransferEngine(), here.blank(BIG), here.blank(SMALL), marked(SMALL)
+    assert reader.initialize("127.0.0.1:0", "ascend", f"{kind}:0").is_ok()
+    assert reader.transfer_sync_read(target, one.address, start, BIG).is_ok()
+    here.expect(one, pattern(BIG))
+    places = [other.address, host.ctypes.data, one.address]
+    result = reader.batch_transfer_sync_read(target, places, [start + 1, start + 2, start + 3], [SMALL] * 3)
+    assert result.is_ok(), result.to_string()
+    for skip, buffer in enumerate([other, host, one[:SMALL]], 1):
+        assert_same(buffer, pattern(SMALL + skip)[skip:])
+    assert reader.finalize().is_ok()

@@ -1,0 +1,147 @@
+"""A transfer starts after the work that produced its tensor."""
+
+import signal
+import threading
+import types
+
+import pytest
+
+import tensorferry as ferry
+from tests.support import BIG, BRIEF, SMALL, assert_same, marked, pattern
+from tests.support.device_arrays import Array
+from tests.support.drivers import driver_of
+
+
+@pytest.fixture
+def stream(driver):
+    with driver.on(0):
+        return driver.new_stream()
+
+
+@pytest.fixture
+def remote(here, owner):
+    return here.engine.open(owner.serve(BIG))
+
+
+@pytest.fixture
+def produced(kind, stream):
+    """Makes an array whose values are still queued on `stream`."""
+    return lambda seed, nbytes=BIG: Array.of(kind, pattern(nbytes, seed), stream=stream)
+
+
+FORMS = {
+    "number": lambda handle: handle,
+    "torch": lambda handle: types.SimpleNamespace(cuda_stream=handle),
+    "torch_npu": lambda handle: types.SimpleNamespace(npu_stream=handle),
+    "cupy": lambda handle: types.SimpleNamespace(ptr=handle),
+    "protocol": lambda handle: types.SimpleNamespace(__cuda_stream__=lambda: (0, handle)),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_write_waits_for_the_stream_it_is_given(remote, owner, produced, stream, form):
+    remote.write(produced(1), stream=FORMS[form](stream))
+    owner.expect_pattern(seed=1)
+
+
+def test_the_double_shows_a_missed_wait(remote, owner, produced, double):
+    remote.write(produced(1))
+    assert not owner.contents().any()
+
+
+@pytest.mark.parametrize("kind", ["cuda"])
+def test_an_array_names_its_own_stream(remote, owner, produced, stream):
+    src = produced(1)
+    src.stream = stream
+    remote.write(src)
+    owner.expect_pattern(seed=1)
+
+
+@pytest.mark.parametrize("nbytes", [SMALL, BIG])
+def test_earlier_work_cannot_overwrite_what_a_read_brings(remote, produced, stream, driver, nbytes):
+    dst = remote.read(produced(1, nbytes), stream=stream)
+    with driver.on(0):
+        driver.synchronize(stream)
+    assert_same(dst, pattern(nbytes))
+
+
+def test_register_share_update_and_fetch_wait(here, new_site, produced, stream, driver):
+    reader = new_site().engine
+    region = here.engine.register(produced(1), stream=stream)
+    assert_same(reader.open(region.ticket).read(), pattern(BIG, 1))
+
+    weight = produced(2)
+    shared = here.engine.share([weight], stream=stream)
+    assert_same(reader.fetch(shared.ticket)[0], pattern(BIG, 2))
+    with shared.update(stream=stream):
+        weight.store_later(pattern(BIG, 3), stream)
+    into = reader.fetch(shared.ticket, into=[produced(4)], stream=stream)
+    with driver.on(0):
+        driver.synchronize(stream)
+    assert_same(into[0], pattern(BIG, 3))
+
+
+def test_files_and_channels_wait(here, produced, stream, tmp_path):
+    with here.engine.open_file(tmp_path / "data", "w") as file:
+        file.write(produced(1), stream=stream)
+        assert_same(file.read(), pattern(BIG, 1))
+    listener = here.engine.listen_blocking()
+    with here.engine.connect_blocking(listener.address) as channel, listener.accept() as other:
+        sending = channel.start_send(produced(2), stream=stream)
+        other.recv(dst := marked(BIG))
+        sending.wait()
+    assert_same(dst, pattern(BIG, 2))
+
+
+def test_starting_does_not_wait_and_writes_keep_their_order(remote, owner, produced, stream, double):
+    with double.holding(stream):
+        first = remote.start_write(produced(1), stream=stream)
+        second = remote.start_write(pattern(SMALL, 2))
+        notice = remote.start_notify(b"both have landed")
+        assert_same(remote.read(marked(BIG)), pattern(BIG))
+        assert not (first.done() or second.done() or notice.done())
+    notice.wait()
+    expected = pattern(BIG, 1)
+    expected[:SMALL] = pattern(SMALL, 2)
+    assert_same(owner.contents(), expected)
+
+
+def test_a_transfer_behind_a_stuck_stream_can_be_given_up(here, remote, owner, produced, stream, double):
+    src, events = produced(1), double.count("live events")
+    with double.holding(stream):
+        with pytest.raises(ferry.TransferTimeoutError, match="on its stream"):
+            remote.write(src, stream=stream, timeout=BRIEF)
+        cancelled = remote.start_write(src, stream=stream)
+        behind = remote.start_write(pattern(BIG, 2))
+        assert cancelled.cancel()
+        behind.wait()
+        closed = remote.start_read(src, stream=stream)
+        here.engine.close()
+        with pytest.raises(ferry.TransferCancelledError):
+            closed.wait(0)
+    assert double.count("live events") == events
+    owner.expect_pattern(seed=2)
+
+
+def test_ctrl_c_ends_the_wait_for_a_stream(owner, double):
+    def interrupted(site):
+        array = site.filled(SMALL)
+        main = threading.get_ident()
+        with driver_of(site.case.name).holding():
+            array.store_later(0)
+            threading.Timer(BRIEF, signal.pthread_kill, (main, signal.SIGINT)).start()
+            try:
+                site.engine.register(array)
+            except KeyboardInterrupt:
+                return True
+        return False
+
+    assert owner.call(interrupted)
+
+
+def test_a_stream_is_checked_for_device_memory_only(here, remote, double):
+    with pytest.raises(TypeError, match="stream"):
+        remote.read(here.blank(SMALL), stream="default")
+    with pytest.raises(ferry.UnavailableError, match=f"{double.soname}'s .*Record.* failed"):
+        remote.read(here.blank(SMALL), stream=0xBAD0)
+    assert_same(remote.read(marked(SMALL), stream="default"), pattern(SMALL))
