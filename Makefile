@@ -12,7 +12,7 @@ CONFINE := $(wildcard ../shared/bin/loopback-only)
 export PATH := $(abspath $(BIN)):$(PATH)
 
 .PHONY: demo test setup lint format test-sanitized test-install wheel peers bench bench-storage clean
-.PHONY: fuzz soak
+.PHONY: fuzz soak test-gpu
 
 demo: $(VENV)/.built
 	$(BIN)/tensorferry demo
@@ -72,6 +72,12 @@ build/fuzz/libfuzzer.so: tests/fuzz/coverage.cpp | $(VENV)/.dev
 # Random transfers among processes that are killed, frozen and cut off. Needs root.
 soak: setup
 	$(BIN)/python -m tests.soak $(ARGS)
+
+# What otherwise runs against a double of libcuda, on a real GPU. It skips where there is none.
+test-gpu: setup
+	-nvidia-smi --list-gpus && $(PIP) 'cupy-cuda13x[ctk]'
+	TEST_GPU=1 $(BIN)/python -m pytest tests/conformance tests/devices -k cuda $(ARGS)
+	$(BIN)/python -m benchmarks.devices
 
 # Installs from a wheel built from the sdist, and from a git URL, each in a bare environment.
 test-install: setup

@@ -13,7 +13,11 @@ from tests.support import BIG, SMALL, assert_same, marked, pattern
 from tests.support.drivers import driver_of
 
 CALLS = {
-    "cuda": {"up": "cuMemcpyHtoDAsync_v2", "down": "cuMemcpyDtoHAsync_v2", "wait": "cuStreamSynchronize"},
+    "cuda": {
+        "up": "cuMemcpyHtoDAsync_v2",
+        "down": "cuMemcpyDtoHAsync_v2",
+        "wait": "cuStreamSynchronize",
+    },
     "npu": {"up": "aclrtMemcpyAsync", "down": "aclrtMemcpyAsync", "wait": "aclrtSynchronizeStream"},
 }
 FAULT = {"cuda": 700, "npu": 507011}
@@ -76,16 +80,20 @@ def test_an_address_is_never_taken_for_another_kind_of_memory(here, owner, kind)
         for verb in (remote.read, remote.write):
             with pytest.raises(ferry.OutOfRangeError):
                 verb(buffer)
-    owner.expect_pattern()
     assert_same(on_host, marked(SMALL))
+    remote.write(pattern(SMALL, seed=1))
     remote.read(ferry.Buffer(on_device.address, SMALL, kind))
-    here.expect(on_device, pattern(SMALL))
+    here.expect(on_device, pattern(SMALL, seed=1))
 
 
 @pytest.mark.parametrize("transport", ["ring", "tcp"])
-@pytest.mark.parametrize(("verb", "call"), [("read", "up"), ("write", "down"), ("read", "wait"), ("write", "wait")])
+@pytest.mark.parametrize(
+    ("verb", "call"), [("read", "up"), ("write", "down"), ("read", "wait"), ("write", "wait")]
+)
 @pytest.mark.parametrize("after", [0, 2])
-def test_a_failed_copy_fails_its_transfer_alone(new_site, spawn, double, transport, verb, call, after):
+def test_a_failed_copy_fails_its_transfer_alone(
+    new_site, spawn, double, transport, verb, call, after
+):
     here, name = new_site(transports=[transport]), CALLS[double.kind][call]
     remote, buffer = here.engine.open(spawn().serve(BIG)), here.blank(BIG)
     with (

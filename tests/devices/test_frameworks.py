@@ -21,7 +21,13 @@ cuda_only = pytest.mark.parametrize("kind", ["cuda"])
 
 class ByDlpack:
     def __init__(self, array):
-        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+        self.array = array
+
+    def __dlpack__(self, **options):
+        return self.array.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return self.array.__dlpack_device__()
 
 
 def test_our_own_array_passes_through_both_protocols(engine, owner, kind):
@@ -33,7 +39,9 @@ def test_our_own_array_passes_through_both_protocols(engine, owner, kind):
     assert_same(array.to_numpy(), pattern(96).view("f4").reshape(4, 6))
     assert hasattr(array, "__cuda_array_interface__") == (kind == "cuda")
     if kind == "cuda":
-        remote.read(types.SimpleNamespace(__cuda_array_interface__=array.__cuda_array_interface__), 1)
+        remote.read(
+            types.SimpleNamespace(__cuda_array_interface__=array.__cuda_array_interface__), 1
+        )
         assert array.to_numpy().tobytes() == pattern(97)[1:].tobytes()
     with pytest.raises(TypeError, match="cannot be pickled"):
         pickle.dumps(array)
@@ -61,9 +69,13 @@ def test_a_torch_tensor_is_moved_after_its_current_stream(spawn, here, double):
         with driver.on(0):
             stream = types.SimpleNamespace(npu_stream=driver.new_stream())
         torch.utils.rename_privateuse1_backend("npu")
-        torch.npu = types.SimpleNamespace(current_stream=lambda device: stream)
+        torch.npu = sys.modules["torch.npu"] = types.SimpleNamespace(
+            current_stream=lambda device: stream
+        )
         values = pattern(BIG - 13, seed=1).view("i4").reshape(1024, -1)
-        tensor = torch._C._from_dlpack(Array.of("npu", values, stream=stream.npu_stream).T.__dlpack__())
+        tensor = torch._C._from_dlpack(
+            Array.of("npu", values, stream=stream.npu_stream).T.__dlpack__()
+        )
         assert str(tensor.device) == "npu:0"
         site.engine.open(ticket).write(tensor)
         return values.T
@@ -130,11 +142,16 @@ def test_cupy_arrays_arrive_as_cupy_arrays(engine, owner):
 
 
 @on_gpu
-def test_the_vendors_cupy_programs_run_unchanged():
+@cuda_only
+def test_the_vendors_cupy_programs_run_unchanged(driver):
     pytest.importorskip("cupy")
-    server, client = (outside.shared(f"programs/ucxx_cupy_{role}.py") for role in ("server", "client"))
+    server, client = (
+        outside.shared(f"programs/ucxx_cupy_{role}.py") for role in ("server", "client")
+    )
     run = f"{sys.executable} -m tensorferry run"
     listening = "grep -q ':3419 ' /proc/net/tcp /proc/net/tcp6"  # Port 13337.
     script = f"{run} {server} & until {listening}; do sleep 0.1; done; {run} {client} && wait $!"
-    done = subprocess.run([*outside.confined(), "sh", "-c", script], capture_output=True, timeout=150)
+    done = subprocess.run(
+        [*outside.confined(), "sh", "-c", script], capture_output=True, timeout=150
+    )
     assert done.returncode == 0, done.stderr.decode()

@@ -95,7 +95,9 @@ def test_gpudirect_storage_is_used_where_it_works(spawn, engine, path, double, b
         pytest.skip("needs root, to stand in for a kernel module")
     if headers is None or "direct" in engine.open_file(path).passed_over:
         pytest.skip("needs cufile.h and a file system with direct I/O")
-    library = doubles.built("cufile.cpp", "libcufile.so.0", f"-I{headers}", f"-I{doubles.cuda_include()}")
+    library = doubles.built(
+        "cufile.cpp", "libcufile.so.0", f"-I{headers}", f"-I{doubles.cuda_include()}"
+    )
     mount = 'mount -t tmpfs none /proc/driver && exec "$@"'
     child = spawn(launcher=["unshare", "--mount", "sh", "-c", mount, "sh"])
     transport, passed_over, moved, handles = child.call(run, str(library))
@@ -128,11 +130,12 @@ def test_checkpoints_load_to_and_save_from_a_device(here, kind, tmp_path):
 @pytest.fixture
 def handle(path):
     description = cufile.Descr()
-    description.type, description.handle.fd = 1, os.open(path, os.O_RDWR)
+    description.type = 1
+    description.handle.fd = fd = os.open(path, os.O_RDWR)
     handle = cufile.handle_register(description.ptr)
     yield handle
     cufile.driver_close()
-    os.close(description.handle.fd)
+    os.close(fd)
 
 
 def test_cufile_takes_device_addresses(here, handle, path):
@@ -162,7 +165,9 @@ def test_cufile_keeps_its_place_in_a_devices_stream(driver, handle, path):
         stream = driver.new_stream()
     src = Array.of(driver.kind, pattern(BIG, seed=1), stream=stream)
     cells = (ctypes.c_int64 * 4)(BIG, 0, 0, 0)
-    cufile.write_async(handle, src.address, *(ctypes.addressof(cells) + 8 * i for i in range(4)), stream)
+    cufile.write_async(
+        handle, src.address, *(ctypes.addressof(cells) + 8 * i for i in range(4)), stream
+    )
     src.store_later(0, stream)
     with driver.on(0):
         driver.synchronize(stream)
@@ -183,7 +188,9 @@ def test_transfer_engine_takes_device_addresses(here, owner, kind):
     assert reader.transfer_sync_read(target, one.address, start, BIG).is_ok()
     here.expect(one, pattern(BIG))
     places = [other.address, host.ctypes.data, one.address]
-    result = reader.batch_transfer_sync_read(target, places, [start + 1, start + 2, start + 3], [SMALL] * 3)
+    result = reader.batch_transfer_sync_read(
+        target, places, [start + 1, start + 2, start + 3], [SMALL] * 3
+    )
     assert result.is_ok(), result.to_string()
     for skip, buffer in enumerate([other, host, one[:SMALL]], 1):
         assert_same(buffer, pattern(SMALL + skip)[skip:])

@@ -93,7 +93,9 @@ def test_files_and_channels_wait(here, produced, stream, tmp_path):
     assert_same(dst, pattern(BIG, 2))
 
 
-def test_starting_does_not_wait_and_writes_keep_their_order(remote, owner, produced, stream, double):
+def test_starting_does_not_wait_and_writes_keep_their_order(
+    remote, owner, produced, stream, double
+):
     with double.holding(stream):
         first = remote.start_write(produced(1), stream=stream)
         second = remote.start_write(pattern(SMALL, 2))
@@ -106,7 +108,9 @@ def test_starting_does_not_wait_and_writes_keep_their_order(remote, owner, produ
     assert_same(owner.contents(), expected)
 
 
-def test_a_transfer_behind_a_stuck_stream_can_be_given_up(here, remote, owner, produced, stream, double):
+def test_a_transfer_behind_a_stuck_stream_can_be_given_up(
+    here, remote, owner, produced, stream, double
+):
     src, events = produced(1), double.count("live events")
     with double.holding(stream):
         with pytest.raises(ferry.TransferTimeoutError, match="on its stream"):

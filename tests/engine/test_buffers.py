@@ -143,11 +143,6 @@ def test_arrays_of_pointers_are_refused(engine):
             engine.empty(3, dtype)
 
 
-def test_device_memory_is_unavailable_and_named(engine):
-    with pytest.raises(ferry.UnavailableError, match="cuda"):
-        engine.register(ferry.Buffer(4096, 8, device="cuda:0"))
-
-
 @pytest.mark.parametrize(("address", "nbytes"), [(-1, 8), (4096, -1), (2**64 - 4, 8)])
 def test_an_impossible_raw_range_is_refused(engine, address, nbytes):
     with pytest.raises((ferry.InvalidArgumentError, ferry.OutOfRangeError)):

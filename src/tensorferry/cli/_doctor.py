@@ -13,6 +13,7 @@ import numpy as np
 import tensorferry as ferry
 from tensorferry import _native, _ucx
 from tensorferry._engine.settings import choose_transports
+from tensorferry.cli import _doctor_devices
 from tensorferry.cli._child import in_child
 
 _WORDS = 1 << 17
@@ -44,6 +45,9 @@ def run(arguments: argparse.Namespace) -> int:
             usable += not failure and name in allowed
             state, advice = _verdict(name, failure, name in allowed)
             print(f"  {name:<7} {state}" + (f"\n{'':10}{advice}" if advice else ""))
+    print("\nDevices:")
+    for line in _doctor_devices.report():
+        print(f"  {line}")
     print("\nSettings:")
     for line in _settings():
         print(f"  {line}")

@@ -1,0 +1,1 @@
+"""Transfers of GPU memory, beside the plain copies that bound them."""
