@@ -12,7 +12,7 @@ CONFINE := $(wildcard ../shared/bin/loopback-only)
 export PATH := $(abspath $(BIN)):$(PATH)
 
 .PHONY: demo test setup lint format test-sanitized test-install wheel peers bench bench-storage clean
-.PHONY: fuzz soak test-gpu
+.PHONY: test-races fuzz soak test-gpu
 
 demo: $(VENV)/.built
 	$(BIN)/tensorferry demo
@@ -54,6 +54,17 @@ test-sanitized: setup
 	$(call instrument,sanitized,$(MEMORY_CHECKS))
 	$(ASAN) LD_PRELOAD="$(call runtime,asan)" \
 		build/sanitized/env/bin/python -m pytest $(or $(ARGS),tests/conformance tests/storage/test_file*.py tests/fuzz)
+
+# The tests in which threads meet, under ThreadSanitizer. It cannot lay out its shadow memory under
+# the widest address randomisation, which setarch switches off for this one program. It leaves
+# memcpy alone, because a read of users' bytes may overlap their owner's changes by design.
+RACES := tests/soak/test_one_process.py tests/conformance/test_threads.py tests/storage/test_file*.py \
+	-k "one_process or (test_threads.py and mapped) or races_with or threads_share_a_file"
+test-races: setup
+	$(call instrument,races,thread)
+	TENSORFERRY_SANITIZED=1 TSAN_OPTIONS=halt_on_error=1:intercept_intrin=0 \
+		setarch -R env LD_PRELOAD="$(call runtime,tsan)" \
+		build/races/env/bin/python -m pytest --capture=sys $(or $(ARGS),$(RACES))
 
 # Coverage-guided fuzzing of every parser, under the same two sanitizers.
 fuzz: setup build/fuzz/libfuzzer.so

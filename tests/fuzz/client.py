@@ -13,12 +13,10 @@ from tensorferry._buffers import Spec
 from tensorferry._engine import description
 from tensorferry._engine.address import Address
 from tests.fuzz import frames
-from tests.fuzz.frames import reply
+from tests.fuzz.frames import TURN, reply
 from tests.fuzz.target import Target
 from tests.support import PATIENCE, assert_marked, marked
 
-# Between the parts of an input, each of which answers the client's next words.
-TURN = b"<TURN>"
 OWNER = b"O" * 16
 DESCRIPTION = description.encode(arrays=[Spec.of((4, 4), "uint8").to_json()], list=False)
 SPAN = frames.span(1 << 20, 2, [(2, 64), (4, 8)], (1, 0, 4096))

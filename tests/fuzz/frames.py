@@ -7,6 +7,8 @@ PREAMBLE = b"TFRY" + struct.pack("<I", 1)
 # From the owner: the preamble and the challenge, then the welcome.
 CHALLENGE_BYTES, WELCOME_BYTES = 32, 64
 ALL_TRANSPORTS = 0b11111
+# No frame: it parts an input where the engine should be heard before more is sent.
+TURN = b"<TURN>"
 
 
 def words(*numbers):

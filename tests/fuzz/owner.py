@@ -34,18 +34,23 @@ CONVERSATIONS = [
 ]
 
 
-def converse(address, data):
+def connected(address):
+    client = socket.create_connection(address, PATIENCE)
+    # A reset on closing, or the connections that wait would use up the ports.
+    client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return client
+
+
+def drain(client, data):
     """Send `data`, and return what comes back until the other end closes."""
     answer = bytearray()
-    with socket.create_connection(address, PATIENCE) as client:
-        # A reset on closing, or the connections that wait would use up the ports.
-        client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-        with contextlib.suppress(ConnectionError):
-            client.sendall(data)
-            with contextlib.suppress(OSError):
-                client.shutdown(socket.SHUT_WR)
-            while chunk := client.recv(1 << 20):
-                answer += chunk
+    with contextlib.suppress(ConnectionError):
+        client.sendall(data)
+        with contextlib.suppress(OSError):
+            client.shutdown(socket.SHUT_WR)
+        while chunk := client.recv(1 << 16):
+            answer += chunk
     return bytes(answer)
 
 
@@ -84,7 +89,8 @@ class Owner(Target):
             raise RefusedError
 
     def send(self, data):
-        answer = converse(split_address(self.engine.address), data)
+        with connected(split_address(self.engine.address)) as client:
+            answer = drain(client, data)
         assert MARK in data or bytes([MARK] * 4) not in answer, "a guard's bytes were sent"
         return answer
 

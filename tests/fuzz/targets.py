@@ -2,13 +2,14 @@
 
 from pathlib import Path
 
-from tests.fuzz import applications, checkpoints, client, descriptions, owner
+from tests.fuzz import applications, channel, checkpoints, client, descriptions, owner
 
 TARGETS = {
     "handshakes": owner.Handshakes,
     "requests": owner.Requests,
     "local-requests": owner.LocalRequests,
     "replies": client.Replies,
+    "channels": channel.Frames,
     "tickets": descriptions.Tickets,
     "regions": descriptions.Regions,
     "manifests": descriptions.Manifests,

@@ -19,7 +19,7 @@ UNDEFINED = 0xFF
 # A message starts with its number, the number of the last one known to have been sent whole, and
 # where the rest of it lies in the pool.
 MESSAGE = struct.Struct("<4Q")
-LONGEST_MESSAGE = 600 * KiB
+LONGEST_MESSAGE = 5 * MiB
 
 
 def cut(start, nbytes):

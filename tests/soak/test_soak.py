@@ -10,7 +10,9 @@ def test_a_short_soak_matches_the_model(hosts, tmp_path):
     with Soak(hosts, tmp_path, seed=1) as soak:
         soak.run(seconds=10)
     assert set(soak.faults) == {"kills", "freezes", "partitions"}
-    assert {"reads by mapped", "reads by tcp", "writes", "cancels", "fetches"} <= set(soak.counts)
+    assert {"reads by mapped", "reads by tcp", "writes", "cancels", "fetches", "messages"} <= set(
+        soak.counts
+    )
 
 
 @pytest.mark.slow
