@@ -4,6 +4,8 @@ namespace ferry {
 namespace {
 
 constexpr uint64_t kBulkBytes = 4 * MiB;
+// Starting UCX for further lanes takes as long as moving this much.
+constexpr uint64_t kUcxBulkBytes = 32 * MiB;
 constexpr uint64_t kMinPieceBytes = 512 * KiB;
 constexpr uint64_t kMaxPieceBytes = 4 * MiB;
 // The owner's threads meet after each piece of a pull, so those are larger.
@@ -179,7 +181,8 @@ Transport Transfer::choose_write_transport(bool may_map) {
 }
 
 Errand::Route Transfer::data_route() const {
-  return {.bulk = !link_->local() && nbytes() >= kBulkBytes,
+  uint64_t bulk_bytes = link_->transport() == Transport::kUcx ? kUcxBulkBytes : kBulkBytes;
+  return {.bulk = !link_->local() && nbytes() >= bulk_bytes,
           .write = order_->direction == Direction::kWrite,
           .alone = pulled()};
 }

@@ -4,7 +4,6 @@
 
 #include "engine/engine.hpp"
 #include "python/pending.hpp"
-#include "ucx/library.hpp"
 #include "wire/codec.hpp"
 
 namespace ferry::python {
@@ -103,7 +102,6 @@ void bind_engine(nb::module_& module) {
   nb::list names;
   for (const char* name : kTransportNames) names.append(name);
   module.attr("TRANSPORTS") = nb::tuple(names);
-  module.def("load_ucx", ucx::load);
   module.def("hmac", [](nb::bytes key, nb::bytes message) {
     return as_bytes(bytes_of(hmac(as_string(key), as_string(message))));
   });

@@ -7,6 +7,7 @@ NB_MODULE(_native, module) {
   bind_errors(module);
   bind_memory(module);
   bind_devices(module);
+  bind_ucx(module);
   bind_operation(module);
   bind_remote(module);
   bind_engine(module);

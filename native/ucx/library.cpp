@@ -5,86 +5,52 @@
 
 #include <atomic>
 #include <cstdlib>
+#include <cstring>
 #include <mutex>
-#include <string_view>
+#include <vector>
 
 #include "base/descriptor.hpp"
 #include "base/status.hpp"
+#include "ucx/caller.hpp"
+#include "ucx/descriptors.hpp"
 
 namespace ferry::ucx {
 namespace {
 
-std::atomic<const Library*> loaded{nullptr};
-
 // Forked children inherit these, and so can tell whether UCX was at work when they were made.
-std::atomic<int> live_contexts{0};
-std::atomic<pid_t> context_maker{0};
+std::atomic<const Library*> loaded{nullptr};
+std::atomic<int> users{0};
+std::atomic<pid_t> user{0};
 
-struct Contexts {
+struct Loading {
   std::mutex mutex;
-  std::weak_ptr<void> by_loopback[2];
 };
 
-void require_not_inherited() {
-  if (live_contexts > 0 && context_maker != getpid()) {
-    throw Error(Code::kUnavailable,
-                "UCX cannot start in a child that was forked while its parent had ucx connections: "
-                "fork earlier, spawn, or use another transport");
+// A second libc would go on reading the first one's array after `setenv` has freed it.
+void copy_environment(void* handle) {
+  auto* copy = new std::vector<char*>();
+  for (char** entry = environ; *entry != nullptr; ++entry) copy->push_back(strdup(*entry));
+  copy->push_back(nullptr);
+  *static_cast<char***>(dlsym(handle, "environ")) = copy->data();
+}
+
+// On loading, UCX takes SIGHUP for its debug log, and the fault signals from Python's handler.
+void give_back_signals(void* handle) {
+  auto give_back = reinterpret_cast<void (*)()>(dlsym(handle, "ucs_debug_disable_signals"));
+  bool wanted = std::getenv("UCX_HANDLE_ERRORS") || std::getenv("UCX_DEBUG_SIGNO");
+  if (give_back != nullptr && !wanted) give_back();
+}
+
+std::unique_ptr<Library> open(const std::string& path, bool second_copy) {
+  void* handle =
+      second_copy ? dlmopen(LM_ID_NEWLM, path.c_str(), RTLD_NOW) : dlopen(path.c_str(), RTLD_NOW);
+  if (handle == nullptr) {
+    throw Error(
+        Code::kUnavailable,
+        std::string(second_copy ? "a forked child needs a copy of its own: " : "") + dlerror());
   }
-}
-
-void set_default(void* config, const char* name, const char* value) {
-  if (std::getenv((std::string("UCX_") + name).c_str()) == nullptr) {
-    library().config_modify(config, name, value);
-  }
-}
-
-bool may_use_shared_memory() {
-  const char* chosen = std::getenv("UCX_TLS");
-  std::string_view names = chosen != nullptr ? chosen : "all";
-  bool named = false;
-  for (const char* name : {"all", "sm", "shm", "mm", "posix", "sysv"})
-    named |= names.find(name) != names.npos;
-  return named != names.starts_with('^');
-}
-
-std::shared_ptr<void> make_context(bool loopback) {
-  const Library& ucp = library();
-  void* config = nullptr;
-  ucp.check("ucp_config_read", ucp.config_read(nullptr, nullptr, &config));
-  // Without it, UCX passes over shared memory for endpoints that must survive their peer.
-  // With it and no shared memory, older versions warn.
-  if (may_use_shared_memory()) set_default(config, "MM_ERROR_HANDLING", "y");
-  if (loopback) set_default(config, "NET_DEVICES", "lo");
-  ContextParams params;
-  void* made = nullptr;
-  context_maker = getpid();
-  ++live_contexts;
-  Result result = ucp.init_version(1, 10, &params, config, &made);
-  ucp.config_release(config);
-  if (result != kOk) --live_contexts;
-  ucp.check("ucp_init", result);
-  return {made, [](void* context) {
-            library().cleanup(context);
-            --live_contexts;
-          }};
-}
-
-}  // namespace
-
-void Library::check(const char* call, Result result) const {
-  if (result >= kOk) return;
-  throw Error(Code::kUnavailable,
-              std::string("UCX's ") + call + " failed: " + status_string(result) +
-                  " (see UCX_TLS and UCX_NET_DEVICES, or set UCX_LOG_LEVEL=info)");
-}
-
-void load(const std::string& path) {
-  require_not_inherited();
-  if (loaded != nullptr) return;
-  void* handle = dlopen(path.c_str(), RTLD_NOW);
-  if (handle == nullptr) throw Error(Code::kUnavailable, dlerror());
   auto ucp = std::make_unique<Library>();
+  ucp->handle = handle;
   auto find = [&]<class Function>(Function& function, const char* name) {
     function = reinterpret_cast<Function>(dlsym(handle, name));
     if (function == nullptr)
@@ -111,21 +77,38 @@ void load(const std::string& path) {
   find(ucp->request_cancel, "ucp_request_cancel");
   find(ucp->request_free, "ucp_request_free");
   find(ucp->status_string, "ucs_status_string");
-  loaded = ucp.release();
+  if (second_copy) {
+    find(ucp->use_locale, "uselocale");
+    copy_environment(handle);
+  }
+  give_back_signals(handle);
+  adopt_descriptors(handle);
+  Caller::capture_log(handle);
+  return ucp;
+}
+
+}  // namespace
+
+void load(const std::string& path) {
+  std::lock_guard lock(per_process<Loading>().mutex);
+  // A child's UCX would count on its parent's thread, and wait for locks that nobody will release.
+  bool inherited_at_work = users > 0 && user != getpid();
+  if (loaded != nullptr && !inherited_at_work) return;
+  loaded = open(path, inherited_at_work).release();
+  users = 0;
 }
 
 const Library& library() {
-  if (loaded == nullptr) throw Error(Code::kUnavailable, "UCX has not been loaded");
-  return *loaded;
+  const Library* ucp = loaded;
+  if (ucp == nullptr) throw Error(Code::kUnavailable, "UCX has not been loaded");
+  if (ucp->use_locale != nullptr) ucp->use_locale(LC_GLOBAL_LOCALE);
+  return *ucp;
 }
 
-std::shared_ptr<void> context(bool loopback) {
-  require_not_inherited();
-  Contexts& contexts = per_process<Contexts>();
-  std::lock_guard lock(contexts.mutex);
-  std::shared_ptr<void> shared = contexts.by_loopback[loopback].lock();
-  if (!shared) contexts.by_loopback[loopback] = shared = make_context(loopback);
-  return shared;
+std::shared_ptr<void> use() {
+  user = getpid();
+  ++users;
+  return {nullptr, [](void*) { --users; }};
 }
 
 }  // namespace ferry::ucx

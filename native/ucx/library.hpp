@@ -3,6 +3,7 @@
 // The part of libucp's stable ABI that we call. It is declared here, and loaded at run time, so
 // that tensorferry builds and imports without UCX. Version 1.10 and later have all of it.
 
+#include <clocale>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -62,6 +63,7 @@ struct Received {
 };
 
 struct Library {
+  void* handle;
   Result (*config_read)(const char* prefix, const char* file, void** config);
   Result (*config_modify)(void* config, const char* name, const char* value);
   void (*config_release)(void* config);
@@ -86,17 +88,16 @@ struct Library {
   void (*request_cancel)(void* worker, void* request);
   void (*request_free)(void* request);
   const char* (*status_string)(Result);
-
-  // Throws kUnavailable, naming the call.
-  void check(const char* call, Result result) const;
+  // Of a second libc, whose character tables are null in threads that it did not start.
+  locale_t (*use_locale)(locale_t);
 };
 
-// Throws if UCX cannot be used in this process.
+// Throws if UCX cannot be used in this process. A child that was forked while UCX was in use gets a
+// second copy of it, in a namespace with a libc of its own.
 void load(const std::string& path);
+// Also readies this thread to call it, so ask again for each call.
 const Library& library();
-
-// A context lives while any worker uses it. One for peers on loopback keeps UCX's own listening
-// sockets there too, unless UCX_NET_DEVICES says otherwise.
-std::shared_ptr<void> context(bool loopback);
+// UCX counts as in use while the result lives.
+std::shared_ptr<void> use();
 
 }  // namespace ferry::ucx

@@ -52,9 +52,11 @@ void UcxStream::exchange_addresses() {
   }
   if (socket_.unread.size() < sizeof(uint64_t)) return;
   auto length = Decoder(socket_.unread).get<uint64_t>();
-  if (length == 0 || length > kMaxAddressBytes) throw_malformed("its UCX address is impossible");
+  if (length <= sizeof(uint64_t) || length > kMaxAddressBytes)
+    throw_malformed("its UCX address is impossible");
   if (socket_.unread.size() < sizeof length + length) return;
-  worker_.connect(std::exchange(socket_.unread, {}).substr(sizeof length));
+  worker_.connect(socket_.unread.substr(sizeof length));
+  socket_.unread.clear();
 }
 
 void UcxStream::on_signal() {

@@ -5,7 +5,7 @@
 #include <string>
 
 #include "memory/mapping.hpp"
-#include "ucx/library.hpp"
+#include "ucx/caller.hpp"
 
 namespace ferry::ucx {
 
@@ -13,6 +13,7 @@ namespace ferry::ucx {
 //
 // UCX cannot cancel a send and crashes on memory that has gone, so it only ever sees the buffers
 // here. A send ends when the peer has a buffer for it, which bounds what either side holds.
+// Chunks are tagged with their receiver's id, as another worker may come to have its port.
 class Worker {
  public:
   explicit Worker(bool loopback);
@@ -20,11 +21,14 @@ class Worker {
   Worker& operator=(const Worker&) = delete;
   ~Worker() { shut_down(); }
 
-  std::string address() const;
+  // What the peer needs for `connect`.
+  std::string address();
   void connect(const std::string& peer_address);
   bool connected() const { return endpoint_ != nullptr; }
   // Why the peer is lost, or null.
-  const char* failure() const { return failure_ == kOk ? nullptr : ucp_.status_string(failure_); }
+  const char* failure() const {
+    return failure_ == kOk ? nullptr : library().status_string(failure_);
+  }
 
   // Says whether anything happened.
   bool progress();
@@ -57,7 +61,7 @@ class Worker {
   bool sent(Chunk& chunk);
   void shut_down();
 
-  const Library& ucp_ = library();
+  Caller ucp_;
   std::shared_ptr<void> context_;
   Mapping memory_;
   void* worker_ = nullptr;

@@ -1,11 +1,10 @@
 """Finding UCX, which is optional and loaded on first use."""
 
-import ctypes
-import functools
 import importlib.util
 import os
 from pathlib import Path
 
+from tensorferry import _native
 from tensorferry._errors import UnavailableError
 
 _NAME = "libucp.so.0"
@@ -15,18 +14,18 @@ REMEDY = (
 )
 
 
-@functools.cache
-def library_path() -> str:
-    """A name under which libucp loads. The system's comes first, as it knows the fabric."""
+def load(wheel_first: bool = False) -> None:
+    """Load libucp unless this process has. The system's knows the fabric; the wheel's is newer."""
     chosen = os.environ.get("TENSORFERRY_UCX_LIBRARY")
+    candidates = [*_in_wheel(), _NAME] if wheel_first else [_NAME, *_in_wheel()]
     failures = []
-    for candidate in [chosen] if chosen else [_NAME, *_in_wheel()]:
+    for candidate in [chosen] if chosen else candidates:
         try:
-            ctypes.CDLL(candidate)
-        except OSError as error:
+            _native.load_ucx(candidate)
+        except UnavailableError as error:
             failures.append(str(error))
         else:
-            return candidate
+            return
     raise UnavailableError(f"UCX could not be loaded ({'; '.join(failures)}): {REMEDY}")
 
 

@@ -90,6 +90,11 @@ def test_doctor_gives_the_cause_and_the_remedy():
     assert "tcp     unavailable: " in out and "remedy: bring the loopback interface up" in out
 
 
+def test_doctor_says_how_to_get_ucx(ferry_command):
+    out = ferry_command("doctor", TENSORFERRY_UCX_LIBRARY="/absent/libucp.so.0").stdout
+    assert "ucx     unavailable: " in out and "remedy: install UCX" in out
+
+
 def test_a_wrong_variable_is_named(ferry_command):
     error = ferry_command("doctor", status=1, TENSORFERRY_TRANSPORTS="rdma").stderr
     assert "TENSORFERRY_TRANSPORTS names 'rdma'" in error

@@ -80,6 +80,7 @@ def test_an_engine_holds_nothing_that_could_outlive_a_kill(here, spawn):
     owner.call(lambda site: site.check_round_trip(site.engine.open(ticket)))
     assert owner.call(named_things) == []
     assert owner.call(socket_files) == []
-    assert owner.call(lambda site: listening_ports()) == [split_address(owner.address)[1]]
+    ports, port = owner.call(lambda site: listening_ports()), split_address(owner.address)[1]
+    assert ports == [port] if here.case.one_port else port in ports
     owner.kill()
     socket.create_server(split_address(owner.address)).close()

@@ -117,7 +117,8 @@ def test_a_reader_short_of_descriptors_works_or_names_the_limit(case, spawn, own
         return site.expect(dst, pattern(BIG))
 
     user, ticket = spawn(fresh=True), owner.serve(BIG)
-    for spare in range(5):
+    # UCX needs many more than the others do.
+    for spare in [*range(5), *([20, 36, 44, 64] if case.transport == "ucx" else [])]:
         with promptly():
             complaint = user.call(use, spare)
         assert complaint is None or "ulimit" in complaint

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tensorferry import DeviceArray
+from tensorferry import DeviceArray, UnavailableError, _ucx
 from tensorferry._buffers import copy
 from tests.support.device_arrays import Array
 from tests.support.drivers import DRIVERS, driver_of
@@ -93,6 +93,11 @@ class Case:
 
     def missing(self):
         """Why the case cannot run on this host, or None."""
+        try:
+            if self.transport == "ucx":
+                _ucx.load()
+        except UnavailableError as error:
+            return str(error)
         return self.memory.missing()
 
 
@@ -105,6 +110,8 @@ CASES = [
     Case("cma", "cma", HeapMemory(), reads_need_owner=False),
     Case("ring", "ring", HeapMemory()),
     Case("tcp", "tcp", HeapMemory()),
+    Case("ucx-tcp", "ucx", HeapMemory(), one_port=False, environment={"UCX_TLS": "tcp"}),
+    Case("ucx-shm", "ucx", HeapMemory(), environment={"UCX_TLS": "sm"}),
     on_device("cuda", "mapped", reads_need_owner=False, serves_any_address=False),
     on_device("cuda", "tcp"),
     on_device("npu", "mapped", reads_need_owner=False, serves_any_address=False),

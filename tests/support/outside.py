@@ -30,6 +30,12 @@ def peer_python(package):
     return str(environment / "bin/python")
 
 
+def wheel_ucx():
+    """The libucp that comes with the real ucxx, which is newer than a distribution's."""
+    environment = Path(peer_python("libucx")).parents[1]
+    return str(next(environment.glob("lib/*/site-packages/libucx/lib/libucp.so.0")))
+
+
 def gpt2_checkpoint(name="model.safetensors"):
     from huggingface_hub import hf_hub_download
 

@@ -57,7 +57,7 @@ class CoreEngine(Closing):
             raise InvalidArgumentError(f"no peer can reach the advertised address {advertise!r}")
         self._transports = settings.choose_transports(transports)
         if "ucx" in self._transports:
-            _native.load_ucx(_ucx.library_path())
+            _ucx.load()
         self._timeout = settings.checked_timeout(timeout, _DEFAULT_TIMEOUT)
         try:
             self._native = _native.Engine(

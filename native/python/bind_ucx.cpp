@@ -1,0 +1,36 @@
+#include <dlfcn.h>
+#include <nanobind/stl/string.h>
+
+#include "python/bridge.hpp"
+#include "ucx/descriptors.hpp"
+#include "ucx/library.hpp"
+
+namespace ferry::python {
+
+void bind_ucx(nb::module_& module) {
+  module.def("load_ucx", ucx::load);
+
+  // For Python code that calls UCX itself.
+  using Hold = Handle<std::shared_ptr<void>>;
+  nb::class_<Hold>(module, "UcxHold")
+      .def("__init__",
+           [](Hold* self) {
+             ucx::require_spare_descriptors();
+             new (self) Hold(std::make_shared<std::shared_ptr<void>>(ucx::use()));
+           })
+      .def_prop_ro("inherited", &Hold::inherited)
+      .def("enter",
+           [](const Hold& self) {
+             self.shared();
+             ucx::library();
+           })
+      .def("find",
+           [](const Hold&, const char* name) {
+             void* symbol = dlsym(ucx::library().handle, name);
+             if (symbol == nullptr) throw Error(Code::kUnavailable, dlerror());
+             return reinterpret_cast<uintptr_t>(symbol);
+           })
+      .def("release", [](const Hold& self) { self->reset(); });
+}
+
+}  // namespace ferry::python

@@ -1,0 +1,11 @@
+#pragma once
+
+#include <memory>
+
+namespace ferry::ucx {
+
+// A context lives while any worker uses it. One for peers on loopback keeps UCX's own listening
+// sockets there too, unless UCX_NET_DEVICES says otherwise.
+std::shared_ptr<void> context(bool loopback);
+
+}  // namespace ferry::ucx
