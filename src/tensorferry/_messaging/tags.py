@@ -5,12 +5,21 @@ import hashlib
 import operator
 from collections.abc import Hashable
 from enum import IntEnum
-from typing import TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from tensorferry import _native
 
 Tag: TypeAlias = Hashable
 Label: TypeAlias = tuple[int, int]
+
+
+class Probed(NamedTuple):
+    """A message that has arrived."""
+
+    tag: int
+    nbytes: int
+    claim: Any = None
+    """Set if the probe removed the message, and then only the prober knows what it is."""
 
 
 class Space(IntEnum):
@@ -54,3 +63,11 @@ def _plain(tag: object) -> Hashable:
 def _digest(tag: Hashable) -> int:
     # Not hash(), which gives text another value in each process.
     return int.from_bytes(hashlib.blake2b(ascii(tag).encode(), digest_size=8).digest())
+
+
+def forced(tag: Any) -> int:
+    """The number of a tag that ucxx's ``force_tag`` leaves as it is."""
+    number = operator.index(tag)
+    if not 0 <= number < 1 << 64:
+        raise OverflowError(f"a forced tag has 64 bits and no sign, which {number} does not")
+    return number

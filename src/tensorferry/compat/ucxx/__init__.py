@@ -1,4 +1,4 @@
-"""The ``ucxx`` drop-in: its asyncio API, on channels."""
+"""The ``ucxx`` drop-in: its asyncio API, on channels or on the original's protocol."""
 
 from tensorferry.compat.ucxx import exceptions, libucxx, testing, types
 from tensorferry.compat.ucxx._interfaces import get_address

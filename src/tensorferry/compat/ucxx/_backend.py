@@ -6,16 +6,9 @@ the user's ``tag`` and ``force_tag`` as they were given.
 
 import asyncio
 from collections.abc import Awaitable, Callable, Hashable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
-
-class Probed(NamedTuple):
-    """A message that has arrived."""
-
-    tag: int
-    nbytes: int
-    claim: Any = None
-    """Set if the probe removed the message, and then only its back end knows what it is."""
+from tensorferry._messaging.tags import Probed
 
 
 class Connection(Protocol):

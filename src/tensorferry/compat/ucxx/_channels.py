@@ -4,22 +4,20 @@ import asyncio
 import contextlib
 import enum
 import functools
-import operator
-import os
 from collections.abc import Awaitable, Callable, Hashable, Sequence
 from typing import Any
 
 from tensorferry._engine.address import Address
 from tensorferry._engine.awaiting import call_when_done
 from tensorferry._engine.engine import CoreEngine
-from tensorferry._errors import InvalidArgumentError, PeerLostError, UnavailableError
+from tensorferry._errors import PeerLostError, UnavailableError
 from tensorferry._messaging import contents
 from tensorferry._messaging.channel import Channel, received
 from tensorferry._messaging.listener import Listener, Port
 from tensorferry._messaging.steps import AWAIT, START, run_async
-from tensorferry._messaging.switchboard import MAX_MESSAGE_BYTES, Switchboard
-from tensorferry._messaging.tags import Label, Space, label_of
-from tensorferry.compat.ucxx._backend import Connection, Probed
+from tensorferry._messaging.switchboard import Switchboard
+from tensorferry._messaging.tags import Label, Probed, Space, forced, label_of
+from tensorferry.compat.ucxx._backend import Connection
 from tensorferry.compat.ucxx._interfaces import get_address
 from tensorferry.compat.ucxx.exceptions import (
     UCXInvalidAddrError,
@@ -38,18 +36,11 @@ def _label(tag: Hashable, force_tag: bool) -> Label:
     if tag is None:
         return _UNTAGGED
     if force_tag:
-        return Space.POOLED, _forced(tag)
+        return Space.POOLED, forced(tag)
     try:
         return label_of(tag)
     except TypeError:
         return label_of(_stable(tag))
-
-
-def _forced(tag: Any) -> int:
-    number = operator.index(tag)
-    if not 0 <= number < 1 << 64:
-        raise OverflowError(f"a forced tag has 64 bits and no sign, which {number} does not")
-    return number
 
 
 def _stable(tag: Hashable) -> Hashable:
@@ -138,7 +129,7 @@ class _WorkerConnection(ChannelConnection):
         except PeerLostError:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_STRAGGLER_SECONDS):
-                    return await self._backend.recv(buffer, _forced(tag))
+                    return await self._backend.recv(buffer, forced(tag))
             raise
 
     def am_send(self, buffer: Any) -> Awaitable[object]:
@@ -167,13 +158,8 @@ class _Acceptor:
 
 
 class ChannelBackend:
-    def __init__(self) -> None:
-        limit = os.environ.get("TENSORFERRY_UCXX_MAX_MESSAGE_BYTES") or str(MAX_MESSAGE_BYTES)
-        if not limit.isdecimal():
-            raise InvalidArgumentError(
-                f"TENSORFERRY_UCXX_MAX_MESSAGE_BYTES is a number of bytes, not {limit!r}"
-            )
-        self._limit = int(limit)
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
         self._engine = CoreEngine()
         self._switchboard = Switchboard(self._engine, pooled=True)
         self._worker_port: Port | None = None
@@ -210,7 +196,7 @@ class ChannelBackend:
             raise UCXUnreachableError(f"Destination is unreachable: {error}") from error
 
     def recv(self, buffer: Any, tag: int) -> Awaitable[object]:
-        return received(self._switchboard.native.receive_pooled(buffer, _forced(tag)), buffer)
+        return received(self._switchboard.native.receive_pooled(buffer, forced(tag)), buffer)
 
     def transports(self) -> set[str]:
         return set(self._engine.transports)

@@ -6,7 +6,10 @@ import warnings
 import weakref
 from typing import Any
 
-from tensorferry._errors import FerryError
+from tensorferry._engine.settings import choose_key
+from tensorferry._errors import FerryError, InvalidArgumentError
+from tensorferry._messaging.switchboard import MAX_MESSAGE_BYTES
+from tensorferry._ucxx_wire import Node
 from tensorferry.compat.ucxx._backend import Backend
 from tensorferry.compat.ucxx._channels import ChannelBackend
 from tensorferry.compat.ucxx._errors import STARTING, translated
@@ -16,7 +19,22 @@ _CONNECT_TIMEOUT = 5.0
 
 
 def _make_backend(options: dict[str, str]) -> Backend:
-    return ChannelBackend()
+    limit = os.environ.get("TENSORFERRY_UCXX_MAX_MESSAGE_BYTES") or str(MAX_MESSAGE_BYTES)
+    if not limit.isdecimal():
+        raise InvalidArgumentError(
+            f"TENSORFERRY_UCXX_MAX_MESSAGE_BYTES is a number of bytes, not {limit!r}"
+        )
+    wire = os.environ.get("TENSORFERRY_UCXX_WIRE") or "0"
+    if wire not in ("0", "1"):
+        raise InvalidArgumentError(f"TENSORFERRY_UCXX_WIRE is 1 or 0, not {wire!r}")
+    if wire == "0":
+        return ChannelBackend(int(limit))
+    if choose_key(None) is not None:
+        raise InvalidArgumentError(
+            "ucxx's own protocol has no key, so TENSORFERRY_KEY would guard nothing: "
+            "unset it or TENSORFERRY_UCXX_WIRE"
+        )
+    return Node(options, int(limit))
 
 
 class Context:

@@ -2,7 +2,7 @@
 
 from typing import Any, Self
 
-from tensorferry.compat.ucxx._backend import Probed
+from tensorferry._messaging.tags import Probed
 from tensorferry.compat.ucxx.exceptions import *  # noqa: F403
 from tensorferry.compat.ucxx.types import Tag, TagMask, TagMaskFull
 
