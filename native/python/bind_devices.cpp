@@ -5,7 +5,6 @@
 #include <nanobind/stl/vector.h>
 
 #include "device/driver.hpp"
-#include "memory/copy.hpp"
 #include "python/loan.hpp"
 
 namespace ferry::python {
@@ -38,18 +37,6 @@ class DeviceMemory {
   Device device_;
   std::byte* data_ = nullptr;
 };
-
-void copy_buffers(nb::handle destination, nb::handle source) {
-  Loan loan;
-  Layout to = loan.borrow(destination, {.writable = true}), from = loan.borrow(source, {});
-  if (to.nbytes() != from.nbytes()) throw Error(Code::kInvalid, "the buffers differ in size");
-  without_gil([&] {
-    to.require_disjoint();
-    Extent whole{0, to.nbytes()};
-    Cursor out(to, {&whole, 1}), in(from, {&whole, 1});
-    copy(out, in, whole.length, kHere, Stores::kCached);
-  });
-}
 
 auto export_dlpack(uintptr_t address, const std::vector<size_t>& shape,
                    const std::vector<int64_t>& steps, std::pair<uint8_t, uint8_t> type,
@@ -85,7 +72,6 @@ void bind_devices(nb::module_& module) {
     releasing([&] { return blocks_under(device_from(device), low, high); });
   });
   module.def("await_streams", [](nb::handle buffers) { Loan().borrow(buffers, {}); });
-  module.def("copy", copy_buffers);
   module.def("export_dlpack", export_dlpack);
 }
 

@@ -99,7 +99,7 @@ def copy_to_host(spans: list[Tensor], memory: Bytes) -> None:
         padded.append(span.cpu())
         if gap := -span.nbytes % _ALIGNMENT:
             padded.append(_PADDING[:gap])
-    _native.copy_on_host(memory, [*padded, spans[-1].cpu()])
+    _native.copy(memory, [*padded, spans[-1].cpu()])
 
 
 def copy_on_device(spans: list[Tensor], parcel: Parcel) -> Tensor:

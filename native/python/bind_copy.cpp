@@ -1,0 +1,52 @@
+// A copy between two buffers of this process, on as many threads as pay.
+
+#include "memory/parallel_copy.hpp"
+#include "python/loan.hpp"
+
+namespace ferry::python {
+namespace {
+
+class LocalCopy final : public Operation {
+ public:
+  LocalCopy(Layout to, Layout from) : to_(std::move(to)), from_(std::move(from)) {
+    plan_.add({0, 0, to_.nbytes()});
+  }
+
+  static void start(const std::shared_ptr<LocalCopy>& self) {
+    self->copy_ = std::make_shared<ParallelCopy>(
+        ParallelCopy::Terms{.to = &self->to_,
+                            .from = &self->from_,
+                            .source = kHere,
+                            .plan = &self->plan_,
+                            .stores = ParallelCopy::stores_for(self->to_.nbytes()),
+                            .gate = self.get(),
+                            .check_source = [] { return Status(); },
+                            .on_end = [self](Status outcome) { self->finish(outcome); }},
+        per_process<Workers>());
+    self->copy_->start_attended();
+  }
+
+  void help(Instant deadline) override { copy_->attend(*this, deadline); }
+
+ private:
+  Layout to_, from_;
+  Plan plan_;
+  std::shared_ptr<ParallelCopy> copy_;
+};
+
+void copy_buffers(nb::handle dst, nb::handle src) {
+  Loan loan;
+  Layout to = loan.borrow(dst, {.writable = true}), from = loan.borrow(src, {});
+  if (to.nbytes() != from.nbytes()) throw Error(Code::kOutOfRange, "the sizes of a copy differ");
+  if (to.nbytes() == 0) return;
+  to.require_disjoint();
+  auto copy = std::make_shared<LocalCopy>(std::move(to), std::move(from));
+  LocalCopy::start(copy);
+  await(*copy);
+}
+
+}  // namespace
+
+void bind_copy(nb::module_& module) { module.def("copy", copy_buffers); }
+
+}  // namespace ferry::python
