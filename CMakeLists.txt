@@ -36,9 +36,14 @@ target_include_directories(_native PRIVATE native)
 target_link_libraries(_native PRIVATE Threads::Threads)
 target_compile_options(_native PRIVATE -Wall -Wextra -Wno-missing-field-initializers
                                        $<$<BOOL:${FERRY_WERROR}>:-Werror>)
-# Parsing these is most of the build's time.
-target_precompile_headers(_native PRIVATE <algorithm> <chrono> <condition_variable> <deque>
-                          <functional> <map> <memory> <mutex> <string> <thread> <unordered_map> <vector>)
+# Each folder compiles as one unit, since most of a file's time would go to the same templates.
+set_target_properties(_native PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+foreach(source IN LISTS sources)
+  cmake_path(GET source PARENT_PATH folder)
+  cmake_path(GET folder FILENAME group)
+  set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
+endforeach()
+set_target_properties(nanobind-static PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 
 include(native/storage/liburing.cmake)
 

@@ -1,23 +1,13 @@
 """Compares reads and writes of GPU memory with their slower leg."""
 
 import argparse
-import contextlib
-import statistics
-import sys
 import tempfile
-from collections import defaultdict
-from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 import tensorferry as ferry
 from benchmarks.devices.measure import measure
-from benchmarks.harness import machine, pattern, timing
+from benchmarks.harness import machine
 from benchmarks.harness.tables import figure, markdown_table
-from tensorferry._buffers import copy
-from tensorferry.cli._child import in_child
 
 # What is measured, the legs that it cannot beat, and the share of the slowest that it should reach.
 TARGETS = {

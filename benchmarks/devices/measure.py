@@ -1,10 +1,8 @@
 """Times transfers of GPU memory and their legs, and checks the bytes."""
 
-import argparse
 import contextlib
 import statistics
 import sys
-import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -14,8 +12,7 @@ import numpy as np
 
 import tensorferry as ferry
 from benchmarks.devices.plain_cuda import PlainCuda
-from benchmarks.harness import machine, pattern, timing
-from benchmarks.harness.tables import figure, markdown_table
+from benchmarks.harness import pattern, timing
 from tensorferry._buffers import copy
 from tensorferry.cli._child import in_child
 
@@ -82,5 +79,3 @@ def measure(nbytes: int, rounds: int, seconds: float, folder: Path) -> dict[str,
             if not np.array_equal(dst.to_numpy(), values):
                 raise pattern.WrongBytesError(name)
     return {name: nbytes / statistics.median(times) / 1e9 for name, times in samples.items()}
-
-
