@@ -11,7 +11,7 @@ CONFINE := $(wildcard ../shared/bin/loopback-only)
 
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: demo test setup lint format test-sanitized test-install wheel peers bench bench-storage clean
+.PHONY: demo test setup lint format test-sanitized test-install wheel peers bench bench-ray bench-storage clean
 .PHONY: test-races fuzz soak test-gpu
 
 demo: $(VENV)/.built
@@ -103,6 +103,9 @@ peers: .venv-peers/.installed
 
 bench: setup peers
 	$(CONFINE) $(BIN)/python -m benchmarks.engine $(ARGS)
+
+bench-ray: setup peers
+	$(CONFINE) $(BIN)/python -m benchmarks.ray_transport $(ARGS)
 
 bench-storage: setup
 	$(PIP) --no-deps -r benchmarks/storage/requirements.txt

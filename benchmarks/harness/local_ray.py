@@ -54,7 +54,7 @@ class LocalCluster:
 
     def add_node(self, ip: str = "127.0.0.1", **options: Any) -> str:
         """Return its id. It has no CPU, so that it starts no idle workers, unless told."""
-        options = {"num_cpus": 0, "include_dashboard": False, **options}
+        options = {"num_cpus": 0, "include_dashboard": False, "no_monitor": True, **options}
         with (
             mock.patch.dict(os.environ, self.environment, clear=True),
             mock.patch("ray._private.node.Node.start_api_server"),

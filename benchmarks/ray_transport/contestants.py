@@ -1,6 +1,8 @@
 """Each way of moving the tensors, and the pair of fresh actors that uses it."""
 
 import contextlib
+import os
+import signal
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -62,6 +64,18 @@ class Pair:
         self._producer = producer
         self._consumer = consumer
         self._expected = 0
+        self._pids = ray.get([producer.pid.remote(), consumer.pid.remote()])
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Idle actors may spin, as NIXL's do, which would slow whoever has the turn."""
+        try:
+            for pid in self._pids:
+                os.kill(pid, signal.SIGSTOP)
+            yield
+        finally:
+            for pid in self._pids:
+                os.kill(pid, signal.SIGCONT)
 
     @contextlib.contextmanager
     def holding(self, workload: str) -> Iterator[None]:

@@ -73,7 +73,10 @@ def _medians(pairs: Sequence[Pair], workload: str, turns: int) -> list[float]:
             for _ in range(_WARM_UP_ROUNDS):
                 pair.time_round()
         for pair in alternate(pairs, turns):
-            end = time.perf_counter() + _TURN_SECONDS
-            while time.perf_counter() < end:
-                samples[pair].append(pair.time_round())
+            with contextlib.ExitStack() as pauses:
+                for other in set(pairs) - {pair}:
+                    pauses.enter_context(other.paused())
+                end = time.perf_counter() + _TURN_SECONDS
+                while time.perf_counter() < end:
+                    samples[pair].append(pair.time_round())
     return [statistics.median(times) for times in samples.values()]

@@ -54,6 +54,9 @@ class Side:
         sys.path.extend(packages)
         self._tensors: Tensors = {}
 
+    def pid(self) -> int:
+        return os.getpid()
+
     def load(self, workload: str | None) -> int:
         """Return the checksum, to which each `produce` adds one."""
         self._tensors = {}
