@@ -2,27 +2,28 @@
 
     python examples/ray_rollouts.py [--steps N] [--model FOLDER]
 
-Needs ray, torch, safetensors, tokenizers and huggingface_hub. The reward is for long words. Rollout
+Needs ray, torch, safetensors and huggingface_hub. The reward is for long words. Rollout
 actors on the trainer's node compute straight from one shared snapshot of its weights.
 """
 
 import argparse
+import json
+import re
 import sys
 import time
 from pathlib import Path
-from typing import Any
 
 import ray
 import torch
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
-from tokenizers import Tokenizer
 from torch.nn import functional
 
 from tensorferry.integrations.ray import register
 
 Weights = dict[str, torch.Tensor]
 
+# Each word is one token.
 PROMPTS = ["The ferry left the harbour and", "My favourite thing about winter is"]
 LAYERS, HEADS, SAMPLES, NEW_TOKENS = 12, 12, 2, 6
 
@@ -88,7 +89,9 @@ class Rollout:
     def __init__(self, model: Path, seed: int) -> None:
         register()
         torch.manual_seed(seed)
-        self.tokenizer: Any = Tokenizer.from_file(str(model / "tokenizer.json"))
+        vocabulary = json.loads((model / "tokenizer.json").read_bytes())["model"]["vocab"]
+        self.numbers = {piece.replace("Ġ", " "): number for piece, number in vocabulary.items()}
+        self.pieces = {number: piece.replace("Ċ", "\n") for piece, number in self.numbers.items()}
 
     def update(self, weights: Weights) -> None:
         self.model = weights  # No copy. A module would call load_state_dict(weights, assign=True).
@@ -98,11 +101,13 @@ class Rollout:
         return checksum(self.model)
 
     def sample(self, prompt: str) -> tuple[torch.Tensor, torch.Tensor, str]:
-        tokens = torch.tensor([self.tokenizer.encode(prompt).ids] * SAMPLES)
+        tokens = torch.tensor(
+            [[self.numbers[word] for word in re.findall(r" ?\w+", prompt)]] * SAMPLES
+        )
         for _ in range(NEW_TOKENS):
             chances = gpt2(self.model, tokens, 1)[:, 0].exp()
             tokens = torch.cat([tokens, torch.multinomial(chances, 1)], dim=1)
-        texts = self.tokenizer.decode_batch(tokens.tolist())
+        texts = ["".join(self.pieces[number] for number in row) for row in tokens.tolist()]
         rewards = torch.tensor([(len(text) - len(prompt)) / NEW_TOKENS for text in texts])
         return tokens, rewards, max(texts, key=len)
 
