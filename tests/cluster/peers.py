@@ -7,6 +7,7 @@ from pathlib import Path
 
 import ray
 import torch
+from ray._private.worker import global_worker
 
 from tensorferry.integrations import ray as ferry_ray
 from tests.support import PATIENCE, MiB, eventually, pattern
@@ -92,6 +93,11 @@ class Peer:
 
 def numbers(nbytes=LARGE, seed=0):
     return torch.from_numpy(pattern(nbytes, seed).copy())
+
+
+def shipment_of(ref):
+    """The metadata that Ray hands to a consumer."""
+    return global_worker.rdt_manager.wait_for_tensor_transport_metadata(ref.hex(), PATIENCE)
 
 
 def slabs_of(pid):

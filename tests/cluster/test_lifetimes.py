@@ -1,9 +1,12 @@
 """Memory that must last, memory that must go, and producers that fail."""
 
+import copy
+import dataclasses
 import gc
 import os
 import signal
 
+import numpy as np
 import pytest
 import ray
 import torch
@@ -14,8 +17,8 @@ from ray.experimental.rdt.util import get_tensor_transport_manager
 
 import tensorferry as ferry
 from tensorferry.integrations import ray as ferry_ray
-from tests.cluster.peers import LARGE, numbers, slabs_of
-from tests.support import PATIENCE, SMALL, KiB, MiB, eventually, promptly, usage
+from tests.cluster.peers import LARGE, numbers, shipment_of, slabs_of
+from tests.support import SMALL, KiB, MiB, eventually, promptly, usage
 
 BATCH = 50
 
@@ -26,6 +29,12 @@ def keep(kept, got):
 
 def kept_is_intact(kept):
     return torch.equal(kept["got"], numbers())
+
+
+def receive(shipment):
+    transport = get_tensor_transport_manager("FERRY")
+    attempt = transport.get_communicator_metadata(None, None)
+    return transport.recv_multiple_tensors("test", shipment, attempt)[0]
 
 
 @pytest.fixture
@@ -56,6 +65,50 @@ def test_a_held_result_outlasts_its_ref_and_then_its_memory_is_reused(producer, 
     producer.wait_until_nothing_is_offered()
     refs = [producer.offer_numbers(seed=seed) for seed in (4, 5)]
     assert len(slabs_of(producer.pid)) == len(refs)
+
+
+def test_a_released_object_is_never_taken_for_its_successor(producer, limit_pool):
+    ref = producer.offer_numbers()
+    released = shipment_of(ref)
+    del ref
+    producer.wait_until_nothing_is_offered()
+    successor = producer.offer_numbers(seed=1)
+    slabs = [each.parcels["cpu"].contents.slab for each in (released, shipment_of(successor))]
+    assert slabs[0].fd == slabs[1].fd
+    with pytest.raises(ferry.StaleTicketError):
+        receive(released)
+
+
+def test_memory_that_cannot_be_mapped_is_pulled(producer):
+    ref = producer.offer_numbers()
+    shipment = copy.deepcopy(shipment_of(ref))
+    source = shipment.parcels["cpu"].contents
+    # As from another pid namespace, where the numbers mean some other process's pipe.
+    reader, writer = os.pipe()
+    with open(reader), open(writer, "w"):
+        slab = dataclasses.replace(source.slab, pid=os.getpid(), fd=reader)
+        shipment.parcels["cpu"].contents = dataclasses.replace(source, slab=slab)
+        assert torch.equal(receive(shipment), numbers())
+    assert "another pid namespace" in ferry_ray.stats()["why_not_shared"]
+
+
+def test_a_forked_child_can_read_a_result(producer, near):
+    def read_in_child(_, got):
+        expected = numbers().numpy().tobytes()
+        if (pid := os.fork()) == 0:
+            os._exit(got.numpy().tobytes() != expected)
+        return os.waitpid(pid, 0)[1]
+
+    assert near.call(read_in_child, producer.offer_numbers()) == 0
+
+
+@pytest.mark.slow
+def test_a_result_above_2_gib(cluster):
+    sent = torch.from_numpy(np.zeros((1 << 31) + SMALL, np.uint8))
+    sent[-2 * SMALL :] = numbers(2 * SMALL)
+    got = ray.get(ray.put(sent, _tensor_transport="FERRY"))
+    assert got.shape == sent.shape
+    assert torch.equal(got[-MiB:], sent[-MiB:])
 
 
 def test_the_pool_keeps_no_more_than_its_cap_and_never_blocks(producer, near, limit_pool):
@@ -92,10 +145,8 @@ def offer_batch(kept, first):
 
 
 def receive_batch(_, batch):
-    transport = get_tensor_transport_manager("FERRY")
     for name, shipment in batch:
-        attempt = transport.get_communicator_metadata(None, None)
-        assert transport.recv_multiple_tensors(name, shipment, attempt)[0][0] == int(name) % 256
+        assert receive(shipment)[0] == int(name) % 256
 
 
 def test_memory_is_flat_over_ten_thousand_objects(producer, near, far):
@@ -142,7 +193,7 @@ def test_ray_can_abort_a_transfer(producer, far, monkeypatch):
 
 def test_a_transfer_that_was_aborted_in_the_queue_never_waits(far):
     ref = far.offer_numbers()
-    shipment = global_worker.rdt_manager.wait_for_tensor_transport_metadata(ref.hex(), PATIENCE)
+    shipment = shipment_of(ref)
     transport = get_tensor_transport_manager("FERRY")
     attempt = transport.get_communicator_metadata(None, None)
     transport.abort_transport(ref.hex(), attempt)

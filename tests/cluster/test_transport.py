@@ -45,12 +45,11 @@ def test_mapping_takes_no_memory_of_the_consumers(producer, near):
     assert after - before < 16 * MiB
 
 
-def test_a_producer_that_keeps_to_tcp_is_not_mapped(cluster, start_actor, far):
-    from tests.cluster.peers import Host, Peer
-
-    neighbour = Peer(start_actor(1, Host, {}))
-    assert neighbour.expect(far.offer_numbers()) == "tcp"
-    assert "TENSORFERRY_TRANSPORTS" in neighbour.stats()["why_not_shared"]
+def test_a_node_that_keeps_to_tcp_does_not_map(far):
+    assert far.call(
+        lambda _: ray.get(ray.put(numbers(), _tensor_transport="FERRY")).equal(numbers())
+    )
+    assert "TENSORFERRY_TRANSPORTS" in far.stats()["why_not_shared"]
 
 
 @pytest.mark.parametrize("nbytes", [0, SMALL])

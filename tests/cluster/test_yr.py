@@ -20,9 +20,11 @@ from tensorferry._directory import Directory
 from tensorferry._engine.address import Address
 from tensorferry.compat import ray_ascend
 from tensorferry.compat.ray_ascend.utils import cleanup_yr_resources
-from tests.cluster.peers import LARGE, numbers, slabs_of
+from tests.cluster.peers import LARGE, numbers, shipment_of, slabs_of
+from tests.docs.pages import blocks, promised_output
 from tests.support import PATIENCE, eventually, listening_ports
 from tests.support.etcd import running_etcd
+from tests.support.outside import ROOT
 from tests.support.resources import descriptors
 
 HOSTS = ["127.0.0.1", "127.0.0.2"]
@@ -40,9 +42,13 @@ def yr_actors():
     return sorted(actor["name"] for actor in named if actor["namespace"] == "yr_backend")
 
 
-def worker_pid(host):
+def worker_on(host):
     (name,) = [name for name in yr_actors() if f"-{host}-" in name]
-    return ray.get(ray.get_actor(name, "yr_backend").__ray_call__.remote(lambda _: os.getpid()))
+    return ray.get_actor(name, "yr_backend")
+
+
+def worker_pid(host):
+    return ray.get(worker_on(host).__ray_call__.remote(lambda _: os.getpid()))
 
 
 def entry_of(host, directory_address):
@@ -133,7 +139,10 @@ class TestMetastore:
         ref = producer.offer_numbers(transport="YR")
         far.expect(ref, transport="YR")
         maps = Path(f"/proc/{worker_pid(HOSTS[0])}/maps")
-        eventually(lambda: not re.search(r"rw-p .*memfd:tensorferry ", maps.read_text()))
+        # A second loan, to a consumer that never comes.
+        ray.get(worker_on(HOSTS[0]).lend.remote(shipment_of(ref).parcels["cpu"].contents, 0.5))
+        held = re.compile("rw-p .*memfd:tensorferry ")
+        eventually(lambda: not held.search(maps.read_text()))
 
     def test_the_worker_arguments_cap_the_pool(self, producer):
         refs = [producer.offer_numbers(transport="YR") for _ in range(5)]
@@ -328,3 +337,14 @@ def test_hccl_moves_tensors_with_no_group_and_no_worker(producer, far):
     assert far.expect(ref, transport="HCCL") == "tcp"
     assert far.call(lambda _, got: str(got.device), ref) == "npu:1"
     assert yr_actors() == []
+
+
+@pytest.mark.parametrize("page", ["ray.md", "ray-ascend.md"])
+def test_the_manuals_example(cluster, capsys, monkeypatch, page):
+    (block,) = blocks((ROOT / "docs" / page).read_text())
+    # This cluster has no CPU to give.
+    monkeypatch.setattr(ray, "remote", lambda kind, remote=ray.remote: remote(num_cpus=0)(kind))
+    with variables_for_yr():
+        exec(block.code, {"__name__": "__main__"})
+    printed = capsys.readouterr().out.splitlines()
+    assert set(promised_output(block.code)) <= set(printed)

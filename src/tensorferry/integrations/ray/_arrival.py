@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tensorferry._buffers import view_of
 from tensorferry._buffers.spec import private_bytes
 from tensorferry._engine.remote import Remote
 from tensorferry._errors import FerryError, TransferCancelledError, TransferTimeoutError
@@ -94,7 +95,9 @@ class Arrival:
             self._pulls.append(_Pull(parcel.contents, [memory], [0], [len(memory)]))
             return parcel.cut(memory)
         spans = [torch.empty(size, dtype=torch.uint8, device=device) for size in parcel.sizes]
-        self._pulls.append(_Pull(parcel.contents, spans, parcel.offsets, parcel.sizes))
+        # Viewed here, so that the pull follows the stream that they were allocated on.
+        into: list[object] = [view_of(span) for span in spans]
+        self._pulls.append(_Pull(parcel.contents, into, parcel.offsets, parcel.sizes))
         return spans
 
     def _device_for(self, origin: str) -> Any:

@@ -13,7 +13,6 @@ from ray._private.worker import global_worker
 from ray.experimental import register_tensor_transport
 from ray.experimental.rdt.tensor_transport_manager import (
     CommunicatorMetadata,
-    FetchRequest,
     TensorTransportManager,
 )
 from ray.experimental.rdt.util import transport_manager_info
@@ -34,10 +33,12 @@ class _Attempt(CommunicatorMetadata):  # type: ignore[misc]
     token: int = field(default_factory=lambda: secrets.randbits(63))
 
 
-class _Fetch(FetchRequest):  # type: ignore[misc]
-    def __init__(self, obj_id: str, arrival: Arrival) -> None:
-        super().__init__(obj_id, [])
-        self.arrival = arrival
+@dataclass
+class _Fetch:
+    """Ray only hands it back. Its own `FetchRequest` came after 2.55, which "YR" has to run on."""
+
+    obj_id: str
+    arrival: Arrival
 
     def __del__(self) -> None:
         self.arrival.cancel()  # Ray drops the other requests of a `ray.get` when one fails.

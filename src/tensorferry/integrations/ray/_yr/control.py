@@ -51,6 +51,7 @@ def start() -> None:
             lifetime="detached",
             get_if_exists=True,
             num_cpus=0,
+            scheduling_strategy="DEFAULT",  # Outside the caller's placement group.
             resources={_HEAD: 0.001},  # The one node that a cluster never scales away.
             max_concurrency=_MAX_CALLS,
         )
@@ -58,7 +59,7 @@ def start() -> None:
     )
     try:
         backend = answer_to(coordinator.start.remote())
-    except Exception:
+    except UnavailableError:
         _stop(coordinator)  # So that the next call can try with other settings.
         raise
     if conflicts := settings.conflicts_with(backend.settings):
