@@ -11,6 +11,7 @@ import time
 import numpy as np
 import pytest
 
+import tensorferry as ferry
 from tensorferry._ucxx_wire import Node, protocol
 from tensorferry._ucxx_wire import endpoint as wire_endpoint
 from tensorferry.compat import ucxx
@@ -41,6 +42,7 @@ def test_bad_arguments_are_refused_and_consume_nothing(run):
                 (ValueError, "contiguous", lambda: client.send_multi([b"a", data(16)[::2]])),
                 (ValueError, "not 0", lambda: client.send_multi([])),
                 (ValueError, "read-only", lambda: server.recv(bytes(8))),
+                (errors.UCXError, "mapped", lambda: client.send(ferry.Buffer(4096, 8))),
                 (TypeError, "str", lambda: client.send("text")),
                 (OverflowError, "64 bits", lambda: client.send(b"a", tag=-1, force_tag=True)),
                 (ValueError, "port", lambda: ucxx.create_endpoint("127.0.0.1", 70_000)),

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 from tensorferry.compat import ucxx
+from tests.support.device_arrays import Array
+from tests.support.drivers import DRIVERS
 from tests.ucxx_wire import scripts
 from tests.ucxx_wire.lab import order, pair, until
 from tests.ucxx_wire.scripts import check, data
@@ -65,6 +67,19 @@ def test_a_probe_finds_a_message_and_can_claim_it_once(run):
             with pytest.raises(ValueError, match="already"):
                 await endpoint.recv_with_handle(got, claimed)
 
+    run(test)
+
+
+def test_device_memory_goes_both_ways(run):
+    async def test(original):
+        async with original.obeying() as endpoint:
+            await order(endpoint, "await endpoint.send(await filled(endpoint, 50_000) + 1)")
+            await endpoint.send(Array.of("cuda", data(50_000)))
+            await endpoint.recv(longer := Array.of("cuda", np.zeros(50_008, np.uint8)))
+            assert bytes(longer.to_numpy()) == bytes(data(50_000) + 1) + bytes(8)
+
+    if reason := DRIVERS["cuda"].missing():
+        pytest.skip(reason)
     run(test)
 
 

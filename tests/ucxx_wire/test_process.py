@@ -8,6 +8,7 @@ from ctypes.util import find_library
 
 import pytest
 
+from tensorferry.compat import ucxx
 from tests.support import PATIENCE
 from tests.support.outside import ROOT, confined
 
@@ -35,17 +36,23 @@ def run_program(settings, text):
     ("variable", "value", "cause"),
     [
         ("TENSORFERRY_KEY", "secret", "TENSORFERRY_KEY"),
-        ("TENSORFERRY_UCX_LIBRARY", "/absent/libucp.so.0", "install UCX"),
         ("TENSORFERRY_UCXX_WIRE", "maybe", "1 or 0"),
     ],
 )
-def test_it_refuses_to_start_with_a_key_or_without_ucx(variable, value, cause):
+def test_it_refuses_to_start_with_a_key_or_an_unclear_switch(monkeypatch, variable, value, cause):
+    monkeypatch.setenv("TENSORFERRY_UCXX_WIRE", "1")
+    monkeypatch.setenv(variable, value)
+    monkeypatch.setattr(ucxx.core, "_ctx", None)
+    with pytest.raises(ucxx.exceptions.UCXConfigError, match=cause):
+        ucxx.init()
+
+
+def test_without_ucx_it_says_how_to_get_it():
     run_program(
-        {"TENSORFERRY_UCXX_WIRE": "1", variable: value},
-        f"""
-        for start in (ucxx.init, lambda: ucxx.create_listener(print)):
-            with pytest.raises(ucxx.exceptions.UCXConfigError, match={cause!r}):
-                start()
+        {"TENSORFERRY_UCXX_WIRE": "1", "TENSORFERRY_UCX_LIBRARY": "/absent/libucp.so.0"},
+        """
+        with pytest.raises(ucxx.exceptions.UCXConfigError, match="install UCX"):
+            ucxx.create_listener(print)
         """,
     )
 

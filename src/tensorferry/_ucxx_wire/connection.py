@@ -8,35 +8,37 @@ from collections.abc import Awaitable, Callable, Coroutine, Hashable, Sequence
 from ctypes import byref
 from typing import Any
 
-from tensorferry._buffers import View
 from tensorferry._errors import InvalidArgumentError, PeerLostError
 from tensorferry._messaging.tags import Probed
 from tensorferry._ucxx_wire import libucp, protocol
 from tensorferry._ucxx_wire.endpoint import Endpoint
-from tensorferry._ucxx_wire.request import Request, call_in, lend
+from tensorferry._ucxx_wire.loan import Loan
+from tensorferry._ucxx_wire.request import Request, call_in
 from tensorferry._ucxx_wire.worker import Worker
 
 
 def post_receive(
-    worker: Worker, start: Callable[..., Request], action: str, view: View, tag: int
+    worker: Worker, start: Callable[..., Request], action: str, loan: Loan, tag: int
 ) -> Request:
     arguments = (
         worker.handle,
-        view.address,
-        view.spec.nbytes,
+        loan.address,
+        loan.nbytes,
         tag,
         libucp.FULL_MASK,
         worker.measured,
     )
-    return start(Request(action, view, receives=True), worker.ucp.tag_recv_nbx, *arguments)
+    return start(Request(action, loan, receives=True), worker.ucp.tag_recv_nbx, *arguments)
 
 
 async def received(worker: Worker, request: Request) -> int:
     try:
-        return await request.result()
+        nbytes = await request.result()
     except asyncio.CancelledError:
         worker.soon(lambda: worker.cancel(request))
         raise
+    request.memory.deliver(nbytes)
+    return nbytes
 
 
 class Connection:
@@ -73,14 +75,16 @@ class Connection:
         return self._endpoint.failure is None and not self._worker.ucp.hold.inherited
 
     def send(self, buffer: Any, tag: Hashable, force_tag: bool) -> Awaitable[None]:
-        return self._send([lend(buffer)], tag, force_tag)
+        return self._send([Loan(buffer)], tag, force_tag)
 
     def recv(self, buffer: Any, tag: Hashable, force_tag: bool) -> Awaitable[int]:
-        return self._receive(lend(buffer, True), protocol.wire_tag(self._own_tag, tag, force_tag))
+        return self._receive(
+            Loan(buffer, writable=True), protocol.wire_tag(self._own_tag, tag, force_tag)
+        )
 
     def send_obj(self, buffer: Any, tag: Hashable) -> Awaitable[None]:
-        view = lend(buffer)
-        return self._send([lend(protocol.LENGTH.pack(view.spec.nbytes)), view], tag, False)
+        loan = Loan(buffer)
+        return self._send([Loan(protocol.LENGTH.pack(loan.nbytes)), loan], tag, False)
 
     def recv_obj(self, tag: Hashable, allocator: Callable[[int], Any]) -> Awaitable[Any]:
         number = protocol.wire_tag(self._own_tag, tag, False)
@@ -89,12 +93,12 @@ class Connection:
             (nbytes,) = protocol.LENGTH.unpack(head)
             self._endpoint.check_size(nbytes)
             try:
-                view = lend(made := allocator(nbytes), True)
+                loan = Loan(made := allocator(nbytes), writable=True)
             except Exception:
                 # The bytes are dropped, or they would be taken for the next message.
-                await self._post(lend(bytearray()), number).wait()
+                await self._post(Loan(bytearray()), number).wait()
                 raise
-            _expect(await self._receive(view, number), nbytes)
+            _expect(await self._receive(loan, number), nbytes)
             return made
 
         return self._receive_parts(number, protocol.LENGTH.size, rest)
@@ -104,9 +108,9 @@ class Connection:
             raise InvalidArgumentError(
                 f"a multi has 1 to {protocol.MAX_FRAMES} buffers, not {len(buffers)}"
             )
-        views = [lend(buffer) for buffer in buffers]
-        headers = protocol.headers([view.spec.nbytes for view in views])
-        return self._send([*map(lend, headers), *views], tag, force_tag)
+        loans = [Loan(buffer) for buffer in buffers]
+        headers = protocol.headers([loan.nbytes for loan in loans])
+        return self._send([*map(Loan, headers), *loans], tag, force_tag)
 
     def recv_multi(self, tag: Hashable, force_tag: bool) -> Awaitable[list[Any]]:
         number = protocol.wire_tag(self._own_tag, tag, force_tag)
@@ -121,7 +125,7 @@ class Connection:
             self._endpoint.check_size(sum(sizes))
             frames = [self._endpoint.allocate(size) for size in sizes]
             with self._worker:
-                requests = [self._post(lend(frame), number) for frame in frames]
+                requests = [self._post(Loan(frame), number) for frame in frames]
             for request, size in zip(requests, sizes, strict=True):
                 _expect(await request.result(), size)
             return frames
@@ -129,11 +133,11 @@ class Connection:
         return self._receive_parts(number, protocol.HEADER.size, rest)
 
     async def am_send(self, buffer: Any) -> None:
-        view, header = lend(buffer), protocol.ACTIVE_HEADER
-        arguments = protocol.ACTIVE_ID, header, len(header), view.address, view.spec.nbytes
+        loan, header = Loan(buffer), protocol.ACTIVE_HEADER
+        arguments = protocol.ACTIVE_ID, header, len(header), loan.address, loan.nbytes
         with self._worker as ucp:
             request = self._start(
-                self._sending, view, ucp.am_send_nbx, *arguments, self._worker.flagged
+                self._sending, loan, ucp.am_send_nbx, *arguments, self._worker.flagged
             )
         await request.result()
 
@@ -155,14 +159,15 @@ class Connection:
         return self._probe(protocol.wire_tag(self._own_tag, tag, force_tag), remove)
 
     def recv_probed(self, buffer: Any, probed: Probed) -> Awaitable[int]:
-        view, worker = lend(buffer, True), self._worker
+        loan, worker = Loan(buffer, writable=True), self._worker
         with worker as ucp:
             if not probed.claim:
                 raise InvalidArgumentError("the probed message has been received already")
             message = probed.claim.pop()
-            arguments = worker.handle, view.address, view.spec.nbytes, message, worker.measured
-            request = Request(self._receiving, view, receives=True)
-            return self._endpoint.start(request, ucp.tag_msg_recv_nbx, *arguments).result()
+            arguments = worker.handle, loan.address, loan.nbytes, message, worker.measured
+            request = Request(self._receiving, loan, receives=True)
+            self._endpoint.start(request, ucp.tag_msg_recv_nbx, *arguments)
+        return received(worker, request)
 
     async def close(self) -> None:
         self.abort()
@@ -182,15 +187,13 @@ class Connection:
             raise endpoint.error(action)
         return endpoint.start(Request(action, memory), function, endpoint.handle, *arguments)
 
-    async def _send(self, views: list[View], tag: Hashable, force_tag: bool) -> None:
+    async def _send(self, loans: list[Loan], tag: Hashable, force_tag: bool) -> None:
         """Starts them together, so that no other task's message and no cancelling comes between."""
         tail = protocol.wire_tag(self._peers_tag, tag, force_tag), self._worker.plain
         with self._worker as ucp:
             requests = [
-                self._start(
-                    self._sending, view, ucp.tag_send_nbx, view.address, view.spec.nbytes, *tail
-                )
-                for view in views
+                self._start(self._sending, loan, ucp.tag_send_nbx, loan.address, loan.nbytes, *tail)
+                for loan in loans
             ]
         for request in reversed(requests):
             await request.result()
@@ -204,18 +207,18 @@ class Connection:
         # The claim is a list, which the receive empties: UCX would crash on a second.
         return Probed(tag, found.nbytes, [message] if remove else None) if message else None
 
-    def _post(self, view: View, tag: int) -> Request:
+    def _post(self, loan: Loan, tag: int) -> Request:
         with self._worker:
             if self._endpoint.failure is not None and self._probe(tag, False) is None:
                 raise self._endpoint.error(self._receiving)
-            return post_receive(self._worker, self._endpoint.start, self._receiving, view, tag)
+            return post_receive(self._worker, self._endpoint.start, self._receiving, loan, tag)
 
-    async def _receive(self, view: View, tag: int) -> int:
-        return await received(self._worker, self._post(view, tag))
+    async def _receive(self, loan: Loan, tag: int) -> int:
+        return await received(self._worker, self._post(loan, tag))
 
     async def _receive_head(self, tag: int, size: int) -> bytes:
         head = bytearray(size)
-        _expect(await self._receive(lend(head), tag), size)
+        _expect(await self._receive(Loan(head), tag), size)
         return bytes(head)
 
     async def _receive_parts(

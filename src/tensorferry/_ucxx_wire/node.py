@@ -16,7 +16,8 @@ from tensorferry._ucxx_wire import libucp, protocol
 from tensorferry._ucxx_wire.connection import Connection, post_receive, received
 from tensorferry._ucxx_wire.endpoint import Endpoint
 from tensorferry._ucxx_wire.libucp import ActiveMessageInfo, EndpointParams, SocketAddress
-from tensorferry._ucxx_wire.request import call_in, lend
+from tensorferry._ucxx_wire.loan import Loan
+from tensorferry._ucxx_wire.request import call_in
 from tensorferry._ucxx_wire.worker import Worker
 
 _logger = logging.getLogger("ucx")
@@ -140,9 +141,9 @@ class Node:
         return self._connection(EndpointParams(EndpointParams.TO_WORKER, address), "a worker")
 
     def recv(self, buffer: Any, tag: int) -> Awaitable[int]:
-        view, worker = lend(buffer, True), self._worker
+        loan, worker = Loan(buffer, writable=True), self._worker
         with worker:
-            request = post_receive(worker, worker.start, "receiving", view, forced(tag))
+            request = post_receive(worker, worker.start, "receiving", loan, forced(tag))
         return received(worker, request)
 
     def transports(self) -> set[str]:

@@ -1,4 +1,4 @@
-"""Work that UCX is doing, and the memory that it does it on."""
+"""Work that UCX is doing, and waiting for it."""
 
 import asyncio
 import collections
@@ -6,18 +6,7 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from tensorferry._buffers import View, view_of
-from tensorferry._errors import FerryError, InvalidArgumentError
-
-
-def lend(buffer: Any, writable: bool = False) -> View:
-    """UCX takes one range, and would crash on one that is not mapped."""
-    view = view_of(buffer)
-    if view.raw or not (view.contiguous or view.spec.nbytes == 0):
-        raise InvalidArgumentError("ucxx's protocol takes only C-contiguous arrays")
-    if writable and view.readonly:
-        raise InvalidArgumentError("the buffer to receive into is read-only")
-    return view
+from tensorferry._errors import FerryError
 
 
 def call_in(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *args: Any) -> None:
