@@ -3,7 +3,6 @@
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <fnmatch.h>
-#include <link.h>
 #include <sys/eventfd.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
@@ -11,14 +10,13 @@
 
 #include <cstdlib>
 #include <filesystem>
-#include <map>
 #include <span>
 #include <string_view>
 #include <unordered_map>
 
 #include "base/descriptor.hpp"
-#include "memory/copy.hpp"
 #include "ucx/caller.hpp"
+#include "ucx/routes.hpp"
 
 namespace ferry::ucx {
 namespace {
@@ -99,42 +97,6 @@ int open_file(const char* path, int flags, mode_t mode) {
 
 int unlink_shared_memory(const char*) { return 0; }
 
-void overwrite(void** slot, void* value) {
-  if (guarded_copy(slot, &value, sizeof value) == sizeof value) return;
-  uintptr_t size = getpagesize();
-  void* page = reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(slot) & ~(size - 1));
-  if (mprotect(page, size, PROT_READ | PROT_WRITE) != 0) throw_errno("mprotect");
-  *slot = value;
-  mprotect(page, size, PROT_READ);
-}
-
-using Routes = std::map<std::string_view, void*>;
-
-// Changes the table through which the library that defines `symbol` calls other libraries.
-void reroute(void* symbol, const Routes& routes) {
-  Dl_info ignored;
-  link_map* library = nullptr;
-  if (dladdr1(symbol, &ignored, reinterpret_cast<void**>(&library), RTLD_DL_LINKMAP) == 0) return;
-  std::map<Elf64_Sxword, uintptr_t> entries;
-  for (const Elf64_Dyn* entry = library->l_ld; entry->d_tag != DT_NULL; ++entry)
-    entries[entry->d_tag] = entry->d_un.d_ptr;
-  // On some processors the loader leaves these relative.
-  auto at = [&](int tag) {
-    return entries[tag] + (entries[tag] < library->l_addr ? library->l_addr : 0);
-  };
-  auto* symbols = reinterpret_cast<const Elf64_Sym*>(at(DT_SYMTAB));
-  auto* names = reinterpret_cast<const char*>(at(DT_STRTAB));
-  for (auto [table, size] : {std::pair{DT_JMPREL, DT_PLTRELSZ}, {DT_RELA, DT_RELASZ}}) {
-    std::span relocations(reinterpret_cast<const Elf64_Rela*>(at(table)),
-                          entries[size] / sizeof(Elf64_Rela));
-    for (const Elf64_Rela& relocation : relocations) {
-      auto route = routes.find(names + symbols[ELF64_R_SYM(relocation.r_info)].st_name);
-      if (route == routes.end()) continue;
-      overwrite(reinterpret_cast<void**>(library->l_addr + relocation.r_offset), route->second);
-    }
-  }
-}
-
 }  // namespace
 
 void require_spare_descriptors() {
@@ -169,9 +131,7 @@ void adopt_descriptors(void* libucp) {
     routes["shm_unlink"] = reinterpret_cast<void*>(unlink_shared_memory);
     routes["open"] = reinterpret_cast<void*>(open_file);
   }
-  // One from each of libucs, libuct and libucp, which close each other's descriptors.
-  for (const char* symbol : {"ucs_status_string", "uct_md_close", "ucp_cleanup"})
-    reroute(dlsym(libucp, symbol), routes);
+  reroute(libucp, routes);
 }
 
 }  // namespace ferry::ucx

@@ -1,6 +1,7 @@
 #include "ucx/library.hpp"
 
 #include <dlfcn.h>
+#include <pthread.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -13,6 +14,7 @@
 #include "base/status.hpp"
 #include "ucx/caller.hpp"
 #include "ucx/descriptors.hpp"
+#include "ucx/routes.hpp"
 
 namespace ferry::ucx {
 namespace {
@@ -32,6 +34,22 @@ void copy_environment(void* handle) {
   for (char** entry = environ; *entry != nullptr; ++entry) copy->push_back(strdup(*entry));
   copy->push_back(nullptr);
   *static_cast<char***>(dlsym(handle, "environ")) = copy->data();
+}
+
+// The two libcs share their cache of stacks, and each would free what the other has allocated for
+// a thread. So the first starts them all.
+int start_thread_for_ucx(pthread_t* thread, const pthread_attr_t* attributes, void* (*body)(void*),
+                         void* argument) {
+  using Start = std::pair<void* (*)(void*), void*>;
+  auto run = [](void* pointer) {
+    std::unique_ptr<Start> start(static_cast<Start*>(pointer));
+    library();
+    return start->first(start->second);
+  };
+  auto* start = new (std::nothrow) Start(body, argument);
+  int error = start != nullptr ? pthread_create(thread, attributes, run, start) : EAGAIN;
+  if (error != 0) delete start;
+  return error;
 }
 
 // On loading, UCX takes SIGHUP for its debug log, and the fault signals from Python's handler.
@@ -80,6 +98,8 @@ std::unique_ptr<Library> open(const std::string& path, bool second_copy) {
   if (second_copy) {
     find(ucp->use_locale, "uselocale");
     copy_environment(handle);
+    reroute(handle, {{"pthread_create", reinterpret_cast<void*>(start_thread_for_ucx)},
+                     {"pthread_join", reinterpret_cast<void*>(pthread_join)}});
   }
   give_back_signals(handle);
   adopt_descriptors(handle);
