@@ -12,7 +12,7 @@ CONFINE := $(wildcard ../shared/bin/loopback-only)
 export PATH := $(abspath $(BIN)):$(PATH)
 
 .PHONY: demo test setup lint format test-sanitized test-install wheel peers bench bench-ray bench-storage clean
-.PHONY: test-races fuzz soak test-gpu
+.PHONY: test-races fuzz soak test-gpu bench-messaging
 
 demo: $(VENV)/.built
 	$(BIN)/tensorferry demo
@@ -106,6 +106,9 @@ bench: setup peers
 
 bench-ray: setup peers
 	$(CONFINE) $(BIN)/python -m benchmarks.ray_transport $(ARGS)
+
+bench-messaging: setup peers
+	$(CONFINE) $(BIN)/python -m benchmarks.messaging $(ARGS)
 
 bench-storage: setup
 	$(PIP) --no-deps -r benchmarks/storage/requirements.txt

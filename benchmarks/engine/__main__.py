@@ -6,8 +6,6 @@ does not change it.
 
 import argparse
 import json
-import os
-import shutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,8 +14,7 @@ from benchmarks.engine import report
 from benchmarks.engine.contestants import CONTESTANTS
 from benchmarks.engine.measure import Plan, measure
 from benchmarks.engine.workloads import READS, SMALL, SMALL_REPOSTED, WRITES
-from benchmarks.harness.machine import outside_interfaces
-from benchmarks.harness.workers import REPOSITORY
+from benchmarks.harness import peers
 
 _WORKLOAD_NAMES = [*(workload.name for workload in READS + WRITES), "memory", "scaling"]
 
@@ -27,14 +24,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = parser.parse_args(arguments)
     plan = _plan(parser, options)
     if any(contestant.is_peer for contestant in plan.contestants):
-        if not options.allow_network and (interfaces := outside_interfaces()):
-            parser.error(
-                f"the peers listen on every interface without authentication, and these are up: "
-                f"{', '.join(interfaces)}. Run in a network namespace that has only loopback, "
-                "or pass --allow-network, or leave the peers out with --contestants ferry."
-            )
-        if not shutil.which(plan.peer_python):
-            print("benchmarks/install-peers.sh installs the missing peers.", file=sys.stderr)
+        peers.check_ready(parser, options)
 
     results = measure(plan)
     print(report.as_markdown(results, plan.rounds))
@@ -71,17 +61,7 @@ def _parser() -> argparse.ArgumentParser:
         help="least time on each workload in each turn (default: %(default)s)",
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every sample here")
-    parser.add_argument(
-        "--peer-python",
-        metavar="PATH",
-        default=str(REPOSITORY / ".venv-peers" / "bin" / "python"),
-        help="the interpreter that has the peers (default: .venv-peers/bin/python)",
-    )
-    parser.add_argument(
-        "--allow-network",
-        action="store_true",
-        help="start the peers even though an interface other than loopback is up",
-    )
+    peers.add_options(parser)
     return parser
 
 
@@ -103,8 +83,7 @@ def _plan(parser: argparse.ArgumentParser, options: argparse.Namespace) -> Plan:
         scaling="scaling" in options.workloads,
         rounds=options.rounds,
         duration=options.duration,
-        # Workers start in the repository. Resolving links would leave the virtual environment.
-        peer_python=os.path.abspath(shutil.which(options.peer_python) or options.peer_python),
+        peer_python=options.peer_python,
     )
 
 

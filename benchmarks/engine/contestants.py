@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from benchmarks.engine.workloads import READS, SMALL, SMALL_REPOSTED, WRITES, Workload
+from benchmarks.harness.peers import UCX_SETTINGS, UCX_TCP_SETTINGS
 
 TENSORFERRY = "tensorferry"
 
@@ -24,10 +25,6 @@ class Contestant:
     @property
     def is_peer(self) -> bool:
         return self.library != TENSORFERRY
-
-
-_UCX = {"UCX_NET_DEVICES": "lo", "UCX_MM_ERROR_HANDLING": "y"}
-_UCX_TCP = {**_UCX, "UCX_TLS": "tcp", "UCX_TCP_TX_SEG_SIZE": "1M", "UCX_TCP_RX_SEG_SIZE": "1M"}
 
 
 def _tensorferry(
@@ -52,7 +49,7 @@ def _nixl(*, over_tcp: bool) -> Contestant:
         side="with_nixl:NixlSide",
         over_tcp=over_tcp,
         workloads=(*READS, SMALL_REPOSTED),
-        settings={**(_UCX_TCP if over_tcp else _UCX), "UCX_MODULES": "^ib"},
+        settings={**(UCX_TCP_SETTINGS if over_tcp else UCX_SETTINGS), "UCX_MODULES": "^ib"},
     )
 
 
@@ -64,7 +61,7 @@ def _ucxx(progress_mode: str, *, over_tcp: bool) -> Contestant:
         side="with_ucxx:UcxxSide",
         over_tcp=over_tcp,
         settings={
-            **(_UCX_TCP if over_tcp else _UCX),
+            **(UCX_TCP_SETTINGS if over_tcp else UCX_SETTINGS),
             "UCXPY_PROGRESS_MODE": progress_mode,
             "UCXPY_IFNAME": "lo",
         },

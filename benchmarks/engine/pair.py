@@ -1,6 +1,5 @@
 """A contestant's two processes, driven from a third."""
 
-import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -8,10 +7,8 @@ from typing import Any
 from benchmarks.engine.contestants import Contestant
 from benchmarks.engine.workloads import Workload
 from benchmarks.harness.memory import peak_growth
+from benchmarks.harness.peers import environment_with
 from benchmarks.harness.workers import Worker
-
-# The caller's own tuning must not change what a row stands for.
-_SETTING_PREFIXES = ("TENSORFERRY_", "UCX_", "UCXPY_", "NIXL_", "MC_")
 
 
 class Pair:
@@ -82,13 +79,10 @@ class Pair:
 
 
 def _start_side(contestant: Contestant, python: str, region_bytes: int) -> Worker:
-    inherited = {
-        name: value for name, value in os.environ.items() if not name.startswith(_SETTING_PREFIXES)
-    }
     return Worker(
         python,
         f"benchmarks.engine.sides.{contestant.side}",
         region_bytes,
         *contestant.arguments,
-        environment={**inherited, **contestant.settings},
+        environment=environment_with(contestant.settings),
     )

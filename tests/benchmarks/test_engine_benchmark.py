@@ -55,14 +55,14 @@ def test_costs_are_judged_in_the_right_direction():
 
 
 def test_peers_are_refused_where_others_could_reach_them(monkeypatch, capsys, tmp_path):
-    monkeypatch.setattr(command, "outside_interfaces", lambda: ["eth0"])
+    monkeypatch.setattr(command.peers, "outside_interfaces", lambda: ["eth0"])
     with pytest.raises(SystemExit):
         command.main(["--contestants", "nixl", "--peer-python", str(tmp_path / "absent")])
     assert "eth0" in capsys.readouterr().err
 
 
 def test_a_missing_peer_is_reported(monkeypatch, capsys, tmp_path):
-    monkeypatch.setattr(command, "outside_interfaces", list)
+    monkeypatch.setattr(command.peers, "outside_interfaces", list)
     assert command.main(["--contestants", "nixl", "--peer-python", str(tmp_path / "absent")]) == 1
     assert "NIXL: cannot run" in capsys.readouterr().out
 

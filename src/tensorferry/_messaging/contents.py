@@ -1,10 +1,10 @@
 """Messages that describe themselves, so that their receiver can make room for them."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from tensorferry._errors import InvalidArgumentError
 # Smaller buffers share one allocation, since fresh small pages cost more than the copy.
 _OWN_ALLOCATION = 2 << 20
 _ALIGNMENT = 64
+_MAX_BUFFERS = 1 << 20
 
 
 class Form(IntEnum):
@@ -43,20 +44,45 @@ class Room(NamedTuple):
     result: Callable[[], Any]
 
 
+class _Group(NamedTuple):
+    """Neighbours among many buffers that have one size and one kind of device."""
+
+    number: int
+    size: int
+    stride: int  # In the shared allocation, or 0 if each gets its own.
+    spec: Spec | None
+
+    @classmethod
+    def from_json(cls, count: Any, kind: Any) -> Self:
+        spec = Spec.from_json(kind) if isinstance(kind, list) else None
+        size = spec.nbytes if spec else kind
+        if not (type(count) is type(size) is int and count > 0 and size >= 0):
+            raise ValueError("a size is not a whole number")
+        shares = spec is None and size < _OWN_ALLOCATION
+        return cls(count, size, size + -size % _ALIGNMENT if shares else 0, spec)
+
+
 def pack_many(buffers: Sequence[Any]) -> Parcel:
     if not isinstance(buffers, list | tuple):
         raise TypeError(f"expected a list or tuple of buffers, not {type(buffers).__name__}")
-    sizes, on_devices = [], []
-    for index, buffer in enumerate(buffers):
-        if type(buffer) is np.ndarray or type(buffer) is memoryview:
-            sizes.append(buffer.nbytes)
-            continue
-        spec = view_of(buffer, lasting=False).spec
-        sizes.append(spec.nbytes)
-        if spec.device != "cpu":
-            flat = replace(spec, shape=(spec.nbytes,), dtype="uint8", itemsize=1)
-            on_devices.append([index, flat.to_json()])
-    return Parcel(buffers, Form.MANY, description.encode(sizes=sizes, on_devices=on_devices))
+    if len(buffers) > _MAX_BUFFERS:
+        raise InvalidArgumentError(f"a list holds at most {_MAX_BUFFERS} buffers")
+    if set(map(type, buffers)) <= {np.ndarray, memoryview}:
+        kinds: list[Any] = [buffer.nbytes for buffer in buffers]
+    else:
+        kinds = list(map(_kind_of, buffers))
+    groups = [[len(list(alike)), kind] for kind, alike in itertools.groupby(kinds)]
+    return Parcel(buffers, Form.MANY, description.encode(groups=groups))
+
+
+def _kind_of(buffer: object) -> int | list[Any]:
+    """Its size or, if it is on a device, the spec of as many bytes there."""
+    if type(buffer) is bytes or type(buffer) is bytearray:
+        return len(buffer)
+    spec = view_of(buffer, lasting=False).spec
+    if spec.device == "cpu":
+        return spec.nbytes
+    return replace(spec, shape=(spec.nbytes,), dtype="uint8", itemsize=1).to_json()
 
 
 def pack_tree(tree: object) -> Parcel:
@@ -73,27 +99,25 @@ def room_for_buffer(allocate: Callable[[int], Any], claim: _native.Posted, peer:
 def room_for_many(claim: _native.Posted, peer: str) -> Room:
     _require_form(claim, Form.MANY)
     with description.decoding(claim.note, peer) as fields:
-        sizes = fields["sizes"]
-        if not all(type(size) is int and size >= 0 for size in sizes) or sum(sizes) != claim.nbytes:
+        groups = [_Group.from_json(*group) for group in fields["groups"]]
+        if sum(group.number * group.size for group in groups) != claim.nbytes:
             raise ValueError("the sizes do not add up to the message")
-        specs = {index: Spec.from_json(spec) for index, spec in fields["on_devices"]}
-        if any(spec.nbytes != sizes[index] for index, spec in specs.items()):
-            raise ValueError("a buffer has two sizes")
+        if sum(group.number for group in groups) > _MAX_BUFFERS:
+            raise ValueError("it has too many buffers")
 
-    shares = [
-        0 if size >= _OWN_ALLOCATION or index in specs else size + -size % _ALIGNMENT
-        for index, size in enumerate(sizes)
-    ]
-    slab = private_bytes(sum(shares))
-    arrays = [
-        slab[start : start + size] if share else private_bytes(0 if index in specs else size)
-        for index, (start, share, size) in enumerate(
-            zip(itertools.accumulate(shares, initial=0), shares, sizes, strict=False)
-        )
-    ]
-    for index, spec in specs.items():
-        arrays[index] = spec.allocate()
-    return Room(arrays, lambda: arrays)
+    slab = private_bytes(sum(group.number * group.stride for group in groups))
+    targets: list[Any] = []
+    arrays: list[Iterable[Any]] = []
+    for count, size, stride, spec in groups:
+        if stride:
+            rows: Any = slab[: count * stride].reshape(count, stride)[:, :size]
+            slab = slab[count * stride :]
+            targets.append(rows)
+        else:
+            rows = [spec.allocate() if spec else private_bytes(size) for _ in range(count)]
+            targets += rows
+        arrays.append(rows)
+    return Room(targets, lambda: list(itertools.chain.from_iterable(arrays)))
 
 
 def room_for_tree(into: Any, claim: _native.Posted, peer: str) -> Room:

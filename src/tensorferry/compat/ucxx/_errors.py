@@ -42,5 +42,7 @@ STARTING: _Table = {ours.FerryError: theirs.UCXConfigError}
 def translated(error: ours.FerryError, first: _Table | None = None) -> theirs.UCXError:
     for kind, stand_in in [*(first or {}).items(), *_ALWAYS.items()]:
         if isinstance(error, kind):
-            return stand_in(str(error))
+            # Programs look for these words.
+            truncated = stand_in is theirs.UCXMessageTruncatedError
+            return stand_in(f"Message truncated: {error}" if truncated else str(error))
     return theirs.UCXError(str(error))

@@ -1,0 +1,1 @@
+"""The ucxx drop-in beside the real ucxx."""
