@@ -6,6 +6,8 @@ namespace ferry {
 
 // How long a peer gets to hang up in its turn, once its kernel has all that we owe it.
 constexpr Duration kGoodbyeTime = std::chrono::milliseconds(250);
+// From here, an idle channel need not look at its clocks at every tick.
+constexpr Duration kLongTimeout = std::chrono::seconds(10);
 
 Channel::Channel(std::unique_ptr<Stream> stream, std::shared_ptr<Switchboard> switchboard,
                  ChannelTerms terms)
@@ -186,9 +188,10 @@ void Channel::stop(const Status& why) {
   stopped_->finish({});
 }
 
-void Channel::tick() {
+void Channel::tick(bool tidies) {
   unpark();
-  if (pending_ == 0 && !busy_) return;
+  bool urgent = timed_ > 0 || context_.settings.timeout < kLongTimeout;
+  if (!busy_ && (pending_ == 0 || !(urgent || tidies))) return;
   tick_due_ = true;
   Status status;
   bool queued = false;

@@ -14,7 +14,7 @@ class Switchboard;
 
 struct ChannelTerms {
   uint64_t max_message_bytes = 0;
-  bool pooled = false;      // Its peer may send to the switchboard's pooled mailbox.
+  bool pooled = false;      // It honours the pooled and the active space of labels.
   bool unattended = false;  // Nobody accepts it, so it lasts until its peer hangs up.
 };
 
@@ -60,12 +60,15 @@ class Channel final : public Connection {
   const Peer& peer() const { return peer_; }
   const std::shared_ptr<Mailbox>& mailbox_for(Label label) const;
 
-  void tick();
+  void tick(bool tidies);
   // Has the reactor watch for input again.
   void unpark();
 
   // For posts and messages.
-  void count_post(int change) { pending_ += change; }
+  void count_post(int change, bool timed) {
+    pending_ += change;
+    if (timed) timed_ += change;
+  }
   void send(std::shared_ptr<Send> send);
   void withdraw(uint64_t offer);
   void fetch(std::shared_ptr<Message> message, std::shared_ptr<Receive> receive);
@@ -74,6 +77,7 @@ class Channel final : public Connection {
   void pull_ended(uint64_t offer, uint64_t number, std::shared_ptr<Receive> receive,
                   Status outcome);
   void give_credit(uint64_t charge);
+  void free_active(uint64_t charge) { inbound_.free_absorbed(charge); }
   void note_progress() { progressed_.store(true, std::memory_order_relaxed); }
 
   Duration linger() const override { return lingers_ ? kSpin : Duration{}; }
@@ -128,7 +132,8 @@ class Channel final : public Connection {
   std::atomic<bool> has_tasks_{false};
   std::atomic<bool> hung_up_{false};
 
-  std::atomic<int64_t> pending_{0};
+  std::atomic<int> pending_{0};
+  std::atomic<int> timed_{0};  // Those with a timeout of their own.
   std::atomic<uint64_t> credit_due_{0};
   std::atomic<uint64_t> eager_held_{0};
   std::atomic<bool> progressed_{false};

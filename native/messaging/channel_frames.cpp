@@ -95,7 +95,9 @@ void Channel::handle(const ChannelFrame& frame, const std::string& body) {
       if (frame.flags & ChannelFrame::kFromDevice) fields.get_list(message->device_export);
       message->note = fields.rest();
       inbound_.add_offer(message, body.size());
-      return mailbox_for(message->label)->deliver(message);
+      mailbox_for(message->label)->deliver(message);
+      if (terms_.pooled && frame.space == Label::kActive) inbound_.absorb(message);
+      return;
     }
     case ChannelFrame::kWithdraw:
       return inbound_.withdrawn(frame.id);

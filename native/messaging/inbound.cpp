@@ -9,6 +9,7 @@ namespace {
 
 // The thread that polls copies this much itself, which is sooner done than handed to the workers.
 constexpr uint64_t kPullBytesPerTurn = 4 * MiB;
+constexpr uint64_t kMaxAbsorbedBytes = 256 * MiB;
 
 struct PullJob {
   std::unique_ptr<DeviceImport> devices;
@@ -68,12 +69,40 @@ void Inbound::withdrawn(uint64_t id) {
 void Inbound::fetch(const std::shared_ptr<Message>& message,
                     const std::shared_ptr<Receive>& receive) {
   if (!offers_.contains(message->offer)) return receive->match_again();
-  Fetch& fetch = fetches_[message->offer] = {message, receive, ++last_fetch_, now()};
-  const auto& runs = message->runs;
+  begin({message, receive, ++last_fetch_, now()});
+}
+
+void Inbound::absorb(const std::shared_ptr<Message>& message) {
+  uint64_t charge = kMessageCharge + message->note.size() + message->nbytes;
+  if (message->nbytes <= kMaxEagerBytes || message->nbytes > kMaxAbsorbedBytes ||
+      absorbed_ + charge > kMaxAbsorbedBytes ||
+      !channel_.mailbox_for(message->label)->holds(*message)) {
+    return;
+  }
+  std::shared_ptr<Message> held;
+  if (!attempt([&] { held = message->with_room(); }).ok()) return;
+  absorbed_ += held->charge = charge;
+  auto nowhere = std::make_shared<Mailbox>();
+  nowhere->close({Code::kCancelled, "the message was withdrawn"});
+  auto receive = std::make_shared<Receive>(nullptr, nowhere, Post::Terms{{}, held->layout()},
+                                           Receive::Mode::kFill);
+  receive->when_done([held] {});
+  begin({.message = message,
+         .receive = receive,
+         .number = ++last_fetch_,
+         .since = now(),
+         .absorbing = held});
+}
+
+void Inbound::begin(Fetch fresh) {
+  Fetch& fetch = fetches_[fresh.message->offer];
+  if (fetch.absorbing) fetch.receive->finish({Code::kCancelled, "a receive has come"});
+  fetch = std::move(fresh);
+  const auto& runs = fetch.message->runs;
   // A receiver on the host is not made to start a device's driver.
   bool pulls = line_.trusted_ring && !runs.empty() &&
-               (message->device_export.empty() ? runs.front().segment != 0 || may_use_cma_
-                                               : receive->terms().layout.on_device());
+               (fetch.message->device_export.empty() ? runs.front().segment != 0 || may_use_cma_
+                                                     : fetch.receive->terms().layout.on_device());
   pulls ? pull(fetch) : stream(fetch);
 }
 
@@ -192,12 +221,20 @@ void Inbound::intact(const ChannelFrame& frame) {
 
 void Inbound::complete(Fetch& fetch) {
   uint64_t id = fetch.message->offer;
+  if (fetch.absorbing) {
+    fetch.receive->finish({});
+    bool kept =
+        channel_.mailbox_for(fetch.message->label)->replace(*fetch.message, fetch.absorbing);
+    return kept ? retire(id) : pause(id, *fetch.receive);
+  }
   Completed& completed = completed_.emplace_back(fetch.receive);
   if (completed.pin && completed.receive->finish({})) retire(id);
 }
 
 void Inbound::retire(uint64_t id) {
-  fetches_.erase(id);
+  // Only one that absorbs a message which a receive has dropped can still be running.
+  if (auto fetch = fetches_.extract(id))
+    fetch.mapped().receive->finish({Code::kCancelled, "the message was dropped"});
   auto offer = offers_.extract(id);
   if (!offer) return;
   offer_room_ += offer.mapped().charge;

@@ -23,6 +23,9 @@ class Inbound {
   void withdrawn(uint64_t id);
 
   void fetch(const std::shared_ptr<Message>& message, const std::shared_ptr<Receive>& receive);
+  // Fetches it into memory of our own, unless a receive comes first or there is no room.
+  void absorb(const std::shared_ptr<Message>& message);
+  void free_absorbed(uint64_t nbytes) { absorbed_ -= nbytes; }
   void pause(uint64_t id, const Receive& receive);
   // Tells the sender that we are done with the message.
   void retire(uint64_t id);
@@ -57,6 +60,7 @@ class Inbound {
     Instant since;
     bool pulling = false;
     uint64_t landed = 0;
+    std::shared_ptr<Message> absorbing;
   };
 
   struct Completed {
@@ -68,6 +72,7 @@ class Inbound {
   };
 
   Fetch* find(uint64_t id, uint64_t number);
+  void begin(Fetch fetch);
   void pull(Fetch& fetch);
   void stream(Fetch& fetch);
   void complete(Fetch& fetch);
@@ -82,6 +87,7 @@ class Inbound {
   std::unordered_map<uint64_t, Fetch> fetches_;
   std::deque<Completed> completed_;
   uint64_t offer_room_ = kOfferWindow;
+  std::atomic<uint64_t> absorbed_{0};  // Any thread may lower it.
   uint64_t last_fetch_ = 0;
   uint64_t withdrawals_ = 0;
   uint64_t pulled_in_turn_ = 0;

@@ -53,7 +53,6 @@ void ChannelListener::take(std::shared_ptr<Channel> channel) {
 
 std::shared_ptr<Channel> ChannelListener::accept() {
   std::lock_guard lock(mutex_);
-  if (closed_) throw Error(Code::kClosed, "the listener is closed");
   if (waiting_.empty()) return nullptr;
   std::shared_ptr<Channel> first = std::move(waiting_.front());
   waiting_.pop_front();
@@ -82,12 +81,10 @@ void ChannelListener::close() {
   std::unique_lock lock(mutex_);
   closed_ = true;
   auto opening = std::exchange(opening_, {});
-  auto waiting = std::exchange(waiting_, {});
   wake_all(lock);
   for (const auto& each : opening) {
     if (auto channel = each.lock()) channel->hang_up();
   }
-  for (const auto& channel : waiting) channel->hang_up();
 }
 
 void ChannelListener::tidy() {

@@ -21,7 +21,7 @@ class ChannelListener : public std::enable_shared_from_this<ChannelListener> {
   std::shared_ptr<Channel> accept();
   // Ends when one may be waiting, or the listener is closed.
   std::shared_ptr<Operation> arrival();
-  // Frees the port. The channels that were accepted stay open.
+  // Frees the port. The channels that have opened stay open, and can still be accepted.
   void close();
   bool closed() const { return closed_; }
   void tidy();

@@ -75,12 +75,28 @@ void Mailbox::forget(Receive& receive) {
   if (found != waiting_.end()) dropped = remove(found);
 }
 
+Mailbox::Queues<Message>::iterator Mailbox::find(const Message& message) {
+  auto found = arrived_.find({message.label, message.order});
+  // A copy that holds its bytes has the same place.
+  return found != arrived_.end() && found->second.get() == &message ? found : arrived_.end();
+}
+
 void Mailbox::withdraw(Message& message) {
   std::lock_guard lock(mutex_);
   message.gone = true;
-  auto found = arrived_.find({message.label, message.order});
-  // A copy that was given back has the same place, and stays.
-  if (found != arrived_.end() && found->second.get() == &message) arrived_.erase(found);
+  if (auto found = find(message); found != arrived_.end()) arrived_.erase(found);
+}
+
+bool Mailbox::holds(const Message& message) {
+  std::lock_guard lock(mutex_);
+  return find(message) != arrived_.end();
+}
+
+bool Mailbox::replace(const Message& old, std::shared_ptr<Message> with) {
+  std::lock_guard lock(mutex_);
+  auto found = find(old);
+  if (found != arrived_.end()) found->second.swap(with);
+  return found != arrived_.end();
 }
 
 std::shared_ptr<Message> Mailbox::peek(Label label) {

@@ -17,6 +17,10 @@ class Mailbox {
   void post(const std::shared_ptr<Receive>& receive);
   void forget(Receive& receive);
   void withdraw(Message& message);
+  // Whether it is here, and so not with a receive.
+  bool holds(const Message& message);
+  // False unless `old` is here.
+  bool replace(const Message& old, std::shared_ptr<Message> with);
   // The next message with this label, which stays.
   std::shared_ptr<Message> peek(Label label);
 
@@ -33,6 +37,7 @@ class Mailbox {
 
   template <class T>
   static typename Queues<T>::iterator first(Queues<T>& queues, Label label);
+  Queues<Message>::iterator find(const Message& message);
   std::shared_ptr<Receive> remove(Queues<Receive>::iterator waiting);
 
   std::mutex mutex_;

@@ -1,5 +1,6 @@
 #include "messaging/message.hpp"
 
+#include "memory/allocate.hpp"
 #include "memory/copy.hpp"
 #include "messaging/attention.hpp"
 #include "messaging/mailbox.hpp"
@@ -7,7 +8,7 @@
 namespace ferry {
 namespace {
 
-Layout layout_of(char* bytes, uint64_t nbytes) {
+Layout layout_of(void* bytes, uint64_t nbytes) {
   Layout layout;
   layout.append(Span::contiguous(bytes, nbytes));
   return layout;
@@ -32,17 +33,34 @@ void append_bytes(std::string& out, const Layout& from, uint64_t nbytes) {
 
 void Message::release_charge() {
   if (uint64_t freed = charge.exchange(0)) {
-    if (auto channel = origin.lock()) channel->give_credit(freed);
+    if (auto channel = origin.lock())
+      room ? channel->free_active(freed) : channel->give_credit(freed);
   }
+}
+
+std::shared_ptr<Message> Message::with_room() const {
+  auto held = std::make_shared<Message>();
+  held->label = label;
+  held->form = form;
+  held->nbytes = nbytes;
+  held->note = note;
+  held->origin = origin;
+  held->order = order;
+  held->room = allocate_private(nbytes);
+  return held;
+}
+
+Layout Message::layout() {
+  return layout_of(room ? static_cast<void*>(room.get()) : bytes.data(), nbytes);
 }
 
 Post::Post(std::shared_ptr<Channel> channel, Terms terms)
     : channel_(std::move(channel)), terms_(std::move(terms)) {
-  if (channel_) channel_->count_post(1);
+  if (channel_) channel_->count_post(1, terms_.timeout.has_value());
 }
 
 void Post::settle() {
-  if (channel_) channel_->count_post(-1);
+  if (channel_) channel_->count_post(-1, terms_.timeout.has_value());
 }
 
 void Post::help(Instant deadline) {
@@ -118,8 +136,7 @@ bool Receive::take(const std::shared_ptr<Message>& message) {
     if (auto origin = message->origin.lock(); origin && message->offer)
       origin->drop(message->offer);
   } else if (message->offer == 0) {
-    Layout held = layout_of(message->bytes.data(), message->nbytes);
-    Status copied = attempt([&] { copy_head(terms().layout, held, message->nbytes); });
+    Status copied = attempt([&] { copy_head(terms().layout, message->layout(), message->nbytes); });
     if (finish(std::move(copied)) && outcome().ok()) message->release_charge();
   } else if (auto origin = message->origin.lock()) {
     origin->fetch(message, shared_from_this());
@@ -152,13 +169,8 @@ void Receive::settle() {
 void Receive::give_back(const Layout& filled) {
   if (mode_ == Mode::kClaim || message_->offer == 0) return mailbox_->deliver(message_);
   // The sender has been told that it is done, so the destination holds the only copy.
-  auto held = std::make_shared<Message>();
-  held->label = message_->label;
-  held->form = message_->form;
-  held->nbytes = message_->nbytes;
-  held->note = message_->note;
-  held->order = message_->order;
-  append_bytes(held->bytes, filled, held->nbytes);
+  std::shared_ptr<Message> held = message_->with_room();
+  copy_head(held->layout(), filled, held->nbytes);
   mailbox_->deliver(std::move(held));
 }
 

@@ -18,6 +18,10 @@ struct Message {
   ~Message() { release_charge(); }
   // Gives its room in the window back to the sender.
   void release_charge();
+  // Of an offered message: one that will hold its bytes, in the same place in the mailbox.
+  std::shared_ptr<Message> with_room() const;
+  // Of the bytes that it holds.
+  Layout layout();
 
   Label label;
   uint8_t form = 0;
@@ -26,10 +30,11 @@ struct Message {
   std::weak_ptr<Channel> origin;
   uint64_t order = 0;  // Its place in the mailbox, which it keeps if it is put back.
 
-  std::string bytes;
+  std::string bytes;                // Of an eager one.
+  std::shared_ptr<std::byte> room;  // Of one that was offered.
   std::atomic<uint64_t> charge{0};
 
-  uint64_t offer = 0;           // 0 if `bytes` holds it.
+  uint64_t offer = 0;           // 0 if it holds its bytes.
   std::vector<SourceRun> runs;  // Where a local receiver can pull it from, if anywhere.
   std::string device_export;    // In which those runs lie, if they are on a device.
   std::atomic<bool> gone{false};

@@ -76,7 +76,7 @@ void Switchboard::unpark_all() {
 
 void Switchboard::tick(bool tidies) {
   for (const auto& channel : channels()) {
-    channel->tick();
+    channel->tick(tidies);
     if (tidies) channel->tidy();
   }
   if (!tidies) return;

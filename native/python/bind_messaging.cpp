@@ -246,6 +246,7 @@ void bind_messaging(nb::module_& module) {
   auto any = nb::arg().none();
   auto flag = nb::arg();
   module.attr("POOLED") = Label::kPooled;
+  module.attr("ACTIVE") = Label::kActive;
 
   nb::class_<Posted, Pending>(module, "Posted")
       .def_prop_ro("nbytes", &Posted::nbytes)
@@ -299,6 +300,7 @@ void bind_messaging(nb::module_& module) {
       .def("arrival", [](Listening self) { return Pending(self->arrival(), "", ""); })
       .def("close", [](Listening self) {
         if (!self.inherited()) self->close();
+        return !self.inherited();
       });
 
   nb::class_<Handle<Switchboard>>(module, "Switchboard")

@@ -23,6 +23,8 @@ inline constexpr uint64_t kMaxGoodbyeBytes = 512;
 struct Label {
   // Its messages go to the mailbox that the pooled channels of an engine have in common.
   static constexpr uint8_t kPooled = 255;
+  // A pooled channel fetches its large messages without waiting for a receive, within a budget.
+  static constexpr uint8_t kActive = 254;
 
   uint8_t space = 0;
   uint64_t tag = 0;

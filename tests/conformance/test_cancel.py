@@ -1,9 +1,6 @@
 """Over means over: after a cancel, a timeout or Ctrl-C, nothing touches the local buffer."""
 
 import math
-import os
-import signal
-import threading
 import time
 
 import numpy as np
@@ -23,6 +20,7 @@ from tests.support import (
     promptly,
     settle,
 )
+from tests.support.process import interrupted
 
 sizes = pytest.mark.parametrize("nbytes", [SMALL, HUGE])
 
@@ -172,19 +170,6 @@ def test_another_thread_can_cancel_a_transfer_that_is_being_waited_for(here, own
         assert transfer.cancel()
         with pytest.raises(ferry.TransferCancelledError):
             waiting.join()
-
-
-def interrupted(action):
-    """Whether Ctrl-C, pressed a moment after `action` begins, ends it."""
-    timer = threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT))
-    try:
-        timer.start()
-        action()
-    except KeyboardInterrupt:
-        return True
-    finally:
-        timer.cancel()
-    return False
 
 
 @pytest.mark.parametrize("form", ["blocking", "started"])

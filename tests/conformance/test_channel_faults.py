@@ -95,6 +95,7 @@ def test_a_send_cancelled_before_a_frozen_peer_never_delivers_later_bytes(here, 
     assert owner.call(lambda site: site.receiving.wait(PROMPT)) == 4
 
 
+@pytest.mark.needs(on_host=True)
 def test_closing_delivers_every_completed_send_and_they_outlast_it(here, ends):
     for seed in range(50):
         ends[0].send(here.filled(60 * KiB, seed))
@@ -109,6 +110,7 @@ def test_closing_delivers_every_completed_send_and_they_outlast_it(here, ends):
             verb(buffer)
 
 
+@pytest.mark.needs(on_host=True)
 def test_exiting_delivers_every_completed_send(here, spawn):
     def send(site):
         for seed in range(50):
@@ -136,6 +138,7 @@ def test_closing_cancels_what_is_pending_at_both_ends(here, ends):
         ends[0].send(b"")
 
 
+@pytest.mark.needs(on_host=True)
 def test_a_killed_peer_fails_all_that_is_pending_and_leaves_what_had_arrived(here, spawn):
     def send(site):
         site.channel.start_send(site.filled(BIG), "mixed")
@@ -178,6 +181,7 @@ def test_a_peer_killed_in_mid_message_raises(here, spawn):
             receive.wait()
 
 
+@pytest.mark.needs(on_host=True)
 def test_a_frozen_peer_times_out_a_send_and_a_slow_one_does_not(new_site, spawn):
     here, peer, other = new_site(timeout=2 * BRIEF), spawn(), new_site()
     channel, (ours, theirs) = connected_to(here, peer), connected(here, other)
@@ -208,6 +212,7 @@ def test_an_unmapped_address_fails_its_own_side_alone(here, ends, nbytes):
     sending.wait()
 
 
+@pytest.mark.needs(on_host=True)
 def test_a_message_past_the_limit_ends_that_channel_alone(here, new_site):
     with new_site().engine.listen_blocking(max_message_bytes=MiB) as listener:
         bad, bad_end = here.engine.connect_blocking(listener.address), listener.accept()

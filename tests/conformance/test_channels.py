@@ -72,6 +72,7 @@ def test_a_large_send_waits_for_its_receive_and_blocks_no_other_tag(here, ends):
     assert large.wait() == BIG
 
 
+@pytest.mark.needs(on_host=True)
 def test_both_sides_may_send_first(here, ends):
     for end, seed in itertools.product(ends, range(32)):
         end.send(here.filled(EAGER, seed), timeout=PROMPT)
@@ -96,6 +97,7 @@ def test_a_buffer_may_be_reused_once_its_send_returns(here, ends, nbytes):
     in_threads(2, run)
 
 
+@pytest.mark.needs(on_host=True)
 def test_a_receiver_that_stops_reading_stops_its_sender_and_no_other_tag(here, ends):
     message, sent = here.filled(EAGER), 0
     with pytest.raises(ferry.TransferTimeoutError, match="did not receive"):

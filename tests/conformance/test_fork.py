@@ -6,29 +6,14 @@ import signal
 import socket
 import sys
 import time
-import traceback
 
 import pytest
 
 import tensorferry as ferry
 from tests.support import BIG, PROMPT, SANITIZED, SMALL, Site, pattern, promptly
+from tests.support.process import in_fork
 from tests.support.relay import split_address
 from tests.support.resources import descriptors
-
-
-def in_fork(work):
-    """Run `work` in a forked process and return its exit status."""
-    pid = os.fork()
-    if pid == 0:
-        try:
-            signal.alarm(30)
-            work()
-            os._exit(0)
-        except BaseException:
-            traceback.print_exc()
-        finally:
-            os._exit(1)
-    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
 def connect(site, ticket):

@@ -9,7 +9,7 @@ from tensorferry import _native
 from tensorferry._engine.address import Address
 from tensorferry._engine.closing import Closing
 from tensorferry._engine.settings import checked_timeout
-from tensorferry._errors import TransferTimeoutError
+from tensorferry._errors import ClosedError, TransferTimeoutError
 from tensorferry._messaging.base import Opened
 from tensorferry._messaging.blocking import BlockingChannel
 from tensorferry._messaging.channel import Channel, Ending
@@ -46,7 +46,13 @@ class _BaseListener:
         return f"<{type(self).__name__} at {self.address}{', closed' if self.closed else ''}>"
 
     def __del__(self) -> None:
-        self._native.close()
+        self._turn_away()
+
+    def _turn_away(self) -> None:
+        """Close, and so end the channels that nobody has been given."""
+        if self._native.close():
+            while self._native.accept():
+                pass
 
     def _take(self) -> Opened | None:
         native = self._native.accept()
@@ -64,13 +70,15 @@ class BlockingListener(_BaseListener, Closing):
         """Return the next channel. With no ``timeout``, wait for as long as it takes."""
         deadline = time.monotonic() + checked_timeout(timeout, math.inf)
         while not (opened := self._take()):
+            if self.closed:
+                raise ClosedError(f"the listener at {self.address} is closed")
             if not self._native.arrival().ends_within(max(deadline - time.monotonic(), 0)):
                 raise TransferTimeoutError(f"nobody connected to {self.address} in {timeout} s")
         return BlockingChannel(self._engine, opened)
 
     def close(self) -> None:
         """Free the port. The channels that were accepted stay open."""
-        self._native.close()
+        self._turn_away()
 
 
 class Listener(_BaseListener):
@@ -89,7 +97,7 @@ class Listener(_BaseListener):
         self._watch()
 
     def close(self) -> Awaitable[None]:
-        """Free the port. Handlers run on, with their channels. The result need not be awaited."""
+        """Free the port. Peers that have connected are served. The result need not be awaited."""
         self._native.close()
         return Ending()
 
@@ -111,12 +119,10 @@ class Listener(_BaseListener):
         call_when_done(self._native.arrival(), self._loop, self._hand_out)
 
     def _hand_out(self) -> None:
-        try:
-            while not self.closed and (opened := self._take()):
-                self._on_channel(Channel(self._engine, opened))
-        finally:
-            if not self.closed:
-                self._watch()
+        if not self.closed:
+            self._watch()
+        while opened := self._take():
+            self._on_channel(Channel(self._engine, opened))
 
 
 class Handlers:

@@ -28,7 +28,7 @@ class Space(IntEnum):
     NUMBER = 0
     HASHED = 1
     UNTAGGED = 2
-    ACTIVE = 3
+    ACTIVE = _native.ACTIVE
     POOLED = _native.POOLED
 
 
