@@ -144,7 +144,7 @@ bool scatter_checked(Cursor& to, const std::byte* from, uint64_t nbytes) {
     to.scatter(from, nbytes);
     return true;
   }
-  HostRange in(from, nbytes);
+  SpanCursor in(Span::contiguous(from, nbytes));
   return attempt([&] { copy(to, in.cursor, nbytes, kHere, Stores::kCached); }).ok();
 }
 

@@ -113,13 +113,13 @@ void Cursor::skip(uint64_t nbytes) {
 
 void Cursor::gather(std::byte* out, uint64_t nbytes) {
   if (!layout_->on_device()) return gather_on_host(out, nbytes, Stores::kCached);
-  HostRange to(out, nbytes);
+  SpanCursor to(Span::contiguous(out, nbytes));
   copy(to.cursor, *this, nbytes, kHere, Stores::kCached);
 }
 
 void Cursor::scatter(const std::byte* in, uint64_t nbytes) {
   if (!layout_->on_device()) return scatter_on_host(in, nbytes, Stores::kCached);
-  HostRange from(in, nbytes);
+  SpanCursor from(Span::contiguous(in, nbytes));
   copy(*this, from.cursor, nbytes, kHere, Stores::kCached);
 }
 

@@ -70,15 +70,15 @@ class Cursor {
   size_t span_index_ = 0;
 };
 
-// A cursor over adjacent bytes on the host.
-class HostRange {
+// A cursor over all of one span.
+class SpanCursor {
  public:
-  HostRange(const std::byte* first, uint64_t nbytes) : whole_{0, nbytes} {
-    layout_.append(Span::contiguous(const_cast<std::byte*>(first), nbytes));
+  explicit SpanCursor(Span span) : whole_{0, span.nbytes} {
+    layout_.append(std::move(span));
     cursor = Cursor(layout_, {&whole_, 1});
   }
-  HostRange(const HostRange&) = delete;
-  HostRange& operator=(const HostRange&) = delete;
+  SpanCursor(const SpanCursor&) = delete;
+  SpanCursor& operator=(const SpanCursor&) = delete;
 
   Cursor cursor;
 

@@ -84,7 +84,7 @@ void start_staged(DeviceCopies& copies, Driver::Way way, Cursor& cursor, const S
     Cursor::Stretch stretch = cursor.stretch();
     if (!stretch.span->on_device()) {
       uint64_t step = std::min<uint64_t>(stretch.length, end - at);
-      HostRange staged(at, step);
+      SpanCursor staged(Span::contiguous(at, step));
       copy_on_host(downloads ? staged.cursor : cursor, downloads ? cursor : staged.cursor, step,
                    source, Stores::kCached);
       at += step;

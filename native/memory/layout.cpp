@@ -10,9 +10,10 @@ namespace ferry {
 
 constexpr uint64_t kMaxBytes = uint64_t{1} << 62;
 
-Span Span::contiguous(void* base, uint64_t nbytes) {
+Span Span::contiguous(const void* base, uint64_t nbytes, Device device) {
   Span span;
-  span.base = static_cast<std::byte*>(base);
+  span.base = static_cast<std::byte*>(const_cast<void*>(base));
+  span.device = device;
   span.nbytes = span.run = nbytes;
   return span;
 }

@@ -36,7 +36,7 @@ struct Span {
   Device device;
   bool raw = false;  // A bare address that may be unmapped: only the kernel may touch it.
 
-  static Span contiguous(void* base, uint64_t nbytes);
+  static Span contiguous(const void* base, uint64_t nbytes, Device device = {});
   // Strides are in bytes.
   static Span strided(void* base, uint64_t itemsize, std::span<const Axis> dimensions);
 

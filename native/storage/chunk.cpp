@@ -154,7 +154,7 @@ void Chunk::copy_bounce(uint64_t nbytes) {
              : start_upload(copies, local, *staging_, lead_, nbytes);
     return copies.finish();
   }
-  HostRange bounced(bounce_.get() + lead_, nbytes);
+  SpanCursor bounced(Span::contiguous(bounce_.get() + lead_, nbytes));
   if (writes()) {
     copy(bounced.cursor, local, nbytes, kHere, Stores::kCached);
   } else {

@@ -1,13 +1,22 @@
-// The part of `Wire` for payloads in device memory. They pass through the two halves of a staging
-// buffer: the device works on one while the stream has the other. No copy outlasts a call, because
-// a pin must not be held while a peer is awaited.
+// The part of `Wire` for payloads in device memory. Unless the stream carries that, they pass
+// through the two halves of a staging buffer: the device works on one while the stream has the
+// other. No copy outlasts a call, because a pin must not be held while a peer is awaited.
 
 #include "memory/device_copy.hpp"
 #include "transport/wire.hpp"
 
 namespace ferry {
+namespace {
 
 constexpr uint64_t kHalf = Staging::kBytes / 2;
+
+DeviceCarrier* carrier_of(Stream& stream, const Payload& payload) {
+  const Layout& layout = payload.cursor.layout();
+  // Packing short runs takes the host anyway.
+  return layout.fine() ? nullptr : stream.carrier_for(layout.device());
+}
+
+}  // namespace
 
 // Bytes that have left the device and are not yet sent.
 struct Payload::Outflow {
@@ -18,8 +27,45 @@ struct Payload::Outflow {
   Extent next{0, 0};
 };
 
+bool Wire::write_carried(Payload& payload, DeviceCarrier& carrier) {
+  if (!out_.empty() && !flush()) return false;
+  while (payload.left > 0) {
+    Span room = out_budget_ > 0 ? carrier.room_on_device() : Span{};
+    uint64_t step = std::min(room.nbytes, payload.left);
+    if (step == 0) return count_sent(0);
+    SpanCursor to(room);
+    if (!payload.guard([&] { copy(to.cursor, payload.cursor, step, kHere, Stores::kCached); }))
+      break;
+    carrier.send_from_room(step);
+    payload.left -= count_sent(step);
+  }
+  return true;
+}
+
+bool Wire::read_carried(Payload& payload, DeviceCarrier& carrier) {
+  while (payload.left > 0) {
+    Span bytes = has_input()      ? Span::contiguous(in_.get() + in_begin_, in_end_ - in_begin_)
+                 : in_budget_ > 0 ? carrier.arrived_anywhere()
+                                  : Span{};
+    uint64_t step = std::min(bytes.nbytes, payload.left);
+    if (step == 0) return count_received(0);
+    SpanCursor from(bytes);
+    if (!payload.guard([&] { copy(payload.cursor, from.cursor, step, kHere, Stores::kCached); }))
+      break;
+    payload.left -= step;
+    if (has_input()) {
+      in_begin_ += step;
+    } else {
+      carrier.consume_arrived(count_received(step));
+    }
+  }
+  return true;
+}
+
 bool Wire::write_staged(Payload& payload) {
   auto out = payload.outflow;
+  if (DeviceCarrier* carrier = out ? nullptr : carrier_of(*stream_, payload))
+    return write_carried(payload, *carrier);
   if (!out) out = std::make_shared<Payload::Outflow>(payload.cursor.layout().device());
   payload.outflow = out;
   DeviceCopies copies;
@@ -47,6 +93,8 @@ bool Wire::write_staged(Payload& payload) {
 }
 
 bool Wire::read_staged(Payload& payload) {
+  if (DeviceCarrier* carrier = carrier_of(*stream_, payload))
+    return read_carried(payload, *carrier);
   Staging staging(payload.cursor.layout().device());
   DeviceCopies copies;
   bool flowing = true;

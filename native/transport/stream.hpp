@@ -19,6 +19,19 @@ struct Wants {
   bool output = false;
 };
 
+// The same flow of bytes as its stream's, through buffers that are in device memory.
+class DeviceCarrier {
+ public:
+  // Both are empty where the stream would block. What has arrived may be on the host after all.
+  virtual Span room_on_device() = 0;
+  virtual Span arrived_anywhere() = 0;
+  virtual void send_from_room(size_t nbytes) = 0;
+  virtual void consume_arrived(size_t nbytes) = 0;
+
+ protected:
+  ~DeviceCarrier() = default;
+};
+
 // An ordered flow of bytes each way. No call blocks, and one thread calls at a time. A stream whose
 // peer is gone throws, once what had arrived has been received.
 class Stream {
@@ -54,6 +67,9 @@ class Stream {
   virtual bool drain() { return true; }
   // How many of the bytes that `send` accepted have yet to reach the peer.
   virtual uint64_t undelivered() { return 0; }
+
+  // Null unless it can carry that device's memory without the host.
+  virtual DeviceCarrier* carrier_for(Device) { return nullptr; }
 
   // Called when `fd()` has fired.
   virtual void on_signal() {}

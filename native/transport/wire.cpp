@@ -55,7 +55,10 @@ void Wire::tidy() {
 
 size_t Wire::receive(std::span<const iovec> runs, Stream::Options options) {
   size_t moved = in_budget_ > 0 ? stream_->receive(runs, options) : 0;
-  if (moved == Stream::kUnmapped) return moved;
+  return moved == Stream::kUnmapped ? moved : count_received(moved);
+}
+
+size_t Wire::count_received(size_t moved) {
   wants_.input |= moved == 0;
   in_budget_ -= moved + kCallCost;
   received_ += moved;
@@ -131,7 +134,10 @@ bool Wire::receive_directly(Payload& payload) {
 
 size_t Wire::send(std::span<const iovec> runs, Stream::Options options) {
   size_t moved = out_budget_ > 0 ? stream_->send(runs, options) : 0;
-  if (moved == Stream::kUnmapped) return moved;
+  return moved == Stream::kUnmapped ? moved : count_sent(moved);
+}
+
+size_t Wire::count_sent(size_t moved) {
   wants_.output |= moved == 0;
   out_budget_ -= moved + kCallCost;
   sent_ += moved;

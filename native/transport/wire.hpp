@@ -79,10 +79,14 @@ class Wire {
   size_t receive(std::span<const iovec> runs, Stream::Options options);
   bool receive_directly(Payload& payload);
   size_t send(std::span<const iovec> runs, Stream::Options options);
+  size_t count_received(size_t moved);
+  size_t count_sent(size_t moved);
   bool send_directly(Payload& payload);
-  // These two also return true when the payload has failed, for the caller to go on with.
+  // These four also return true when the payload has failed, for the caller to go on with.
   bool read_staged(Payload& payload);
   bool write_staged(Payload& payload);
+  bool read_carried(Payload& payload, DeviceCarrier& carrier);
+  bool write_carried(Payload& payload, DeviceCarrier& carrier);
   iovec queued() { return {out_.data() + out_begin_, out_.size() - out_begin_}; }
   size_t dequeue(size_t sent);
 

@@ -93,6 +93,7 @@ std::unique_ptr<Library> open(const std::string& path, bool second_copy) {
   find(ucp->tag_recv_request_test, "ucp_tag_recv_request_test");
   find(ucp->request_check_status, "ucp_request_check_status");
   find(ucp->request_cancel, "ucp_request_cancel");
+  find(ucp->context_query, "ucp_context_query");
   find(ucp->request_free, "ucp_request_free");
   find(ucp->status_string, "ucs_status_string");
   if (second_copy) {

@@ -16,6 +16,9 @@ inline constexpr Result kOk = 0;
 inline constexpr Result kInProgress = 1;
 inline constexpr Result kBusy = -15;
 
+inline constexpr int kHostMemory = 0;
+inline constexpr int kCudaMemory = 1;
+
 // Calls that start work return null, a request, or a negative `Result` in place of a pointer.
 inline Result result_of(void* request) {
   auto value = reinterpret_cast<intptr_t>(request);
@@ -48,12 +51,21 @@ struct EndpointParams {
 
 struct RequestParams {
   static constexpr uint32_t kHasFlags = 1 << 4;
-  static constexpr uint32_t kHostMemory = 1 << 6;  // Names the memory type, whose 0 is the host.
+  static constexpr uint32_t kHasMemoryType = 1 << 6;
   static constexpr uint32_t kAlwaysRequest = 1 << 16;
   static constexpr uint32_t kForceClose = 1 << 0;
 
   uint32_t mask = 0;
   uint32_t flags = 0;
+  uint64_t unused[5] = {};
+  int memory_type = kHostMemory;
+  uint64_t later_fields[16] = {};
+};
+
+struct ContextFacts {
+  uint64_t mask = 1 << 2;  // memory_types
+  uint64_t unused[2] = {};
+  uint64_t memory_types = 0;
   uint64_t later_fields[16] = {};
 };
 
@@ -69,6 +81,7 @@ struct Library {
   void (*config_release)(void* config);
   Result (*init_version)(unsigned major, unsigned minor, const ContextParams*, const void* config,
                          void** context);
+  Result (*context_query)(void* context, ContextFacts*);
   void (*cleanup)(void* context);
   Result (*worker_create)(void* context, const WorkerParams*, void** worker);
   void (*worker_destroy)(void* worker);

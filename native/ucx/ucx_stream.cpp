@@ -84,28 +84,38 @@ void UcxStream::throw_if_lost() const {
   }
 }
 
-size_t UcxStream::send(std::span<const iovec> runs, Options options) {
-  if (worker_.next_to_fill().empty()) progress();
-  std::span<std::byte> room = worker_.next_to_fill();
-  send_blocked_ = room.empty();
-  if (send_blocked_) {
-    throw_if_lost();
-    return 0;
-  }
-  size_t moved = copy_runs(runs, kIntoBuffer, room, options.raw);
-  if (moved != kUnmapped) worker_.send(moved);
+Span UcxStream::room(bool on_device) {
+  if (worker_.next_to_fill().nbytes == 0) progress();
+  Span room = worker_.next_to_fill(on_device);
+  send_blocked_ = room.nbytes == 0;
+  if (send_blocked_) throw_if_lost();
+  return room;
+}
+
+void UcxStream::send_from_room(size_t nbytes) {
+  worker_.send(nbytes);
   last_event_ = now();
+}
+
+size_t UcxStream::send(std::span<const iovec> runs, Options options) {
+  Span buffer = room(false);
+  if (buffer.nbytes == 0) return 0;
+  size_t moved = copy_runs(runs, kIntoBuffer, {buffer.base, buffer.nbytes}, options.raw);
+  if (moved != kUnmapped) send_from_room(moved);
   return moved;
 }
 
+Span UcxStream::arrived_anywhere() {
+  if (worker_.arrived().nbytes == 0) progress();
+  Span bytes = worker_.arrived();
+  if (bytes.nbytes == 0) throw_if_lost();
+  return bytes;
+}
+
 size_t UcxStream::receive(std::span<const iovec> runs, Options options) {
-  if (worker_.arrived().empty()) progress();
-  std::span<std::byte> bytes = worker_.arrived();
-  if (bytes.empty()) {
-    throw_if_lost();
-    return 0;
-  }
-  size_t moved = copy_runs(runs, kOutOfBuffer, bytes, options.raw);
+  if (arrived_anywhere().nbytes == 0) return 0;
+  Span bytes = worker_.arrived_on_host();
+  size_t moved = copy_runs(runs, kOutOfBuffer, {bytes.base, bytes.nbytes}, options.raw);
   if (moved != kUnmapped) worker_.consume(moved);
   return moved;
 }
@@ -113,16 +123,16 @@ size_t UcxStream::receive(std::span<const iovec> runs, Options options) {
 bool UcxStream::drain() {
   if (worker_.undelivered() > 0) progress();
   if (worker_.undelivered() == 0) return true;
-  if (worker_.arrived().empty()) throw_if_lost();
+  if (worker_.arrived().nbytes == 0) throw_if_lost();
   return false;
 }
 
 std::optional<uint32_t> UcxStream::prepare_to_sleep(Wants wants) {
   if (!worker_.connected()) return EPOLLIN;
   progress();
-  if (wants.input && !worker_.arrived().empty()) return std::nullopt;
+  if (wants.input && worker_.arrived().nbytes > 0) return std::nullopt;
   if (wants.output &&
-      (send_blocked_ ? !worker_.next_to_fill().empty() : worker_.undelivered() == 0)) {
+      (send_blocked_ ? worker_.next_to_fill().nbytes > 0 : worker_.undelivered() == 0)) {
     return std::nullopt;
   }
   throw_if_lost();

@@ -10,7 +10,7 @@ namespace ferry {
 
 // Bytes travel through UCX. The tcp connection on which the two ends met carries their UCX
 // addresses, and stays open to show the peer's death.
-class UcxStream final : public Stream {
+class UcxStream final : public Stream, private DeviceCarrier {
  public:
   // Throws if UCX cannot start, and then `socket` can still carry the refusal.
   explicit UcxStream(const Stream& socket);
@@ -22,10 +22,19 @@ class UcxStream final : public Stream {
   size_t receive(std::span<const iovec> runs, Options options) override;
   bool drain() override;
   uint64_t undelivered() override { return worker_.undelivered(); }
+  DeviceCarrier* carrier_for(Device device) override {
+    return worker_.use_device(device) ? this : nullptr;
+  }
   void on_signal() override;
   std::optional<uint32_t> prepare_to_sleep(Wants wants) override;
 
  private:
+  Span room_on_device() override { return room(true); }
+  Span arrived_anywhere() override;
+  void send_from_room(size_t nbytes) override;
+  void consume_arrived(size_t nbytes) override { worker_.consume(nbytes, true); }
+
+  Span room(bool on_device);
   void watch(int descriptor, int operation, uint32_t events);
   void exchange_addresses();
   void progress();

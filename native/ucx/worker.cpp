@@ -5,6 +5,7 @@
 #include "base/clock.hpp"
 #include "base/secrets.hpp"
 #include "base/status.hpp"
+#include "memory/cursor.hpp"
 #include "ucx/context.hpp"
 #include "wire/codec.hpp"
 
@@ -51,7 +52,37 @@ void Worker::connect(const std::string& peer_address) {
   endpoint_ = made;
 }
 
-bool Worker::progress() { return ucp_->worker_progress(worker_) > 0; }
+bool Worker::use_device(Device device) {
+  if (device.kind != Device::kCuda) return false;
+  if (!std::exchange(tried_device_, true)) {
+    ContextFacts facts;
+    ucp_->context_query(context_.get(), &facts);
+    if (facts.memory_types >> kCudaMemory & 1) {
+      attempt([&] { device_memory_ = OnDevice(device_ = device)->allocate(memory_.nbytes()); });
+    }
+  }
+  return device_memory_ != nullptr;
+}
+
+std::optional<OnDevice> Worker::select_device() const {
+  return device_memory_ ? std::optional<OnDevice>(std::in_place, device_) : std::nullopt;
+}
+
+Span Worker::memory_of(const Chunk& chunk, size_t begin, size_t end) const {
+  if (!chunk.on_device) return Span::contiguous(chunk.data + begin, end - begin);
+  return Span::contiguous(device_memory_ + (chunk.data - memory_.data()) + begin, end - begin,
+                          device_);
+}
+
+RequestParams Worker::params_for(const Chunk& chunk) const {
+  return {.mask = RequestParams::kHasMemoryType,
+          .memory_type = chunk.on_device ? kCudaMemory : kHostMemory};
+}
+
+bool Worker::progress() {
+  auto selected = select_device();
+  return ucp_->worker_progress(worker_) > 0;
+}
 
 bool Worker::arm() { return ucp_->worker_arm(worker_) == kOk; }
 
@@ -73,16 +104,20 @@ bool Worker::sent(Chunk& chunk) {
   return result != kInProgress;
 }
 
-std::span<std::byte> Worker::next_to_fill() {
+Span Worker::next_to_fill(bool on_device) {
   Chunk& chunk = outgoing_[sends_ % kChunks];
-  return {chunk.data, connected() && sent(chunk) && failure_ == kOk ? kChunkBytes : 0};
+  if (!connected() || !sent(chunk) || failure_ != kOk) return {};
+  chunk.on_device = on_device;
+  return memory_of(chunk, 0, kChunkBytes);
 }
 
 void Worker::send(size_t nbytes) {
+  auto selected = select_device();
   Chunk& chunk = outgoing_[sends_++ % kChunks];
   chunk.end = nbytes;
-  RequestParams params{.mask = RequestParams::kHostMemory};
-  note_start(chunk, ucp_->tag_send_sync_nbx(endpoint_, chunk.data, nbytes, ucp_.peer_id, &params));
+  RequestParams params = params_for(chunk);
+  note_start(chunk, ucp_->tag_send_sync_nbx(endpoint_, memory_of(chunk, 0, nbytes).base, nbytes,
+                                            ucp_.peer_id, &params));
 }
 
 uint64_t Worker::undelivered() {
@@ -93,12 +128,15 @@ uint64_t Worker::undelivered() {
 
 void Worker::post_receive(Chunk& chunk) {
   chunk.begin = chunk.end = 0;
-  RequestParams params{.mask = RequestParams::kHostMemory | RequestParams::kAlwaysRequest};
+  auto selected = select_device();
+  RequestParams params = params_for(chunk);
+  params.mask |= RequestParams::kAlwaysRequest;
+  std::byte* memory = memory_of(chunk, 0, kChunkBytes).base;
   note_start(chunk,
-             ucp_->tag_recv_nbx(worker_, chunk.data, kChunkBytes, ucp_.id, ~uint64_t{0}, &params));
+             ucp_->tag_recv_nbx(worker_, memory, kChunkBytes, ucp_.id, ~uint64_t{0}, &params));
 }
 
-std::span<std::byte> Worker::arrived() {
+Span Worker::arrived() {
   Chunk& chunk = incoming_[receives_ % kChunks];
   if (chunk.request != nullptr) {
     Received received{};
@@ -107,25 +145,38 @@ std::span<std::byte> Worker::arrived() {
     note_end(chunk, result);
     if (result == kOk) chunk.end = std::min(received.length, kChunkBytes);
   }
-  return {chunk.data + chunk.begin, chunk.end - chunk.begin};
+  return memory_of(chunk, chunk.begin, chunk.end);
 }
 
-void Worker::consume(size_t nbytes) {
+Span Worker::arrived_on_host() {
+  Span bytes = arrived();
+  if (bytes.nbytes == 0 || !bytes.on_device()) return bytes;
+  Chunk& chunk = incoming_[receives_ % kChunks];
+  SpanCursor(bytes).cursor.gather(chunk.data + chunk.begin, bytes.nbytes);
+  chunk.on_device = false;
+  return arrived();
+}
+
+void Worker::consume(size_t nbytes, bool for_device) {
   Chunk& chunk = incoming_[receives_ % kChunks];
   chunk.begin += nbytes;
   if (chunk.begin < chunk.end) return;
   ++receives_;
+  chunk.on_device = for_device;
   post_receive(chunk);
 }
 
 void Worker::shut_down() {
+  std::optional<OnDevice> selected;
+  if (device_memory_) attempt([&] { selected.emplace(device_); });
   ucp_.closing = true;
   Instant deadline = now() + kCloseTime;
   // By force, which needs nothing from the peer.
   RequestParams params{.mask = RequestParams::kHasFlags, .flags = RequestParams::kForceClose};
   void* closing = connected() ? ucp_->ep_close_nbx(endpoint_, &params) : nullptr;
   if (result_of(closing) == kInProgress) {
-    while (ucp_->request_check_status(closing) == kInProgress && now() < deadline) progress();
+    while (ucp_->request_check_status(closing) == kInProgress && now() < deadline)
+      ucp_->worker_progress(worker_);
     ucp_->request_free(closing);
   }
   for (Chunk& chunk : incoming_) {
@@ -137,6 +188,7 @@ void Worker::shut_down() {
     }
   }
   ucp_->worker_destroy(worker_);
+  if (selected) attempt([&] { (*selected)->free(device_memory_); });
 }
 
 }  // namespace ferry::ucx

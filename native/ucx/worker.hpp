@@ -4,6 +4,7 @@
 #include <span>
 #include <string>
 
+#include "device/driver.hpp"
 #include "memory/mapping.hpp"
 #include "ucx/caller.hpp"
 
@@ -36,25 +37,37 @@ class Worker {
   bool arm();
   int fd() const { return fd_; }
 
+  // Gives each buffer a twin on a device, if UCX supports that one's memory. Says whether it has.
+  bool use_device(Device device);
+
   // Empty while every buffer is in use.
-  std::span<std::byte> next_to_fill();
+  Span next_to_fill(bool on_device = false);
+  // From what `next_to_fill` gave last.
   void send(size_t nbytes);
   uint64_t undelivered();
 
   // Empty if nothing has arrived.
-  std::span<std::byte> arrived();
-  void consume(size_t nbytes);
+  Span arrived();
+  // Moves what has arrived to the host, if it is not there.
+  Span arrived_on_host();
+  // What comes next is likely to be wanted where these bytes were.
+  void consume(size_t nbytes, bool for_device = false);
 
  private:
   static constexpr size_t kChunks = 8;
 
   struct Chunk {
     std::byte* data = nullptr;
+    bool on_device = false;
     void* request = nullptr;
     size_t begin = 0;
     size_t end = 0;
   };
 
+  Span memory_of(const Chunk& chunk, size_t begin, size_t end) const;
+  RequestParams params_for(const Chunk& chunk) const;
+  // UCX reaches a device through the calling thread's context.
+  std::optional<OnDevice> select_device() const;
   void post_receive(Chunk& chunk);
   void note_start(Chunk& chunk, void* request);
   void note_end(Chunk& chunk, Result result);
@@ -64,6 +77,9 @@ class Worker {
   Caller ucp_;
   std::shared_ptr<void> context_;
   Mapping memory_;
+  bool tried_device_ = false;
+  Device device_;
+  std::byte* device_memory_ = nullptr;
   void* worker_ = nullptr;
   void* endpoint_ = nullptr;
   int fd_ = -1;

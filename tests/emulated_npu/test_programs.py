@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from tests.engine.test_namespaces import IPV4, hosts  # noqa: F401
+from tests.support.hosts import IPV4
 from tests.support.npu import emulating
 from tests.support.outside import ROOT, confined, shared
 
@@ -80,7 +80,7 @@ def test_a_wrong_count_is_a_usage_error(count):
     assert "error: " in run(*emulating(count), "program.py", status=2).stderr
 
 
-def test_the_smoke_program_runs_between_two_hosts(hosts):  # noqa: F811
+def test_the_smoke_program_runs_between_two_hosts(hosts):
     def smoke(host, role, *options):
         common = ["--role", role, "--local-hostname", f"{IPV4[host]}:18481", "--size", "4096"]
         on_host = ["ip", "netns", "exec", hosts[host]]
