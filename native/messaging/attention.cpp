@@ -19,8 +19,7 @@ Attention::Attention(Channel& channel, Post* post) : channel_(channel), post_(po
 
 Attention::~Attention() {
   if (--channel_.attendants_ > 0) return;
-  bool awaited = channel_.pending_ > 0 || channel_.mailbox_for({Label::kPooled})->awaited();
-  if (!channel_.has_tasks_ && !channel_.busy_ && !(awaited && channel_.parked_)) return;
+  if (!channel_.has_tasks_ && !channel_.busy_ && !(channel_.parked_ && channel_.awaited())) return;
   channel_.parked_ = false;
   if (channel_.has_tasks_ || !channel_.try_rest()) channel_.wake();
 }

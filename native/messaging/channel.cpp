@@ -144,7 +144,12 @@ void Channel::advance(bool) {
   }
   busy_ = !flushed_ || !line_.outbox.empty() || inbound_.busy() || leaving_;
   lingers_ = inbound_.busy() && inbound_.streaming() && attendants_ == 0;
-  if (has_tasks_) notify();
+  // An attendant that left during this turn took us for another one.
+  if (has_tasks_ || (parked_ && awaited())) notify();
+}
+
+bool Channel::awaited() const {
+  return busy_ || pending_ > 0 || (terms_.pooled && switchboard_->pool()->awaited());
 }
 
 Wants Channel::wants() {

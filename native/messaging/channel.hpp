@@ -91,6 +91,8 @@ class Channel final : public Connection {
   void defer_while_open(std::function<void()> work);
   void run_tasks();
   void notify();
+  // Something waits for input, so the channel must not stay parked.
+  bool awaited() const;
 
   void advance(bool signalled) override;
   Wants wants() override;

@@ -3,6 +3,8 @@
 import asyncio
 import gc
 import socket
+import subprocess
+import sys
 import time
 
 import numpy as np
@@ -22,6 +24,7 @@ from tests.support import (
     usage,
 )
 from tests.support.channels import connected, connected_to
+from tests.support.outside import confined
 from tests.support.relay import split_address
 from tests.support.resources import status_bytes
 
@@ -215,6 +218,31 @@ def test_a_thousand_idle_connections_take_no_thread_and_little_memory(new_site, 
     assert server.call(lambda site: usage().threads) == threads
 
     assert server.call(lambda site: cpu_share(lambda: time.sleep(0.5))) < 0.1
+
+
+def test_a_receive_outwaits_a_stopped_peer(new_site, spawn):
+    peer = spawn()
+    channel = connected_to(new_site(transports=["tcp"], timeout=BRIEF), peer)
+    with peer.frozen():
+        receiving = channel.start_recv(bytearray(4))
+        time.sleep(3 * BRIEF)
+    peer.call(lambda site: site.channel.send(b"late"))
+    assert receiving.wait() == 4
+
+
+def test_a_receive_times_out_when_the_peers_host_vanishes():
+    program = """
+import subprocess, tensorferry as ferry
+engine = ferry.Engine(transports=["tcp"], timeout=0.5)
+listener = engine.listen_blocking()
+ours, theirs = engine.connect_blocking(listener.address), listener.accept()
+subprocess.run("ip link set lo down".split(), check=True)
+ours.recv(bytearray(1))
+"""
+    # It has a network namespace of its own.
+    command = [*confined(), sys.executable, "-c", program]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert "TransferTimeoutError: receive from" in done.stderr
 
 
 def test_reconnecting_leaves_nothing_behind(spawn):
