@@ -27,7 +27,7 @@ if(FERRY_SANITIZE STREQUAL "thread")
   add_compile_options(-O0 -Wno-tsan)
 endif()
 if(FERRY_COVERAGE)
-  add_compile_options(-fsanitize-coverage=trace-pc,trace-cmp)
+  add_compile_options(-O0 -fsanitize-coverage=trace-pc,trace-cmp)
 endif()
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS native/*.cpp)

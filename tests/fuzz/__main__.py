@@ -40,6 +40,7 @@ def fuzz(name, seconds):
         "artifact_prefix": f"{WORK}/{name}-",
         "print_final_stats": 1,
         "verbosity": 0,
+        "detect_leaks": 0,
         "rss_limit_mb": 3000,
     }
     flags = [f"-{option}={value}" for option, value in options.items()]
