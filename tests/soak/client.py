@@ -82,7 +82,7 @@ class Client:
 
     def _size(self):
         """Mostly small, so that there are many, and sometimes all of the body."""
-        bits = self._dice.choices([8, 13, 17, 23], [80, 16, 3.7, 0.3])[0]
+        bits = self._dice.choices([8, 13, 17, 23], [88, 10, 1.9, 0.1])[0]
         return min(self._dice.randrange(1 << bits), self._body.size)
 
     def _range(self):
@@ -155,7 +155,7 @@ class Client:
         # A start that has to reconnect first can time out too.
         moves = []
         with contextlib.suppress(ferry.TransferTimeoutError):
-            for _ in range(self._dice.randint(1, 32)):
+            for _ in range(self._dice.randint(1, 100)):
                 moves.append(self._start(verb))
         return moves
 

@@ -21,8 +21,8 @@ SLACK = {
     "descriptors": 2,
     "threads": 8,
     "shared_mappings": 2,
-    "heap_bytes": 2 * MiB,
-    "private_bytes": 48 * MiB,
+    "heap_bytes": 4 * MiB,
+    "private_bytes": 96 * MiB,
 }
 NOBODY = "02:00:00:00:00:01"
 

@@ -45,8 +45,8 @@ class Sender:
 
     def _send_some(self):
         dice, sends = self._dice, []
-        for _ in range(dice.randint(1, 16)):
-            longest = dice.choices([256, 1 << 17, model.LONGEST_MESSAGE], [90, 9.8, 0.2])[0]
+        for _ in range(dice.randint(1, 64)):
+            longest = dice.choices([256, 1 << 17, model.LONGEST_MESSAGE], [96, 3.9, 0.1])[0]
             start, nbytes = dice.randrange(MiB), dice.randrange(longest)
             self._number += 1
             header = model.MESSAGE.pack(self._number, self._last_whole, start, nbytes)
@@ -106,7 +106,7 @@ class Receiver:
         for inbox in list(self._inboxes):
             try:
                 for _ in range(64):
-                    if not inbox.take(cancel=self._dice.random() < 0.05):
+                    if not inbox.take(cancel=self._dice.random() < 0.02):
                         break
                     self.counts["messages"] += 1
             except ferry.PeerLostError:  # Its sender closes at will.
