@@ -12,6 +12,7 @@ import pytest
 
 import tensorferry as ferry
 from tests.support import BIG, CASES, HUGE, cpu_share, pattern, promptly
+from tests.support.channels import check_delivery, join
 from tests.support.relay import split_address
 
 every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
@@ -45,8 +46,11 @@ def free_descriptors(site):
 @every_case
 def test_no_transport_needs_dev_shm(case, spawn):
     launcher = unshared("--mount", setup="mount -t tmpfs -o ro,size=4k none /dev/shm")
-    ticket = spawn(launcher=launcher).serve(BIG)
-    spawn(launcher=launcher).call(lambda site: site.check_round_trip(site.engine.open(ticket)))
+    owner, peer = spawn(launcher=launcher), spawn(launcher=launcher)
+    ticket = owner.serve(BIG)
+    peer.call(lambda site: site.check_round_trip(site.engine.open(ticket)))
+    join(peer, owner)
+    check_delivery(peer, owner)
 
 
 def test_peers_that_cannot_see_each_others_pids_use_memory_that_they_share(spawn):

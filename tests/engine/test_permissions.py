@@ -2,12 +2,14 @@
 
 import ctypes
 import os
+import resource
 
 import numpy as np
 import pytest
 
 import tensorferry as ferry
 from tests.support import AUTOMATIC, BIG, Site, assert_same, pattern
+from tests.support.channels import check_delivery, connected, join
 
 PR_GET_DUMPABLE, PR_SET_DUMPABLE = 3, 4
 NOBODY, SOMEBODY = 65534, 65533
@@ -28,7 +30,9 @@ def become(site, uid):
     rehearsal = Site()
     rehearsal.start(AUTOMATIC)
     rehearsal.check_round_trip(rehearsal.engine.open(rehearsal.serve()))
+    connected(rehearsal, rehearsal)
     rehearsal.stop()
+    resource.setrlimit(resource.RLIMIT_MEMLOCK, (0, 0))
     if os.geteuid() == 0:
         os.setgroups([])
         os.setresgid(uid, uid, uid)
@@ -152,3 +156,13 @@ def test_another_user_gets_the_ring_and_no_direct_access(unprivileged, ours, the
     assert "user" in reasons["cma"]
     assert reader.call(write, seed=1) == "ring"
     owner.expect_pattern(seed=1)
+
+
+@pytest.mark.parametrize("at_first", [True, False], ids=["traceable-at-first", "never-traceable"])
+def test_a_channel_needs_no_right_to_trace_and_no_locked_memory(unprivileged, at_first):
+    sender, receiver = unprivileged(dumpable=at_first), unprivileged()
+    join(sender, receiver)
+    sender.call(set_dumpable, False)
+    assert check_delivery(sender, receiver) != "cma"
+    assert "process_vm_readv" in receiver.call(lambda site: site.channel.passed_over["cma"])
+    assert not sender.call(is_dumpable)

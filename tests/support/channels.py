@@ -1,5 +1,7 @@
 """Blocking channels between the sites of a test."""
 
+from tests.support.data import BIG, pattern
+
 
 def connected(here, there, **options):
     """Both ends of a new channel between two sites of this process. `there` listens."""
@@ -16,3 +18,31 @@ def connected_to(here, child):
     with here.engine.listen_blocking() as listener:
         child.call(connect, listener.address)
         return listener.accept()
+
+
+def join(dialler, listener, address="127.0.0.1:0"):
+    """Give two children the ends of a new channel, each as `site.channel`."""
+
+    def listen(site, address):
+        site.listener = site.engine.listen_blocking(address)
+        return site.listener.address
+
+    def connect(site, address):
+        site.channel = site.engine.connect_blocking(address)
+
+    dialler.call(connect, listener.call(listen, address))
+    listener.call(lambda site: setattr(site, "channel", site.listener.accept()))
+
+
+def check_delivery(sender, receiver):
+    """Send a large message between two joined children, and return its transport."""
+
+    def receive(site):
+        site.channel.recv(buffer := site.blank(BIG))
+        site.expect(buffer, pattern(BIG))
+        return site.channel.transport
+
+    sender.begin(lambda site: site.channel.send(site.filled(BIG)))
+    transport = receiver.call(receive)
+    sender.result()
+    return transport
