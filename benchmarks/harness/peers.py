@@ -29,6 +29,12 @@ def environment_with(settings: Mapping[str, str]) -> dict[str, str]:
     return {**kept, **settings}
 
 
+def their_ucx() -> dict[str, str]:
+    """The setting that has tensorferry load the UCX that comes with ucxx, if that is installed."""
+    found = REPOSITORY.glob(".venv-peers/lib/*/site-packages/libucx/lib/libucp.so.0")
+    return {"TENSORFERRY_UCX_LIBRARY": str(next(found, ""))}
+
+
 def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--peer-python",

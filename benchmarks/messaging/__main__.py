@@ -53,6 +53,9 @@ CONTESTANTS = (
     Contestant("ferry-tcp", "tcp", _DROP_IN, {"TENSORFERRY_TRANSPORTS": "tcp"}),
     _ucxx("tcp", "blocking"),
     _ucxx("tcp", "polling"),
+    # Wire mode has no target. It stands beside what it replaces, both untuned and on one UCX.
+    Contestant("wire-ferry", "wire", _DROP_IN, {"TENSORFERRY_UCXX_WIRE": "1", **peers.their_ucx()}),
+    Contestant("wire-ucxx", "wire", "ucxx", {"UCXPY_IFNAME": "lo"}),
 )
 
 Seconds = dict[Contestant, dict[str, float]]
@@ -79,7 +82,12 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.messaging", description=__doc__)
     names = ", ".join(each.name for each in CONTESTANTS)
     parser.add_argument(
-        "-c", "--contestants", nargs="+", metavar="PREFIX", default=[""], help=f"of: {names}"
+        "-c",
+        "--contestants",
+        nargs="+",
+        metavar="PREFIX",
+        default=["ferry", "ucxx"],
+        help=f"of: {names}; by default all but wire",
     )
     parser.add_argument("-w", "--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("-r", "--rounds", type=int, default=5, help="default: %(default)s")
@@ -135,8 +143,9 @@ def report(seconds: Seconds, workloads: Sequence[str]) -> str:
         cells = []
         for name in workloads if rivals else []:
             ratio = min(row[name] for row in rivals) / seconds[ours][name]
-            target = TARGETS[ours.path][name]
-            cells.append(f"{figure(ratio)} ({'meets' if ratio >= target else 'MISSES'} {target})")
+            cells.append(figure(ratio))
+            if target := TARGETS.get(ours.path, {}).get(name):
+                cells[-1] += f" ({'meets' if ratio >= target else 'MISSES'} {target})"
         if cells:
             rows.append([f"times as fast, {ours.path}", *cells])
     return markdown_table(["", *(WORKLOADS[name].title for name in workloads)], rows)
