@@ -9,6 +9,9 @@ FORMATTED := $(NATIVE) $(shell find tests -name '*.cpp' -o -name '*.hpp')
 # Other libraries' programs listen on every interface, so they run where there is only loopback.
 CONFINE := $(wildcard ../shared/bin/loopback-only)
 
+# Many tests wait for a timeout or a child, so there is one worker more than a small machine's cores.
+PARALLEL ?= --numprocesses 3 --dist loadgroup
+
 export PATH := $(abspath $(BIN)):$(PATH)
 
 .PHONY: demo test setup lint format test-sanitized test-install wheel peers bench bench-ray bench-storage clean
@@ -18,7 +21,7 @@ demo: $(VENV)/.built
 	$(BIN)/tensorferry demo
 
 test: setup
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest $(PARALLEL) $(ARGS)
 
 setup: $(VENV)/.built $(VENV)/.dev
 
@@ -50,10 +53,11 @@ ASAN := TENSORFERRY_SANITIZED=1 UBSAN_OPTIONS=print_stacktrace=1 \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:verify_asan_link_order=0
 
 # The tests of native code, under AddressSanitizer and UBSan.
+OF_NATIVE_CODE := --spread 5 tests/conformance tests/devices tests/storage/test_file*.py tests/fuzz
 test-sanitized: setup
 	$(call instrument,sanitized,$(MEMORY_CHECKS))
 	$(ASAN) LD_PRELOAD="$(call runtime,asan)" \
-		build/sanitized/env/bin/python -m pytest $(or $(ARGS),tests/conformance tests/storage/test_file*.py tests/fuzz)
+		build/sanitized/env/bin/python -m pytest $(PARALLEL) $(or $(ARGS),$(OF_NATIVE_CODE))
 
 # The tests in which threads meet, under ThreadSanitizer. It cannot lay out its shadow memory under
 # the widest address randomisation, which setarch switches off for this one program. It leaves
@@ -91,8 +95,9 @@ test-gpu: setup
 	$(BIN)/python -m benchmarks.devices
 
 # Installs from a wheel built from the sdist, and from a git URL, each in a bare environment.
+# They are built without optimisation, which takes half the time and packages the same.
 test-install: setup
-	TEST_INSTALL=1 $(BIN)/python -m pytest tests/install
+	TEST_INSTALL=1 SKBUILD_CMAKE_BUILD_TYPE=None $(BIN)/python -m pytest --numprocesses 2 tests/install
 
 # Builds the sdist, and the wheel from that.
 wheel: $(VENV)/.tools

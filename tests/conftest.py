@@ -11,6 +11,16 @@ from tests.support import AUTOMATIC, Child, Nursery, Site
 from tests.support.hosts import NoNamespacesError, two_hosts
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--spread",
+        type=int,
+        default=1,
+        metavar="N",
+        help="run each conformance test on one case in N, which differs from test to test",
+    )
+
+
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow: takes many seconds or several GiB of memory")
     config.addinivalue_line("markers", "needs(**capabilities): only for cases that declare them")

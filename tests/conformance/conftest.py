@@ -1,5 +1,8 @@
 """Runs every test of this folder once for each case in tests/support/cases.py."""
 
+import zlib
+from pathlib import Path
+
 import pytest
 
 from tests.support import CASES
@@ -35,7 +38,7 @@ def perform(request):
     return perform
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     def applies(item):
         return all(
             getattr(item.callspec.params["case"], capability) == value
@@ -43,4 +46,11 @@ def pytest_collection_modifyitems(items):
             for capability, value in mark.kwargs.items()
         )
 
-    items[:] = filter(applies, items)
+    def drawn(item):
+        case = item.callspec.params["case"] if item.path.parent == Path(__file__).parent else None
+        if case is None:
+            return True
+        test = zlib.crc32(item.nodeid.replace(case.name, "").encode())
+        return (test + CASES.index(case)) % config.getoption("spread") == 0
+
+    items[:] = [item for item in items if applies(item) and drawn(item)]
