@@ -33,7 +33,7 @@ def svg() -> str:
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_WIDTH} {height}" width="{_WIDTH}" '
         'font-family="sans-serif" font-size="13" fill="#1f2328">',
         '<rect width="100%" height="100%" fill="#fff"/>',
-        '<text x="12" y="24" font-weight="bold">Times as fast as the best rival measured</text>',
+        '<text x="12" y="24" font-weight="bold">Times as fast as the rival named</text>',
     ]
     for row, (job, rival, ratio, _) in enumerate(HEADLINES):
         top, length = _TOP + row * _ROW, float(ratio) * scale

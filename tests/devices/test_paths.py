@@ -1,10 +1,13 @@
 """Which way device memory travels, and what is held meanwhile."""
 
+import asyncio
+
 import numpy as np
 import pytest
 
 import tensorferry as ferry
-from tests.support import BIG, HUGE, MiB, assert_same, eventually, marked, pattern
+from tensorferry.compat import ucxx
+from tests.support import BIG, HUGE, MiB, assert_same, eventually, marked, outside, pattern
 from tests.support.device_arrays import Array
 from tests.support.drivers import driver_of
 
@@ -191,3 +194,19 @@ def test_a_batch_of_small_blocks_shares_its_waits(here, owner, double):
     assert_same(dst, pattern(4 * MiB).reshape(1024, -1)[places // 4096].ravel())
     if double.kind == "cuda":  # An NPU relays imported memory block by block.
         assert double.count(wait) - before <= 8
+
+
+def test_the_ucxx_drop_in_echoes_a_device_array(spawn):
+    async def round_trip(site):
+        async def echo(endpoint):
+            await endpoint.recv(buffer := site.blank(BIG))
+            await endpoint.send(buffer)
+
+        listener = ucxx.create_listener(echo)
+        endpoint = await ucxx.create_endpoint("127.0.0.1", listener.port)
+        await endpoint.send(site.filled(BIG))
+        await endpoint.recv(answer := site.blank(BIG))
+        site.expect(answer, pattern(BIG))
+
+    # It listens on every interface.
+    spawn(launcher=outside.confined()).call(lambda site: asyncio.run(round_trip(site)))
