@@ -58,6 +58,11 @@ class Channel final : public Connection {
   const std::shared_ptr<Operation>& ended() const { return ended_; }
   // Valid once opened.
   const Peer& peer() const { return peer_; }
+  // Empty if large messages can be pulled through cma.
+  std::string why_no_cma() const {
+    return inbound_.lost_cma() ? "the kernel has stopped allowing process_vm_readv"
+                               : peer_.why_no_cma;
+  }
   const std::shared_ptr<Mailbox>& mailbox_for(Label label) const;
 
   void tick(bool tidies);

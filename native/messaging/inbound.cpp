@@ -170,7 +170,10 @@ void Inbound::pull_ended(uint64_t id, uint64_t number, Receive& receive, const S
   fetch->pulling = false;
   if (receive.closed()) return;
   if (!outcome.ok()) {
-    if (outcome.code == Code::kPathRefused) may_use_cma_ = false;
+    if (outcome.code == Code::kPathRefused && fetch->message->device_export.empty()) {
+      may_use_cma_ = false;
+      lost_cma_ = true;
+    }
     // The stream shows whose fault it was, if it was anyone's.
     return stream(*fetch);
   }

@@ -18,6 +18,8 @@ class Inbound {
 
   // Why we cannot read the peer's memory through cma, or nothing if we can.
   std::string try_cma(const Opening& theirs);
+  // Whether the kernel has refused cma since. Any thread may ask.
+  bool lost_cma() const { return lost_cma_; }
   void map_segment(const ChannelFrame& frame);
   void add_offer(std::shared_ptr<Message> message, uint64_t body_bytes);
   void withdrawn(uint64_t id);
@@ -83,6 +85,7 @@ class Inbound {
   Imports imports_;
   RecentImports device_imports_;
   bool may_use_cma_ = false;
+  std::atomic<bool> lost_cma_{false};
   std::unordered_map<uint64_t, Offer> offers_;
   std::unordered_map<uint64_t, Fetch> fetches_;
   std::deque<Completed> completed_;

@@ -262,7 +262,7 @@ void bind_messaging(nb::module_& module) {
       .def_prop_ro("stream",
                    [](Self self) { return kTransportNames[static_cast<int>(self->peer().stream)]; })
       .def_prop_ro("why_not_pulled", [](Self self) { return self->peer().why_not_pulled; })
-      .def_prop_ro("why_no_cma", [](Self self) { return self->peer().why_no_cma; })
+      .def_prop_ro("why_no_cma", [](Self self) { return self->why_no_cma(); })
       .def_prop_ro("closed",
                    [](Self self) {
                      return self.inherited() || self->hung_up() || self->stopped()->closed();
