@@ -15,7 +15,7 @@ PARALLEL ?= --numprocesses 3 --dist loadgroup
 export PATH := $(abspath $(BIN)):$(PATH)
 
 .PHONY: demo test setup lint format test-sanitized test-install wheel peers bench bench-ray bench-storage clean
-.PHONY: test-races fuzz soak test-gpu bench-messaging
+.PHONY: test-races fuzz soak test-gpu bench-messaging bench-collectives
 
 demo: $(VENV)/.built
 	$(BIN)/tensorferry demo
@@ -53,7 +53,7 @@ ASAN := TENSORFERRY_SANITIZED=1 UBSAN_OPTIONS=print_stacktrace=1 \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:verify_asan_link_order=0
 
 # The tests of native code, under AddressSanitizer and UBSan.
-OF_NATIVE_CODE := --spread 5 tests/conformance tests/devices tests/storage/test_file*.py tests/fuzz
+OF_NATIVE_CODE := --spread 5 tests/collectives/test_reductions.py tests/conformance tests/devices tests/storage/test_file*.py tests/fuzz
 test-sanitized: setup
 	$(call instrument,sanitized,$(MEMORY_CHECKS))
 	$(ASAN) LD_PRELOAD="$(call runtime,asan)" \
@@ -114,6 +114,9 @@ bench-ray: setup peers
 
 bench-messaging: setup peers
 	$(CONFINE) $(BIN)/python -m benchmarks.messaging $(ARGS)
+
+bench-collectives: setup peers
+	$(CONFINE) $(BIN)/python -m benchmarks.collectives $(ARGS)
 
 bench-storage: setup
 	$(PIP) --no-deps -r benchmarks/storage/requirements.txt

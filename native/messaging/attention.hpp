@@ -12,7 +12,7 @@ class Attention {
  public:
   explicit Attention(Channel& channel, Post* post = nullptr);
   explicit Attention(Post& post) : Attention(*post.channel(), &post) {}
-  Attention(const Attention&) = delete;
+  Attention(const Attention& other) : Attention(other.channel_, other.post_) {}
   Attention& operator=(const Attention&) = delete;
   ~Attention();
 

@@ -163,47 +163,101 @@ std::optional<uint64_t> probe(const Owned& self, uint8_t space, uint64_t tag) {
   return message ? std::optional(message->nbytes) : std::nullopt;
 }
 
-uint64_t exchange(const Owned& self, nb::handle source, const Owned& other, nb::handle destination,
-                  uint8_t space, uint64_t tag, nb::handle timeout) {
-  Loan loan;
-  Label label{space, tag};
-  Post::Terms sent = titled(kSending, self->peer().name,
-                            [&] { return terms_for(&*self, loan, source, {}, label, timeout); });
-  Post::Terms received = titled(kReceiving, other->peer().name, [&] {
-    return terms_for(&*other, loan, destination, {.writable = true}, label, timeout);
-  });
-  auto send = std::make_shared<Send>(self.shared(), std::move(sent), 0, "");
-  auto receive = std::make_shared<Receive>(other.shared(), other->mailbox_for(label),
-                                           std::move(received), Receive::Mode::kFill);
-  without_gil([&] {
-    Attention both[] = {Attention(*send), Attention(*receive)};
-    for (Attention& each : both) each.start();
-    if (!send->done() || !receive->done()) Attention::poll(both, now() + kSignalCheck);
-  });
-  if (send->done() && send->outcome().ok() && receive->done() && receive->outcome().ok()) {
-    return receive->nbytes();
+// Sends and receives that one thread starts together and waits for.
+class Exchange {
+ public:
+  Exchange(Label label, nb::handle timeout) : label_(label), timeout_(timeout) {}
+
+  void add(const Owned& channel, nb::handle buffers, bool receives) {
+    Post::Terms terms = titled(receives ? kReceiving : kSending, channel->peer().name, [&] {
+      return terms_for(&*channel, loan_, buffers, {.writable = receives}, label_, timeout_);
+    });
+    if (receives) {
+      posts_.push_back(std::make_shared<Receive>(channel.shared(), channel->mailbox_for(label_),
+                                                 std::move(terms), Receive::Mode::kFill));
+    } else {
+      posts_.push_back(std::make_shared<Send>(channel.shared(), std::move(terms), 0, ""));
+    }
   }
 
-  // The first failure ends the wait, since the other half may depend on it.
-  auto over = std::make_shared<Operation>();
-  auto left = std::make_shared<std::atomic<int>>(2);
-  auto watch = [&](const std::shared_ptr<Post>& post, std::string title) {
-    post->when_done([=] {
-      Status outcome = post->outcome();
-      if (!outcome.ok()) over->finish({outcome.code, title + " failed: " + outcome.cause});
-      if (--*left == 0) over->finish({});
+  // The first failure cancels the rest, since they may depend on it.
+  void run() {
+    without_gil([&] {
+      std::vector<Attention> all;
+      all.reserve(posts_.size());
+      for (const auto& post : posts_) all.emplace_back(*post);
+      for (Attention& each : all) each.start();
+      if (!succeeded()) Attention::poll(all, now() + kSignalCheck);
     });
-  };
+    if (succeeded()) return;
+    auto left = std::make_shared<std::atomic<size_t>>(posts_.size());
+    auto over = std::make_shared<Operation>();
+    try {
+      for (const auto& post : posts_) {
+        post->when_done([=] {
+          if (!post->outcome().ok() || --*left == 0) over->finish({});
+        });
+      }
+      await(*over);
+      for (const auto& post : posts_) {
+        if (!post->done() || post->outcome().ok()) continue;
+        culprit_ = &post - posts_.data();
+        titled(dynamic_cast<Send*>(post.get()) ? kSending : kReceiving,
+               post->channel()->peer().name, [&] { throw Error(post->outcome()); });
+      }
+    } catch (...) {
+      for (const auto& post : posts_) cancel(*post);
+      throw;
+    }
+  }
+
+  const std::vector<std::shared_ptr<Post>>& posts() const { return posts_; }
+  // After a failure, the index of the post that failed or could not be added.
+  size_t culprit() const { return culprit_.value_or(posts_.size()); }
+
+ private:
+  bool succeeded() const {
+    return std::ranges::all_of(posts_,
+                               [](auto& post) { return post->done() && post->outcome().ok(); });
+  }
+
+  const Label label_;
+  const nb::handle timeout_;
+  Loan loan_;
+  std::vector<std::shared_ptr<Post>> posts_;
+  std::optional<size_t> culprit_;
+};
+
+uint64_t exchange(const Owned& self, nb::handle source, const Owned& other, nb::handle destination,
+                  uint8_t space, uint64_t tag, nb::handle timeout) {
+  Exchange both({space, tag}, timeout);
+  both.add(self, source, false);
+  both.add(other, destination, true);
+  both.run();
+  return both.posts().back()->nbytes();
+}
+
+// Each message is a key of `channels` and buffers. Returns the sizes of those received. The key of
+// one that fails is appended to `failed`.
+nb::list exchange_all(nb::handle channels, const nb::list& sends, const nb::list& receives,
+                      uint8_t space, uint64_t tag, nb::handle timeout, nb::list failed) {
+  Exchange all({space, tag}, timeout);
+  std::vector<nb::object> keys;
   try {
-    watch(send, kSending + (" " + self->peer().name));
-    watch(receive, kReceiving + (" " + other->peer().name));
-    await(*over);
-  } catch (...) {
-    cancel(*send);
-    cancel(*receive);
+    for (bool receiving : {false, true}) {
+      for (nb::handle message : receiving ? receives : sends) {
+        nb::object channel = channels[keys.emplace_back(message[0])], buffers = message[1];
+        all.add(nb::cast<const Owned&>(channel), buffers, receiving);
+      }
+    }
+    all.run();
+  } catch (const Error&) {
+    if (all.culprit() < keys.size()) failed.append(keys[all.culprit()]);
     throw;
   }
-  return receive->nbytes();
+  nb::list sizes;
+  for (size_t i = sends.size(); i < keys.size(); ++i) sizes.append(all.posts()[i]->nbytes());
+  return sizes;
 }
 
 using Board = const Handle<Switchboard>&;
@@ -247,6 +301,8 @@ void bind_messaging(nb::module_& module) {
   auto flag = nb::arg();
   module.attr("POOLED") = Label::kPooled;
   module.attr("ACTIVE") = Label::kActive;
+
+  module.def("exchange_all", exchange_all, flag, flag, flag, flag, flag, any, flag);
 
   nb::class_<Posted, Pending>(module, "Posted")
       .def_prop_ro("nbytes", &Posted::nbytes)

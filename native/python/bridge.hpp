@@ -116,5 +116,6 @@ void bind_engine(nb::module_& module);
 void bind_messaging(nb::module_& module);
 void bind_storage(nb::module_& module);
 void bind_slabs(nb::module_& module);
+void bind_collectives(nb::module_& module);
 
 }  // namespace ferry::python

@@ -15,4 +15,5 @@ NB_MODULE(_native, module) {
   bind_messaging(module);
   bind_storage(module);
   bind_slabs(module);
+  bind_collectives(module);
 }

@@ -149,6 +149,11 @@ EXPORT int aclrtCreateStream(void** stream) {
   return *stream = make_stream(current->device), 0;
 }
 
+EXPORT int aclrtDestroyStream(void* stream) {
+  IN_CONTEXT;
+  return machine.streams.erase(static_cast<Stream*>(stream)) != 0 ? 0 : kBadArgument;
+}
+
 EXPORT int aclrtSynchronizeStream(void* handle) {
   if (machine.started_by != getpid()) return kNotStarted;
   Lock lock(machine.mutex);

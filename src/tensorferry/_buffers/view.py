@@ -1,5 +1,6 @@
 """One description for every kind of buffer that the verbs take."""
 
+import functools
 import sys
 from dataclasses import dataclass, replace
 from typing import Any
@@ -173,9 +174,7 @@ def _view_of_torch(torch: Any, tensor: Any, lasting: bool) -> View:
         raise InvalidArgumentError("a sparse, quantized or nested tensor cannot be moved")
     if tensor.is_conj() or tensor.is_neg():
         raise InvalidArgumentError("call resolve_conj() and resolve_neg() on a lazy tensor first")
-    itemsize = tensor.element_size()
-    spec = Spec(tuple(tensor.shape), dtypes.name_of_torch(tensor.dtype), itemsize, True, device)
-    strides = tuple([stride * itemsize for stride in tensor.stride()])
+    spec, strides, reach = _layout_of_torch(tensor.shape, tensor.stride(), tensor.dtype, device)
     try:
         storage = tensor.untyped_storage()
         start, size = storage.data_ptr(), storage.nbytes()
@@ -183,8 +182,8 @@ def _view_of_torch(torch: Any, tensor: Any, lasting: bool) -> View:
         raise InvalidArgumentError(
             f"a {type(tensor).__name__} has no memory of its own: pass the tensor that it wraps"
         ) from None
-    view = View(spec, start + tensor.storage_offset() * itemsize, strides, storage)
-    if spec.nbytes > 0 and (start == 0 or view.reach()[1] > start + size):
+    view = View(spec, start + tensor.storage_offset() * spec.itemsize, strides, storage)
+    if reach > 0 and (start == 0 or view.address + reach > start + size):
         raise InvalidArgumentError("the tensor's storage has been freed, or it never had any")
     if residence is not None:
         current = getattr(torch, tensor.device.type).current_stream(tensor.device)
@@ -193,6 +192,16 @@ def _view_of_torch(torch: Any, tensor: Any, lasting: bool) -> View:
         # A NumPy view is the only thing that stops storage.resize_(0) from freeing the memory.
         view.keeper = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy()
     return view
+
+
+@functools.lru_cache(maxsize=1024)
+def _layout_of_torch(
+    shape: tuple[int, ...], steps: tuple[int, ...], dtype: Any, device: str
+) -> tuple[Spec, tuple[int, ...], int]:
+    """With how far it reaches. Working this out is most of the cost of a small transfer."""
+    spec = Spec(tuple(shape), dtypes.name_of_torch(dtype), dtype.itemsize, True, device)
+    strides = tuple([step * spec.itemsize for step in steps])
+    return spec, strides, View(spec, 0, strides, None).reach()[1]
 
 
 def _view_of_dlpack(source: Any) -> View:

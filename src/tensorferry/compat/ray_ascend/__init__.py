@@ -58,9 +58,7 @@ def register_hccl_collective_backend() -> None:
             f"HCCL requires Ray >= 2.56, and this is {version}. "
             "Upgrade with: pip install 'ray>=2.56'"
         )
-    from tensorferry.integrations.ray._collective import (  # type: ignore[import-untyped, unused-ignore]
-        register_collective_backend,
-    )
+    from tensorferry.integrations.ray._collective import register_collective_backend
 
     register_collective_backend("HCCL")
 

@@ -1,4 +1,4 @@
-"""tensorferry under Ray: the "FERRY" transport of Ray Direct Transport."""
+"""tensorferry under Ray: "FERRY" as a tensor transport and as a collective backend."""
 
 import operator
 from typing import Any
@@ -10,7 +10,7 @@ __all__ = ["register", "stats"]
 
 
 def register(*, pool_bytes: int | None = None, pool_seconds: float | None = None) -> None:
-    """Make ``tensor_transport="FERRY"`` known in this process. Calling it again is harmless.
+    """Make the transport and the backend "FERRY" known in this process. Repeats are harmless.
 
     Call it in the driver before defining the actor classes, and in each actor's ``__init__``.
 
@@ -20,6 +20,7 @@ def register(*, pool_bytes: int | None = None, pool_seconds: float | None = None
         pool_seconds: How long that memory may go unused before it is given back. At first, 30.
     """
     # Imported here, because the node workers load this package and have no use for torch.
+    from tensorferry.integrations.ray._collective import register_collective_backend
     from tensorferry.integrations.ray._transport import Transport
 
     nbytes = LIMITS.nbytes if pool_bytes is None else operator.index(pool_bytes)
@@ -30,6 +31,7 @@ def register(*, pool_bytes: int | None = None, pool_seconds: float | None = None
         )
     LIMITS.nbytes, LIMITS.seconds = nbytes, seconds
     Transport.register(["cpu", "cuda", "npu"])
+    register_collective_backend("FERRY")
 
 
 def stats(transport: str = "FERRY") -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""Allreduce beside Gloo and MPI."""

@@ -1,0 +1,43 @@
+#include <nanobind/stl/string_view.h>
+
+#include "collectives/reduce.hpp"
+#include "python/loan.hpp"
+
+namespace ferry::python {
+namespace {
+
+// Below this, handing the GIL over and back may cost more than the work.
+constexpr size_t kBriefBytes = 128 * KiB;
+
+void apply(const Reduction& reduction, nb::handle result, const nb::list& sources) {
+  Loan loan;
+  Layout target = loan.borrow(result, {.writable = true});
+  if (target.nbytes() == 0) return;
+  std::vector<const std::byte*> addresses;
+  for (nb::handle source : sources) {
+    auto bytes = loan.borrow_items<std::byte>(source);
+    if (bytes.size() != target.nbytes()) throw Error(Code::kInvalid, "the arrays differ in size");
+    addresses.push_back(bytes.data());
+  }
+  if (addresses.empty() || target[0].run != target.nbytes() || target.raw())
+    throw Error(Code::kInvalid, "a reduction needs sources, and a contiguous result");
+  auto work = [&] { reduction.apply(target[0].base, addresses, target.nbytes()); };
+  target.nbytes() * addresses.size() <= kBriefBytes ? work() : without_gil(work);
+}
+
+}  // namespace
+
+void bind_collectives(nb::module_& module) {
+  nb::class_<Reduction>(module, "Reduction")
+      .def(nb::init<std::string_view, std::string_view>())
+      .def("apply", apply);
+  module.def("bytes_at", [](uintptr_t address, size_t nbytes) {
+    static char nowhere;
+    char* start = nbytes == 0 ? &nowhere : reinterpret_cast<char*>(address);
+    PyObject* view = PyMemoryView_FromMemory(start, nbytes, PyBUF_WRITE);
+    if (view == nullptr) throw nb::python_error();
+    return nb::steal(view);
+  });
+}
+
+}  // namespace ferry::python

@@ -1,0 +1,195 @@
+"""A channel between every two ranks, made in the background as they turn up."""
+
+import contextlib
+import json
+import secrets
+import threading
+import time
+from collections.abc import Iterable
+from typing import Any, Protocol, TypeAlias
+
+from tensorferry import _native
+from tensorferry._api import Engine
+from tensorferry._engine.address import Address
+from tensorferry._errors import (
+    AccessDeniedError,
+    ClosedError,
+    FerryError,
+    InvalidArgumentError,
+    PeerLostError,
+    TransferTimeoutError,
+)
+from tensorferry._messaging.blocking import BlockingChannel
+from tensorferry._messaging.tags import label_of
+
+Messages: TypeAlias = list[tuple[int, Any]]  # Each is a peer and buffers.
+
+# Tags below 2**32 are the user's.
+GREETING, OPENING, DATA, FAREWELL = range(1 << 32, (1 << 32) + 4)
+
+_GREETING_SECONDS = 10.0
+_MIN_POLL_SECONDS = 0.002
+_MAX_POLL_SECONDS = 0.1
+_CHECK_SECONDS = 0.25
+_MAX_NOTE_BYTES = 1024
+
+
+class Directory(Protocol):
+    """Where ranks find each other. It may still hold the entries of an earlier group."""
+
+    def publish(self, rank: int, entry: str) -> None: ...
+
+    def lookup(self, rank: int) -> str | None: ...
+
+    def is_dead(self, rank: int) -> bool:
+        """False unless that is certain."""
+
+
+class Mesh:
+    """Making one waits for nobody. Each rank dials those below it."""
+
+    def __init__(
+        self, rank: int, size: int, directory: Directory, host: str, timeout: float
+    ) -> None:
+        if not 0 <= rank < size:
+            raise InvalidArgumentError(f"there is no rank {rank} in a group of {size}")
+        self.rank, self.size, self.timeout = rank, size, timeout
+        self.peers = [peer for peer in range(size) if peer != rank]
+        self.channels: dict[int, BlockingChannel] = {}
+        self._natives: dict[int, _native.Channel] = {}
+        self._directory = directory
+        self._secret = secrets.token_hex(16)
+        self._changed = threading.Condition()
+        self._ended: FerryError | None = None
+        self._obstacles: dict[int, str] = {}
+        self.engine = Engine(str(Address(host, 0)))
+        try:
+            self._listener = self.engine.listen_blocking(str(Address(host, 0)))
+            directory.publish(rank, f"{self._listener.address} {self._secret}")
+        except BaseException:
+            self.engine.close()
+            raise
+        threading.Thread(target=self._join, name="ferry-join", daemon=True).start()
+
+    def require(self, peers: Iterable[int]) -> None:
+        """Wait until these ranks have joined."""
+        self.require_whole()
+        if len(self.channels) == len(self.peers):
+            return
+        deadline = time.monotonic() + self.timeout
+        for peer in peers:
+            while not self._has_joined(peer):
+                if self._directory.is_dead(peer):
+                    raise PeerLostError(f"rank {peer} died before it joined the group")
+                if time.monotonic() > deadline:
+                    obstacle = self._obstacles.get(peer, "it has not reached this one")
+                    raise TransferTimeoutError(
+                        f"rank {peer} did not join the group in {self.timeout:g} s: {obstacle}"
+                    )
+
+    def require_whole(self) -> None:
+        self.engine._require_not_inherited()
+        if self._ended is not None:
+            raise type(self._ended)(str(self._ended))
+
+    def exchange(self, verb: str, tag: int, sends: Messages, receives: Messages) -> list[int]:
+        """Move them all at once, and return the sizes received. A failure cancels the rest."""
+        failed: list[int] = []
+        try:
+            return _native.exchange_all(
+                self._natives, sends, receives, *label_of(tag), self.timeout, failed
+            )
+        except FerryError as error:
+            raise (self.blame(failed[0], verb, error) if failed else error) from None
+
+    def blame(self, peer: int, verb: str, error: FerryError) -> FerryError:
+        """The error of a channel, in terms of ranks."""
+        cause = str(error)
+        if self._ended is not None:
+            return type(self._ended)(f"{verb} on rank {self.rank} failed: {self._ended}")
+        if isinstance(error, PeerLostError):
+            with contextlib.suppress(FerryError):
+                cause = f"it gave up, because {_hear(self.channels[peer], FAREWELL, 0)}"
+        return type(error)(f"{verb} on rank {self.rank} failed at rank {peer}: {cause}")
+
+    def give_up(self, error: BaseException) -> None:
+        """Leave the group, so that no other rank waits for this one."""
+        cause = str(error) if isinstance(error, FerryError) else repr(error)
+        for channel in list(self.channels.values()):
+            with contextlib.suppress(FerryError):
+                channel.start_send(json.dumps(cause[: _MAX_NOTE_BYTES // 2]).encode(), FAREWELL)
+        kind = type(error) if isinstance(error, FerryError) else PeerLostError
+        self._end(kind(f"the group is broken, so destroy it and make a new one: {cause}"))
+
+    def close(self) -> None:
+        """Returns once the other ranks have what was sent to them."""
+        if not self.engine._native.inherited:
+            self._end(ClosedError("the group has been destroyed"))
+        self.engine.close()
+
+    def _end(self, why: FerryError) -> None:
+        with self._changed:
+            self._ended = self._ended or why
+            self._changed.notify_all()
+        self._listener.close()
+        for channel in list(self.channels.values()):
+            channel.abort()
+
+    def _has_joined(self, peer: int) -> bool:
+        with self._changed:
+            self._changed.wait_for(lambda: peer in self.channels or self._ended, _CHECK_SECONDS)
+        self.require_whole()
+        return peer in self.channels
+
+    def _join(self) -> None:
+        pause = _MIN_POLL_SECONDS
+        try:
+            while len(self.channels) < len(self.peers) and self._ended is None:
+                for peer in range(self.rank):
+                    if peer not in self.channels and (entry := self._directory.lookup(peer)):
+                        self._dial(peer, *entry.split())
+                if len(self.channels) < len(self.peers):
+                    self._answer(pause)
+                pause = min(pause * 1.5, _MAX_POLL_SECONDS)
+            self._listener.close()
+        except Exception as error:
+            self.give_up(error)
+
+    def _dial(self, peer: int, address: str, secret: str) -> None:
+        try:
+            channel = self.engine.connect_blocking(address, timeout=_GREETING_SECONDS)
+            channel.send(json.dumps([secret, self.rank, self.size]).encode(), GREETING)
+            size = _hear(channel, GREETING, self.timeout)
+        except (PeerLostError, TransferTimeoutError) as error:
+            self._obstacles[peer] = str(error)  # The entry may be an earlier group's.
+        else:
+            self._add(peer, size, channel)
+
+    def _answer(self, patience: float) -> None:
+        try:
+            channel = self._listener.accept(timeout=patience)
+            secret, peer, size = _hear(channel, GREETING, _GREETING_SECONDS)
+            if not secrets.compare_digest(secret, self._secret) or peer in self.channels:
+                raise AccessDeniedError("it is not a missing rank of this group")
+            channel.send(json.dumps(self.size).encode(), GREETING)
+        except ClosedError:
+            raise
+        except (FerryError, ValueError, TypeError):
+            return  # Nobody came, or a stranger, whose channel closes as it is dropped.
+        self._add(peer, size, channel)
+
+    def _add(self, peer: int, size: int, channel: BlockingChannel) -> None:
+        if size != self.size:
+            raise InvalidArgumentError(
+                f"the group has {self.size} ranks for rank {self.rank}, and {size} for rank {peer}"
+            )
+        with self._changed:
+            if self._ended is None:
+                self._natives[peer] = channel._native
+                self.channels[peer] = channel
+                self._changed.notify_all()
+
+
+def _hear(channel: BlockingChannel, tag: int, timeout: float) -> Any:
+    note = bytearray(_MAX_NOTE_BYTES)
+    return json.loads(note[: channel.recv(note, tag, timeout=timeout)])

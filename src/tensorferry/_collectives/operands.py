@@ -1,0 +1,113 @@
+"""Tensors as contiguous host memory, which is their own unless they have to be staged."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tensorferry import _native
+from tensorferry._buffers import copy, view_of
+from tensorferry._buffers.spec import private_bytes
+from tensorferry._errors import InvalidArgumentError
+
+
+class Operand:
+    """Hold it for as long as ``memory`` is in use, and ``store`` it once that has been written."""
+
+    __slots__ = ("_staged", "_view", "dtype", "itemsize", "memory", "shape")
+
+    def __init__(self, tensor: object, *, reads: bool = True, writes: bool = False) -> None:
+        # Not lasting: that would forbid resizing the storage for good, which FSDP does.
+        self._view = view = view_of(tensor, lasting=False)
+        spec = view.spec
+        self.shape, self.dtype, self.itemsize = spec.shape, str(spec.dtype), spec.itemsize
+        if writes and view.readonly:
+            raise InvalidArgumentError("the destination is read-only")
+        self._staged = view.on_device or view.raw or not view.contiguous
+        if not self._staged:
+            self.memory = _native.bytes_at(view.address, spec.nbytes)
+            return
+        steps = zip(self.shape, view.strides, strict=True)
+        if writes and spec.nbytes and any(size > 1 and stride == 0 for size, stride in steps):
+            raise InvalidArgumentError("the destination overlaps itself")
+        self.memory = private_bytes(spec.nbytes).data
+        if reads:
+            copy(self.memory, view)
+
+    def store(self) -> None:
+        if self._staged:
+            copy(self._view, self.memory)
+
+    def reach(self) -> tuple[int, int]:
+        """Of the tensor, if ``memory`` is its own."""
+        return (0, 0) if self._staged else self._view.reach()
+
+
+@dataclass(frozen=True, slots=True)
+class Slices:
+    """One tensor in place of a list: cut into ``rows`` along its first axis, or else evenly."""
+
+    tensor: Any
+    rows: Sequence[int] = ()
+
+
+class Parts:
+    """An operand for each rank."""
+
+    def __init__(
+        self,
+        tensors: Sequence[Any] | Slices,
+        count: int,
+        *,
+        reads: bool = True,
+        writes: bool = False,
+    ) -> None:
+        if isinstance(tensors, Slices):
+            self.operands = [whole := Operand(tensors.tensor, reads=reads, writes=writes)]
+            lengths = _lengths_of(whole, tensors.rows, count)
+            ends = itertools.accumulate(lengths)
+            self.memory = [
+                whole.memory[end - n : end] for n, end in zip(lengths, ends, strict=True)
+            ]
+        elif len(tensors) != count:
+            raise InvalidArgumentError(f"{count} ranks need {count} tensors, not {len(tensors)}")
+        else:
+            self.operands = [Operand(each, reads=reads, writes=writes) for each in tensors]
+            self.memory = [operand.memory for operand in self.operands]
+        self.dtype, self.itemsize = self.operands[0].dtype, self.operands[0].itemsize
+        if any(operand.dtype != self.dtype for operand in self.operands):
+            raise InvalidArgumentError("the tensors of the list differ in dtype")
+
+    def shapes(self, own: Operand, rank: int) -> object:
+        """What all ranks must agree on, given that ``own`` stands for the part of ``rank``."""
+        if own.dtype != self.dtype or len(own.memory) != len(self.memory[rank]):
+            count = len(self.memory[rank]) // max(self.itemsize, 1)
+            raise InvalidArgumentError(
+                f"the tensor is {own.dtype}{list(own.shape)}, "
+                f"and the part for rank {rank} has {count} of {self.dtype}"
+            )
+        if all(len(part) == len(own.memory) for part in self.memory):
+            return own.shape
+        return tuple(operand.shape for operand in self.operands)
+
+    def overlaps(self, other: "Parts") -> bool:
+        theirs = [operand.reach() for operand in other.operands]
+        ours = (operand.reach() for operand in self.operands)
+        return any(low < end and start < high for low, high in ours for start, end in theirs)
+
+    def store(self) -> None:
+        for operand in self.operands:
+            operand.store()
+
+
+def _lengths_of(whole: Operand, rows: Sequence[int], count: int) -> list[int]:
+    if not rows:
+        if math.prod(whole.shape) % count:
+            raise InvalidArgumentError(f"{count} ranks cannot share the shape {whole.shape} evenly")
+        return [len(whole.memory) // count] * count
+    if len(rows) != count or min(rows) < 0 or (sum(rows),) != whole.shape[:1]:
+        raise InvalidArgumentError(
+            f"the sizes {list(rows)} do not split the shape {whole.shape} among {count} ranks"
+        )
+    return [size * math.prod(whole.shape[1:]) * whole.itemsize for size in rows]

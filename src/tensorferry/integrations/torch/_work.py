@@ -1,0 +1,147 @@
+"""What an operation returns, and the thread that runs asynchronous ones in order."""
+
+import atexit
+import concurrent.futures
+import threading
+from collections.abc import Callable
+from datetime import timedelta
+from queue import SimpleQueue
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from tensorferry._collectives import Delivery
+from tensorferry._errors import TransferTimeoutError
+
+_NO_TIMEOUT = timedelta(0)
+
+
+class Work(dist.Work):  # type: ignore[misc]
+    """One that has succeeded."""
+
+    def __init__(self, tensors: Any) -> None:
+        super().__init__()
+        self._tensors = tensors
+
+    def wait(self, timeout: timedelta = _NO_TIMEOUT) -> bool:
+        return True
+
+    def is_completed(self) -> bool:
+        return True
+
+    def is_success(self) -> bool:
+        return self.is_completed() and self.exception() is None
+
+    def exception(self) -> Exception | None:
+        try:
+            if self.is_completed():
+                self.wait()
+        except Exception as error:
+            return error
+        return None
+
+    def result(self) -> Any:
+        self.wait()
+        return self._tensors
+
+    def get_future(self) -> Any:
+        # Only an exception in a callback makes a future that C++, and so DDP, sees as failed.
+        ended = torch.futures.Future()
+        future = ended.then(lambda _: self.result())
+        self._when_ended(lambda: ended.set_result(None))
+        return future
+
+    def _when_ended(self, callback: Callable[[], None]) -> None:
+        callback()
+
+
+class QueuedWork(Work):
+    def __init__(self, tensors: Any) -> None:
+        super().__init__(tensors)
+        self.outcome: concurrent.futures.Future[None] = concurrent.futures.Future()
+
+    def wait(self, timeout: timedelta = _NO_TIMEOUT) -> bool:
+        try:
+            error = self.outcome.exception(timeout.total_seconds() or None)
+        except TimeoutError:
+            raise TransferTimeoutError(
+                "the wait timed out, and the call is still running"
+            ) from None
+        if error is not None:
+            raise error
+        return True
+
+    def is_completed(self) -> bool:
+        return self.outcome.done()
+
+    def _when_ended(self, callback: Callable[[], None]) -> None:
+        self.outcome.add_done_callback(lambda _: callback())
+
+
+class PairWork(Work):
+    def __init__(self, tensors: Any, delivery: Delivery, peer: int) -> None:
+        super().__init__(tensors)
+        self._delivery, self._peer = delivery, peer
+
+    def wait(self, timeout: timedelta = _NO_TIMEOUT) -> bool:
+        self._delivery.wait(timeout.total_seconds() or None)
+        return True
+
+    def is_completed(self) -> bool:
+        return self._delivery.done()
+
+    def _source_rank(self) -> int:
+        return self._peer
+
+    def _when_ended(self, callback: Callable[[], None]) -> None:
+        threading.Thread(target=callback, name="ferry-torch", daemon=True).start()
+
+
+class Lane:
+    """Runs calls in the order given: on the caller's thread if it waits anyway, or on its own."""
+
+    def __init__(self, interrupt: Callable[[], None]) -> None:
+        self._interrupt = interrupt
+        self._queue: SimpleQueue[tuple[QueuedWork, Callable[[], None]] | None] = SimpleQueue()
+        self._lock = threading.Lock()
+        self._thread: threading.Thread | None = None
+        self._last: concurrent.futures.Future[None] | None = None
+
+    def drain(self) -> None:
+        if self._last is not None and not self._last.done():
+            self._last.exception()
+
+    def start(self, call: Callable[[], None], tensors: Any) -> QueuedWork:
+        work = QueuedWork(tensors)
+        with self._lock:
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._serve, name="ferry-torch", daemon=True)
+                self._thread.start()
+                # A thread that is inside torch when the interpreter exits aborts the process.
+                atexit.register(self.stop)
+            self._last = work.outcome
+            self._queue.put((work, call))
+        return work
+
+    def stop(self) -> None:
+        """Fail what is still queued, and end the thread."""
+        self._interrupt()
+        with self._lock:
+            thread, self._thread = self._thread, None
+        if thread is not None:
+            atexit.unregister(self.stop)
+            self._queue.put(None)
+            if thread is not threading.current_thread():
+                thread.join()
+
+    def _serve(self) -> None:
+        while job := self._queue.get():
+            work, call = job
+            try:
+                call()
+            except Exception as error:
+                work.outcome.set_exception(error)
+            else:
+                work.outcome.set_result(None)
+            del job, work, call  # They hold tensors.

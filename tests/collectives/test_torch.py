@@ -1,0 +1,220 @@
+"""The torch.distributed backend "ferry", beside Gloo."""
+
+import contextlib
+import copy
+import os
+import socket
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils._pytree import tree_map_only
+
+import tensorferry as ferry
+from tests.collectives.ranks import Ranks
+from tests.support import PATIENCE, Child, npu, promptly
+
+SIZE = 3
+
+
+def start(site, rank, port):
+    import tensorferry.integrations.torch  # noqa: F401
+
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    store = dist.TCPStore("127.0.0.1", port, timeout=timedelta(seconds=PATIENCE))
+    dist.init_process_group("ferry", store=store, rank=rank, world_size=SIZE)
+    site.group = rank  # It is what the tests' functions get.
+
+
+@pytest.fixture(scope="module")
+def ranks():
+    """The same three for every test, since importing torch is slow. The last has an NPU."""
+    with socket.create_server(("127.0.0.1", 0)) as listener, contextlib.ExitStack() as cleanup:
+        port = listener.getsockname()[1]
+        store = dist.TCPStore(
+            "127.0.0.1", port, is_master=True, master_listen_fd=os.dup(listener.fileno())
+        )
+        children = Ranks([Child(), Child(), Child(npu.launcher(1))])
+        for rank, child in enumerate(children):
+            cleanup.callback(child.discard)
+            child.begin(start, rank, port)
+        assert children.outcomes() == [None] * SIZE
+        yield children
+        del store
+
+
+def numbers(rank, *shape):
+    return torch.randint(1, 9, shape, generator=torch.Generator().manual_seed(rank)).float()
+
+
+def everything(rank, group, async_op):
+    """The outputs of each operation. The values are whole, so the order of adding is immaterial."""
+    results = []
+
+    def do(function, output, *arguments, **options):
+        work = function(output, *arguments, group=group, async_op=async_op, **options)
+        results.append((output, work))
+
+    own, rows = lambda: numbers(rank, 4, 2), lambda: numbers(rank, SIZE * 4, 2)
+    for op in ("SUM", "PRODUCT", "MIN", "MAX", "AVG"):
+        do(dist.all_reduce, own() * SIZE, op=getattr(dist.ReduceOp, op))
+    do(dist.all_reduce, own().bfloat16())
+    do(dist.all_reduce, own().int(), op=dist.ReduceOp.BXOR)
+    do(dist.all_reduce, torch.complex(own(), own()))
+    do(dist.all_reduce, numbers(rank, 300_000))
+    do(dist.broadcast, own(), src=1)
+    do(dist.all_gather, [own() for _ in range(SIZE)], own())
+    do(dist.all_gather_single, rows(), own())
+    do(dist.reduce_scatter, own(), list(rows().chunk(SIZE)))
+    do(dist.reduce_scatter_single, own(), rows())
+    do(dist.all_to_all_single, rows(), rows())
+    do(dist.all_to_all_single, numbers(0, SIZE * rank, 2), rows()[:3], [rank] * SIZE, [0, 1, 2])
+    do(dist.scatter, own(), list(rows().chunk(SIZE)) if rank == 2 else None, src=2)
+    for _, work in results:
+        assert not async_op or (work.wait() and work.is_completed())
+
+    outputs = [output for output, _ in results]
+    dist.reduce(reduced := own(), 1, group=group)
+    dist.gather(own(), gathered := [own() for _ in range(SIZE)] if rank == 1 else None, 1, group)
+    dist.all_gather_object(objects := [None] * SIZE, {"rank": rank}, group)
+    sending = dist.isend(own(), (rank + 1) % SIZE, group, tag=5)
+    source = dist.recv(received := own(), (rank - 1) % SIZE, group, tag=5)
+    sending.wait()
+    dist.barrier(group)
+    return [*outputs, rank == 1 and [reduced, gathered], objects, received, source]
+
+
+def plain(value):
+    return tree_map_only(torch.Tensor, lambda tensor: (tensor.dtype, tensor.tolist()), value)
+
+
+def test_every_operation_gives_what_gloo_gives(ranks):
+    @ranks.run
+    def _(rank):
+        expected = plain(everything(rank, dist.new_group(backend="gloo"), async_op=False))
+        assert dist.get_backend() == dist.group.WORLD.name() == "ferry"
+        for async_op in (False, True):
+            found = plain(everything(rank, None, async_op))
+            assert [i for i, each in enumerate(found) if each != expected[i]] == []
+
+
+def trained(model, rank, group, **options):
+    parallel = nn.parallel.DistributedDataParallel(
+        copy.deepcopy(model), process_group=group, bucket_cap_mb=0.1, **options
+    )
+    for step in range(4):
+        parallel(numbers(rank + 10 * step, 5, 8) / 8).square().mean().backward()
+        with torch.no_grad():
+            for weight in parallel.parameters():
+                weight -= 0.05 * weight.grad
+                weight.grad = None
+    return torch.cat([tensor.flatten() for tensor in parallel.state_dict().values()])
+
+
+@pytest.mark.parametrize("options", [{}, {"find_unused_parameters": True}])
+def test_ddp_trains_to_the_weights_of_gloo(ranks, options):
+    def train(rank, members):
+        groups = [dist.new_group(members, backend=backend) for backend in ("ferry", "gloo")]
+        if rank not in members:
+            return None
+        torch.manual_seed(rank)
+        model = nn.Sequential(nn.Linear(8, 200), nn.BatchNorm1d(200), nn.Linear(200, 200))
+        ours, gloos = (trained(model, rank, group, **options) for group in groups)
+        assert not torch.equal(ours[:1600], model[0].weight.flatten())
+        # Gloo adds three values in an order of its own.
+        assert (
+            torch.equal(ours, gloos)
+            if len(members) == 2
+            else torch.allclose(ours, gloos, atol=1e-5)
+        )
+        return ours[:1800].tolist()
+
+    for members in ([0, 1], [0, 1, 2]):
+        weights = ranks.run(train, members)
+        assert all(weights[rank] == weights[0] for rank in members)
+
+
+def test_lists_futures_batches_and_functional_collectives(ranks):
+    @ranks.run
+    def _(rank):
+        outputs = list(torch.zeros(SIZE, 1))
+        dist.all_to_all(outputs, [torch.tensor([10.0 * rank + peer]) for peer in range(SIZE)])
+        assert torch.cat(outputs).tolist() == [10 * peer + rank for peer in range(SIZE)]
+
+        future = dist.all_reduce(torch.ones(2), async_op=True).get_future()
+        assert future.then(lambda done: done.value()[0] * 2).wait().tolist() == [6, 6]
+
+        received = torch.zeros(100_000)
+        send = dist.P2POp(dist.isend, torch.full((100_000,), rank + 0.0), (rank + 1) % SIZE)
+        receive = dist.P2POp(dist.irecv, received, (rank - 1) % SIZE)
+        for work in dist.batch_isend_irecv([send, receive]):
+            work.get_future().wait()
+        assert (received == (rank - 1) % SIZE).all()
+
+        functional, name = torch.ops._c10d_functional, dist.group.WORLD.group_name
+        gathered = functional.all_gather_into_tensor(torch.tensor([rank]), SIZE, name)
+        assert functional.wait_tensor(gathered).tolist() == list(range(SIZE))
+
+
+def test_a_tensor_keeps_its_device_and_a_storage_stays_resizable(ranks):
+    @ranks.run
+    def _(rank):
+        tensor = torch.ones(3, 2, device="npu" if rank == 2 else "cpu").T
+        dist.all_reduce(tensor)
+        assert tensor.tolist() == [[3] * 3] * 2
+        dist.all_reduce(tensor := torch.ones(100_000), async_op=True).wait()
+        tensor.untyped_storage().resize_(0)
+
+
+def test_a_disagreement_reaches_every_kind_of_waiter(ranks):
+    def call(rank, wait):
+        wait(dist.all_reduce(torch.ones(2 + (rank == 1)), async_op=True))
+
+    waits = {
+        ferry.InvalidArgumentError: lambda work: work.wait(),
+        RuntimeError: lambda work: work.get_future().wait(),
+    }
+    for kind, wait in waits.items():
+        outcomes = ranks.attempt(call, wait)
+        assert all(isinstance(each, kind) and "disagree" in str(each) for each in outcomes)
+    with pytest.raises(ferry.InvalidArgumentError, match="needs the source"):
+        ranks[0].call(lambda site: dist.recv(torch.ones(1)))
+
+
+def test_a_group_has_its_timeout_and_destroying_it_leaves_no_thread(ranks):
+    @ranks.run
+    def _(rank):
+        from tests.support import eventually, usage
+
+        dist.barrier()
+        before = usage().threads
+        group = dist.new_group(timeout=timedelta(seconds=2))
+        if rank == 0:
+            work = dist.barrier(group, async_op=True)
+            try:
+                work.wait(timedelta(milliseconds=10))
+            except ferry.TransferTimeoutError:
+                assert not work.is_completed()
+            eventually(work.is_completed, PATIENCE)
+            assert isinstance(work.exception(), ferry.TransferTimeoutError)
+        dist.barrier()
+        dist.destroy_process_group(group)
+        eventually(lambda: usage().threads <= before)
+
+
+def test_ddp_raises_when_a_rank_dies_and_the_others_exit_cleanly(ranks):
+    """It has to come last."""
+
+    def train(rank):
+        model = nn.parallel.DistributedDataParallel(nn.Linear(2, 2))
+        loss = model(torch.ones(2)).sum()
+        if rank == 1:
+            os._exit(1)
+        loss.backward()
+
+    with promptly():
+        outcomes = ranks.attempt(train)
+    assert all("rank 1" in str(outcomes[rank]) for rank in (0, 2)), outcomes
+    assert [child.exit() for child in ranks.without(1)] == [0, 0]
