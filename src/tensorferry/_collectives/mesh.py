@@ -26,6 +26,7 @@ Messages: TypeAlias = list[tuple[int, Any]]  # Each is a peer and buffers.
 
 # Tags below 2**32 are the user's.
 GREETING, OPENING, DATA, FAREWELL = range(1 << 32, (1 << 32) + 4)
+_SPACE, _ = label_of(OPENING)
 
 _GREETING_SECONDS = 10.0
 _MIN_POLL_SECONDS = 0.002
@@ -61,6 +62,7 @@ class Mesh:
         self._secret = secrets.token_hex(16)
         self._changed = threading.Condition()
         self._ended: FerryError | None = None
+        self._complete = size == 1
         self._obstacles: dict[int, str] = {}
         self.engine = Engine(str(Address(host, 0)))
         try:
@@ -73,9 +75,9 @@ class Mesh:
 
     def require(self, peers: Iterable[int]) -> None:
         """Wait until these ranks have joined."""
-        self.require_whole()
-        if len(self.channels) == len(self.peers):
+        if self._complete and self._ended is None and not self.engine._native.inherited:
             return
+        self.require_whole()
         deadline = time.monotonic() + self.timeout
         for peer in peers:
             while not self._has_joined(peer):
@@ -97,7 +99,7 @@ class Mesh:
         failed: list[int] = []
         try:
             return _native.exchange_all(
-                self._natives, sends, receives, *label_of(tag), self.timeout, failed
+                self._natives, sends, receives, _SPACE, tag, self.timeout, failed
             )
         except FerryError as error:
             raise (self.blame(failed[0], verb, error) if failed else error) from None
@@ -144,11 +146,11 @@ class Mesh:
     def _join(self) -> None:
         pause = _MIN_POLL_SECONDS
         try:
-            while len(self.channels) < len(self.peers) and self._ended is None:
+            while not self._complete and self._ended is None:
                 for peer in range(self.rank):
                     if peer not in self.channels and (entry := self._directory.lookup(peer)):
                         self._dial(peer, *entry.split())
-                if len(self.channels) < len(self.peers):
+                if not self._complete:
                     self._answer(pause)
                 pause = min(pause * 1.5, _MAX_POLL_SECONDS)
             self._listener.close()
@@ -187,6 +189,7 @@ class Mesh:
             if self._ended is None:
                 self._natives[peer] = channel._native
                 self.channels[peer] = channel
+                self._complete = len(self.channels) == len(self.peers)
                 self._changed.notify_all()
 
 

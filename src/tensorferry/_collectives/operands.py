@@ -1,5 +1,6 @@
 """Tensors as contiguous host memory, which is their own unless they have to be staged."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -7,9 +8,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensorferry import _native
-from tensorferry._buffers import copy, view_of
+from tensorferry._buffers import Spec, View, copy, view_of
 from tensorferry._buffers.spec import private_bytes
 from tensorferry._errors import InvalidArgumentError
+
+
+@functools.lru_cache(maxsize=1024)
+def _measure(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> tuple[int, bool]:
+    """The size in bytes, and whether they are contiguous."""
+    view = View(Spec(shape, "", itemsize), 0, strides, None)
+    return view.spec.nbytes, view.contiguous
 
 
 class Operand:
@@ -24,14 +32,15 @@ class Operand:
         self.shape, self.dtype, self.itemsize = spec.shape, str(spec.dtype), spec.itemsize
         if writes and view.readonly:
             raise InvalidArgumentError("the destination is read-only")
-        self._staged = view.on_device or view.raw or not view.contiguous
+        nbytes, contiguous = _measure(spec.shape, view.strides, spec.itemsize)
+        self._staged = view.residence is not None or view.raw or not contiguous
         if not self._staged:
-            self.memory = _native.bytes_at(view.address, spec.nbytes)
+            self.memory = _native.bytes_at(view.address, nbytes)
             return
         steps = zip(self.shape, view.strides, strict=True)
-        if writes and spec.nbytes and any(size > 1 and stride == 0 for size, stride in steps):
+        if writes and nbytes and any(size > 1 and stride == 0 for size, stride in steps):
             raise InvalidArgumentError("the destination overlaps itself")
-        self.memory = private_bytes(spec.nbytes).data
+        self.memory = private_bytes(nbytes).data
         if reads:
             copy(self.memory, view)
 

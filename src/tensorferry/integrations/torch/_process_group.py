@@ -36,6 +36,12 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def allreduce(self, tensors: Tensors, opts: Any = None) -> Work:
         op = _operation(opts)
+        if opts is not None and not opts.asyncOp:
+            # Spelled out, since going through `_run` shows in a small call's time.
+            self._lane.drain()
+            for tensor in tensors:
+                self._group.allreduce(tensor, op)
+            return Work(tensors)
         return self._run(opts, tensors, [(self._group.allreduce, each, op) for each in tensors])
 
     allreduce_coalesced = allreduce
