@@ -214,6 +214,8 @@ def test_ddp_raises_when_a_rank_dies_and_the_others_exit_cleanly(ranks):
             os._exit(1)
         loss.backward()
 
+    # The first one takes seconds to import what it needs.
+    ranks.run(lambda rank: nn.parallel.DistributedDataParallel(nn.Linear(2, 2)) and None)
     with promptly():
         outcomes = ranks.attempt(train)
     assert all("rank 1" in str(outcomes[rank]) for rank in (0, 2)), outcomes
