@@ -81,7 +81,7 @@ def test_an_index_that_is_missing_here_becomes_the_current_one(inside):
 
 def test_a_process_with_no_npu_needs_a_destination(inside, engine):
     ticket = inside(lambda site: site.engine.share([counting("npu:1")]).ticket)
-    with pytest.raises(ferry.UnavailableError, match="npu:1"):
+    with pytest.raises(ferry.UnavailableError, match=r"pass a destination.*--emulate-npu"):
         engine.fetch(ticket)
     (filled,) = engine.fetch(ticket, into=[counting("cpu", 50)])
     assert torch.equal(filled, counting("cpu"))
