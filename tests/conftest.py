@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 from unittest import mock
 
 import pytest
@@ -27,6 +28,21 @@ def pytest_configure(config):
     # The caller's settings must not reach the engines under test.
     for name in ("TENSORFERRY_TRANSPORTS", "TENSORFERRY_KEY"):
         os.environ.pop(name, None)
+    # A shell's background job ignores these, and so would every child that the tests start.
+    for number, handler in (
+        (signal.SIGINT, signal.default_int_handler),
+        (signal.SIGHUP, signal.SIG_DFL),
+    ):
+        if signal.getsignal(number) is signal.SIG_IGN:
+            signal.signal(number, handler)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The slow tests take turns in one worker, since together they would run out of memory."""
+    for item in items:
+        if item.get_closest_marker("slow") and item.path.parent.name != "cluster":
+            item.add_marker(pytest.mark.xdist_group("slow"))
     os.environ.update(IMPORT_SETTINGS)
 
 

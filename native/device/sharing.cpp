@@ -111,7 +111,8 @@ struct DeviceImport::Opened {
     std::lock_guard lock(open.mutex);
     if (!open.by_handle.contains(handle)) {
       Device on = device_for(shared, near);
-      open.by_handle[handle] = {on, OnDevice(on)->import_block(handle, shared.block.nbytes), 0};
+      uint64_t opened = OnDevice(on)->import_block(handle, shared.block.nbytes);
+      open.by_handle[handle] = {on, opened, 0};
     }
     OpenBlocks::Block& block = open.by_handle[handle];
     ++block.users;

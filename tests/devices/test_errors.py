@@ -118,6 +118,17 @@ def test_the_owners_failure_reaches_its_peer(new_site, spawn, double, verb, call
     here.check_round_trip(remote)
 
 
+def test_a_failed_import_is_staged_and_spoils_no_later_one(here, owner, double):
+    name = {"cuda": "cuIpcOpenMemHandle_v2", "npu": "aclrtIpcMemImportByKey"}[double.kind]
+    ticket = owner.serve(BIG)
+    with double.failing(name, FAULT[double.kind]):
+        staged = here.engine.open(ticket)
+    assert f"{name} failed" in staged.passed_over["mapped"]
+    for remote, transport in (staged, "ring"), (here.engine.open(ticket), "mapped"):
+        assert remote.transport == transport
+        here.expect(remote.read(), pattern(BIG))
+
+
 def test_transfers_go_on_without_pinned_memory(spawn, owner, double):
     def round_trip(site):
         name = {"cuda": "cuMemHostAlloc", "npu": "aclrtMallocHost"}[site.case.name]

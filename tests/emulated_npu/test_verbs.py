@@ -93,3 +93,5 @@ def test_checkpoints_take_them(inside, tmp_path):
         ferry.save({"w": counting("npu:1")}, tmp_path / "w.safetensors")
         into = ferry.load(tmp_path / "w.safetensors", into={"w": counting("npu:0", 9)})
         assert torch.equal(into["w"], counting("npu:0"))
+        loaded = ferry.load(tmp_path / "w.safetensors", device="npu:1")
+        assert torch.equal(loaded["w"], counting("npu:1"))

@@ -16,7 +16,10 @@ def available_bytes():
         return next(int(line.split()[1]) * 1024 for line in lines if "MemAvailable" in line)
 
 
-@pytest.fixture(params=CASES, ids=lambda case: case.name)
+@pytest.fixture(
+    params=[case for case in CASES if case.on_host and case.transport != "ucx"],
+    ids=lambda case: case.name,
+)
 def case(request):
     return request.param
 

@@ -15,7 +15,10 @@ from tests.support import BIG, CASES, HUGE, cpu_share, pattern, promptly
 from tests.support.channels import check_delivery, join
 from tests.support.relay import split_address
 
-every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+# The doubles of device drivers need a descriptor for each allocation.
+every_case = pytest.mark.parametrize(
+    "case", [case for case in CASES if case.on_host], ids=lambda case: case.name
+)
 
 
 def unshared(*options, setup="true"):

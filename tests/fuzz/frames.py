@@ -42,7 +42,7 @@ def key_of(ticket):
 
 
 def listing(nbytes, description, spans=()):
-    head = struct.pack("<QBIQ", nbytes, 1, 0, 0) + counted(description)
+    head = struct.pack("<QBIQ", nbytes, 1, 0, 0) + counted(description) + counted(b"")
     return head + words(len(spans)) + b"".join(spans)
 
 

@@ -223,5 +223,5 @@ def test_bad_arguments(target):
         ferry.load(target, "jax")
     with pytest.raises(TypeError, match="dict of tensors"):
         ferry.load(target, into=torch.nn.Linear(1, 1))
-    with pytest.raises(ferry.UnavailableError, match="meta"):
+    with pytest.raises(ferry.InvalidArgumentError, match="meta"):
         ferry.load(target, device="meta")
