@@ -20,8 +20,12 @@ import tensorferry
 assert tensorferry.__file__.startswith(sys.prefix), tensorferry.__file__
 assert not any(importlib.util.find_spec(name) for name in ("torch", "ray", "cuda", "yr"))
 for module in pkgutil.walk_packages(tensorferry.__path__, "tensorferry."):
-    if not module.name.endswith("__main__"):
-        __import__(module.name)
+    try:
+        if not module.name.endswith("__main__"):
+            __import__(module.name)
+    except ModuleNotFoundError as error:
+        plug_in = any(part in module.name for part in (".integrations.", "torch_npu", "ray_ascend"))
+        assert plug_in and error.name in ("torch", "ray"), (module.name, error)
 import numpy
 tensorferry.save({"w": numpy.arange(5_000_000)}, "model.safetensors")
 assert (tensorferry.load(".", "numpy")["w"] == numpy.arange(5_000_000)).all()
