@@ -7,7 +7,7 @@ BUILD := --no-build-isolation --no-deps -Ccmake.define.FERRY_WERROR=$(if $(CI),O
 NATIVE := $(shell find native -name '*.cpp' -o -name '*.hpp')
 FORMATTED := $(NATIVE) $(shell find tests -name '*.cpp' -o -name '*.hpp')
 # Other libraries' programs listen on every interface, so they run where there is only loopback.
-CONFINE := $(wildcard ../shared/bin/loopback-only)
+CONFINE := $(if $(filter 0,$(shell id -u)),$(wildcard ../shared/bin/loopback-only))
 
 # Many tests wait for a timeout or a child, so there is one worker more than a small machine's cores.
 PARALLEL ?= --numprocesses 3 --dist loadgroup
@@ -21,7 +21,8 @@ demo: $(VENV)/.built
 	$(BIN)/tensorferry demo
 
 test: setup
-	$(BIN)/python -m pytest $(PARALLEL) $(ARGS)
+	$(BIN)/python -m pytest $(PARALLEL) $(or $(ARGS),--ignore tests/cluster)
+	$(if $(ARGS),,$(CONFINE) $(BIN)/python -m pytest tests/cluster)
 
 setup: $(VENV)/.built $(VENV)/.dev
 

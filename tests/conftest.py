@@ -28,6 +28,8 @@ def pytest_configure(config):
     # The caller's settings must not reach the engines under test.
     for name in ("TENSORFERRY_TRANSPORTS", "TENSORFERRY_KEY"):
         os.environ.pop(name, None)
+    # Collecting the tests imports Ray.
+    os.environ.update(IMPORT_SETTINGS)
     # A shell's background job ignores these, and so would every child that the tests start.
     for number, handler in (
         (signal.SIGINT, signal.default_int_handler),
