@@ -11,6 +11,8 @@ namespace {
 
 // Copies to the host go to a staging buffer, so no run is longer.
 constexpr uint64_t kRelayBytes = Staging::kBytes;
+// Copying a longer gap along costs more than another call.
+constexpr uint64_t kMaxRelayedGap = 64 * KiB;
 
 struct Calls {
   const VendorLibrary& library;
@@ -244,8 +246,9 @@ class AscendDriver final : public Driver {
   void relay(Queue& queue, Copy copy) {
     if (queue.relay == nullptr) queue.relay = allocate(kRelayBytes);
     uint64_t stride = std::max<int64_t>(copy.from_stride, 1);
+    bool sparse = stride > copy.length + kMaxRelayedGap;
     for (uint64_t left = copy.count; left > 0; left -= copy.count) {
-      copy.count = std::min(left, (kRelayBytes - copy.length) / stride + 1);
+      copy.count = sparse ? 1 : std::min(left, (kRelayBytes - copy.length) / stride + 1);
       uint64_t reach = (copy.count - 1) * stride + copy.length;
       call(acl_.aclrtMemcpy, queue.relay, reach, copy.from, reach, kDeviceToDevice);
       Copy onward = copy;

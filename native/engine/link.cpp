@@ -110,6 +110,8 @@ std::shared_ptr<DeviceImport> Link::device_import(uint64_t region_id, const List
     return found->second.memory;
   }
   lock.unlock();
+  // Memory that has been registered again may not open under its new handle beside its old one.
+  release_device_imports();
   Imported fresh{listing.slot, std::make_shared<DeviceImport>(listing.device_export, Device{})};
   lock.lock();
   if (closed()) throw Error(why_closed_);

@@ -34,7 +34,13 @@ LAYOUTS = WRITABLE | READ_ONLY
 
 
 @pytest.fixture(params=SHAPES)
-def shape(request):
+def shape(request, case):
+    if request.param == "large" and not case.on_host:
+        return (
+            34,
+            66,
+            260,
+        )  # A device may take a call for each element. This still spans two chunks.
     return SHAPES[request.param]
 
 

@@ -32,7 +32,7 @@ def measure(site):
     return usage()
 
 
-def assert_flat(child, before, slack=0):
+def assert_flat(child, before, slack=0, slack_bytes=MiB):
     """Peers clean up after a closed connection a moment later, so this waits for that."""
 
     def counts(now):
@@ -47,7 +47,7 @@ def assert_flat(child, before, slack=0):
     after = child.call(measure)
     assert settled(), f"{before} grew to {after}"
     if not SANITIZED:
-        assert after.private_bytes - before.private_bytes < MiB
+        assert after.private_bytes - before.private_bytes < slack_bytes
 
 
 def test_connected_engines_are_idle_and_so_is_one_that_waits(spawn):

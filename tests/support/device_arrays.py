@@ -148,7 +148,7 @@ class NpuArray(Array):
         dtype, device = dtypes.to_dlpack(self.dtype), self.__dlpack_device__()
         exported = _native.export_dlpack(self.address, self.shape, steps, dtype, device, self)
         capsule = exported.__dlpack__(**options)
-        if not self.flags.writeable:
+        if not self.flags.writeable and options.get("max_version"):
             fields = _capsule_pointer(capsule, b"dltensor_versioned")
             ctypes.c_uint64.from_address(fields + _FLAGS_OFFSET).value |= _READ_ONLY
         return capsule
