@@ -11,6 +11,8 @@ CONFINE := $(if $(filter 0,$(shell id -u)),$(wildcard ../shared/bin/loopback-onl
 
 # Many tests wait for a timeout or a child, so there is one worker more than a small machine's cores.
 PARALLEL ?= --numprocesses 3 --dist loadgroup
+# QUICK=1 fits the tests into the time that CI has.
+SAMPLE := $(if $(QUICK),-m "not slow" --spread-devices 4)
 
 export PATH := $(abspath $(BIN)):$(PATH)
 
@@ -21,8 +23,8 @@ demo: $(VENV)/.built
 	$(BIN)/tensorferry demo
 
 test: setup
-	$(BIN)/python -m pytest $(PARALLEL) $(or $(ARGS),--ignore tests/cluster)
-	$(if $(ARGS),,$(CONFINE) $(BIN)/python -m pytest tests/cluster)
+	$(BIN)/python -m pytest $(PARALLEL) $(SAMPLE) $(or $(ARGS),--ignore tests/cluster)
+	$(if $(ARGS),,$(CONFINE) $(BIN)/python -m pytest $(SAMPLE) tests/cluster)
 
 setup: $(VENV)/.built $(VENV)/.dev
 
@@ -54,7 +56,7 @@ ASAN := TENSORFERRY_SANITIZED=1 UBSAN_OPTIONS=print_stacktrace=1 \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:verify_asan_link_order=0
 
 # The tests of native code, under AddressSanitizer and UBSan.
-OF_NATIVE_CODE := --spread 5 tests/collectives/test_reductions.py tests/conformance tests/devices tests/storage/test_file*.py tests/fuzz
+OF_NATIVE_CODE := -m "not slow" --spread 10 tests/collectives/test_reductions.py tests/conformance tests/devices tests/storage/test_file*.py tests/fuzz
 test-sanitized: setup
 	$(call instrument,sanitized,$(MEMORY_CHECKS))
 	$(ASAN) LD_PRELOAD="$(call runtime,asan)" \

@@ -20,6 +20,7 @@ def pytest_addoption(parser):
         metavar="N",
         help="run each conformance test on one case in N, which differs from test to test",
     )
+    parser.addoption("--spread-devices", type=int, metavar="N", help="the same, for device cases")
 
 
 def pytest_configure(config):

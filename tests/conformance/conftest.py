@@ -51,6 +51,7 @@ def pytest_collection_modifyitems(config, items):
         if case is None:
             return True
         test = zlib.crc32(item.nodeid.replace(case.name, "").encode())
-        return (test + CASES.index(case)) % config.getoption("spread") == 0
+        of_devices = None if case.on_host else config.getoption("spread_devices")
+        return (test + CASES.index(case)) % (of_devices or config.getoption("spread")) == 0
 
     items[:] = [item for item in items if applies(item) and drawn(item)]

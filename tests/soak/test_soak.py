@@ -5,7 +5,6 @@ import pytest
 from tests.soak.driver import Soak
 
 
-@pytest.mark.slow
 def test_a_short_soak_matches_the_model(hosts, tmp_path):
     with Soak(hosts, tmp_path, seed=1) as soak:
         soak.run(seconds=10)
@@ -15,7 +14,6 @@ def test_a_short_soak_matches_the_model(hosts, tmp_path):
     )
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("plant", ["lost-write", "late-close"])
 def test_a_planted_bug_is_caught(hosts, tmp_path, plant):
     with (
