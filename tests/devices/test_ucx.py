@@ -32,8 +32,9 @@ def with_cuda(spawn, case, double):
 
 
 def test_it_passes_through_the_host_where_ucx_lacks_the_device(spawn):
-    user = spawn(transports=["ucx"])
-    user.connect(spawn(transports=["ucx"]).serve(BIG))
+    # Other children may keep the UCX_TLS of an earlier test.
+    owner, user = (spawn(launcher=["env", "UCX_TLS=tcp"], transports=["ucx"]) for _ in range(2))
+    user.connect(owner.serve(BIG))
     user.check_round_trip()
 
 
