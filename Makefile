@@ -56,7 +56,7 @@ ASAN := TENSORFERRY_SANITIZED=1 UBSAN_OPTIONS=print_stacktrace=1 \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:verify_asan_link_order=0
 
 # The tests of native code, under AddressSanitizer and UBSan.
-OF_NATIVE_CODE := -m "not slow" --spread 10 tests/collectives/test_reductions.py tests/conformance tests/devices tests/storage/test_file*.py tests/fuzz
+OF_NATIVE_CODE := -m "not slow" --spread 10 tests/collectives/test_reductions.py tests/conformance tests/devices/test_ucx.py tests/storage/test_file*.py tests/fuzz
 test-sanitized: setup
 	$(call instrument,sanitized,$(MEMORY_CHECKS))
 	$(ASAN) LD_PRELOAD="$(call runtime,asan)" \

@@ -26,6 +26,7 @@ def test_a_contestant_that_adds_nothing_is_caught():
         Idle(0, 2).time(4096, 0)
 
 
+@pytest.mark.slow
 def test_it_runs_beside_mpi():
     peer_python("mpi4py")
     options = ["-c", "ferry", "mpi", "-s", "4KiB", "-r", "1", "--duration", "0"]

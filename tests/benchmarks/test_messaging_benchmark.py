@@ -1,6 +1,8 @@
 import subprocess
 import sys
 
+import pytest
+
 from benchmarks.messaging.__main__ import CONTESTANTS, report
 from tests.support.outside import ROOT, confined, peer_python
 
@@ -15,6 +17,7 @@ def test_the_drop_in_is_compared_with_the_best_ucxx_on_its_path():
     assert "1.25" in wire and "(" not in wire
 
 
+@pytest.mark.slow
 def test_it_runs_beside_the_real_ucxx():
     peer_python("ucxx")
     arguments = ["-c", "ferry-local", "ucxx-local-polling", "-w", "64B", "multi", "-r", "1"]

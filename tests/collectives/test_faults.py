@@ -172,7 +172,8 @@ def test_a_receive_that_times_out_consumes_nothing(form):
 def test_ctrl_c_ends_a_call_and_tells_the_others(form):
     ranks = form(2)
     ranks.run(check_allreduce)
-    Ranks(ranks[:1]).begin(check_allreduce, LARGE)
+    # With no data to make first, so that the signal finds it inside the call.
+    Ranks(ranks[:1]).begin(lambda group: group.barrier())
     settle()
     os.kill(ranks[0].pid, signal.SIGINT)
     with promptly():

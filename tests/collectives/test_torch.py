@@ -113,7 +113,9 @@ def trained(model, rank, group, **options):
     return torch.cat([tensor.flatten() for tensor in parallel.state_dict().values()])
 
 
-@pytest.mark.parametrize("options", [{}, {"find_unused_parameters": True}])
+@pytest.mark.parametrize(
+    "options", [{}, pytest.param({"find_unused_parameters": True}, marks=pytest.mark.slow)]
+)
 def test_ddp_trains_to_the_weights_of_gloo(ranks, options):
     def train(rank, members):
         groups = [dist.new_group(members, backend=backend) for backend in ("ferry", "gloo")]

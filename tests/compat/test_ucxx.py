@@ -11,7 +11,9 @@ from tests.support.outside import ROOT, confined, shared
 RUN = [sys.executable, "-m", "tensorferry", "run"]
 
 
-@pytest.mark.parametrize("transports", ["", "tcp"], ids=["local", "tcp"])
+@pytest.mark.parametrize(
+    "transports", ["", pytest.param("tcp", marks=pytest.mark.slow)], ids=["local", "tcp"]
+)
 def test_the_api(transports):
     done = subprocess.run(
         [*confined(), *RUN, "-m", "pytest", "-q", "--noconftest", "tests/compat/ucxx_checks.py"],
