@@ -1,6 +1,7 @@
 """Fixtures for the two ends of a transfer: `here` in this process and `owner` in a child."""
 
 import contextlib
+import gc
 import os
 import signal
 from unittest import mock
@@ -47,6 +48,12 @@ def pytest_collection_modifyitems(items):
         if item.get_closest_marker("slow") and item.path.parent.name != "cluster":
             item.add_marker(pytest.mark.xdist_group("slow"))
     os.environ.update(IMPORT_SETTINGS)
+
+
+def pytest_collection_finish():
+    """Spares each `gc.collect()` a walk through torch, Ray and thousands of tests."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -12,12 +12,13 @@ import tempfile
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from tests.support import shipping
+from tests.support import forker, shipping
 from tests.support.data import assert_marked, pattern
 from tests.support.site import Site
 from tests.support.timing import PATIENCE
 
 ROOT = Path(__file__).parents[2]
+HOST = "tests.support.host"
 
 
 def child_environment():
@@ -26,24 +27,32 @@ def child_environment():
 
 
 class Child:
-    """A process with a `Site`. `launcher` is a command that executes the interpreter."""
+    """A process with a `Site`.
+
+    `launcher` is a command that executes a new interpreter. Without one the child is forked, and
+    the modules in `imports` cost it no time.
+    """
 
     address = None
 
-    def __init__(self, launcher=()):
+    def __init__(self, launcher=(), imports=()):
         ours, theirs = socket.socketpair()
-        self._their_fd = theirs.fileno()
         self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115
         with theirs:
-            self._process = subprocess.Popen(
-                [*launcher, sys.executable, "-m", "tests.support.host", str(self._their_fd)],
-                cwd=ROOT,
-                env=child_environment(),
-                stdin=subprocess.DEVNULL,
-                stderr=self._log,
-                pass_fds=[self._their_fd],
-                start_new_session=True,
-            )
+            pipe, log = theirs.fileno(), self._log.fileno()
+            if launcher:
+                self._process = subprocess.Popen(
+                    [*launcher, sys.executable, "-m", HOST, str(pipe)],
+                    cwd=ROOT,
+                    env=child_environment(),
+                    stdin=subprocess.DEVNULL,
+                    stderr=log,
+                    pass_fds=[pipe],
+                    start_new_session=True,
+                )
+            else:
+                modules = (HOST, "asyncio", "pytest", *imports)
+                self._process = forker.fork(modules, ROOT, child_environment(), pipe, log)
         self._pipe = Connection(ours.detach())
         self.pid = self._process.pid
         self.busy = False
@@ -144,13 +153,13 @@ class Child:
 
     @contextlib.contextmanager
     def holding_the_gil(self):
-        def hold(site, fd):
+        def hold(site):
             libc = ctypes.PyDLL(None)  # Unlike CDLL, it keeps the GIL during a call.
             byte = ctypes.create_string_buffer(1)
-            libc.write(fd, byte, 1)
-            libc.read(fd, byte, 1)
+            libc.write(site.pipe, byte, 1)
+            libc.read(site.pipe, byte, 1)
 
-        self.begin(hold, self._their_fd)
+        self.begin(hold)
         os.read(self._pipe.fileno(), 1)
         try:
             yield
@@ -168,18 +177,13 @@ class Child:
 
 
 class Nursery:
-    """Hands out children. Starting one costs more than most tests, so unharmed ones are reused."""
+    """Hands out children, and reuses those that came to no harm."""
 
     def __init__(self):
         self._used = []
-        self._spares = []
 
     def take(self, fresh=False):
-        if self._used and not fresh:
-            return self._used.pop()
-        while len(self._spares) < 3:
-            self._spares.append(Child())
-        return self._spares.pop(0)
+        return self._used.pop() if self._used and not fresh else Child()
 
     def give_back(self, child, reusable):
         """Close the child's engine, which fails if the child has crashed or hangs."""
@@ -200,5 +204,5 @@ class Nursery:
             raise AssertionError(f"a sanitizer reported an error in a child:\n{log}")
 
     def close(self):
-        for child in self._used + self._spares:
+        for child in self._used:
             child.discard()

@@ -1,6 +1,5 @@
 """The program that a `Child` runs: it calls the functions that it is sent, on its `Site`."""
 
-import ctypes
 import faulthandler
 import pickle
 import signal
@@ -8,9 +7,8 @@ import sys
 import traceback
 from multiprocessing.connection import Connection
 
+from tests.support.forker import PR_SET_PDEATHSIG, prctl
 from tests.support.site import Site
-
-PR_SET_PDEATHSIG = 1
 
 # A global, so that whatever a test leaves open is still open when the interpreter exits.
 site = Site()
@@ -30,15 +28,16 @@ def answer(request):
         return pickle.dumps((None, failure))
 
 
-def main():
+def main(descriptor):
+    Site.pipe = descriptor
     # A frozen child would not notice that its pipe has closed.
-    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+    prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     faulthandler.enable()
-    with Connection(int(sys.argv[1])) as pipe:
+    with Connection(descriptor) as pipe:
         while request := pipe.recv_bytes():
             pipe.send_bytes(answer(request))
 
 
 if __name__ == "__main__":
-    main()
+    main(int(sys.argv[1]))

@@ -16,6 +16,7 @@ class Site:
     """
 
     engine = None
+    pipe = None  # In a child, the descriptor of its pipe to the test.
 
     def start(self, case, **options):
         if case.transport is not None:
