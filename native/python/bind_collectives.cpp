@@ -31,6 +31,8 @@ void bind_collectives(nb::module_& module) {
   nb::class_<Reduction>(module, "Reduction")
       .def(nb::init<std::string_view, std::string_view>())
       .def("apply", apply);
+  module.def("require_disjoint",
+             [](nb::handle buffers) { Loan().borrow(buffers, {}).require_disjoint(); });
   module.def("bytes_at", [](uintptr_t address, size_t nbytes) {
     static char nowhere;
     char* start = nbytes == 0 ? &nowhere : reinterpret_cast<char*>(address);

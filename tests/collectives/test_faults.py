@@ -10,6 +10,7 @@ import pytest
 
 import tensorferry as ferry
 from tensorferry._collectives import Slices
+from tensorferry._collectives.mesh import OPENING
 from tests.collectives.ranks import Folder, Ranks, check_allreduce, join, values
 from tests.support import BRIEF, cpu_share, promptly, settle
 
@@ -39,6 +40,8 @@ ODD_CALLS = {
     "no such root": lambda group, array: group.reduce(array, 7),
     "read-only": lambda group, array: group.allreduce(frozen_copy(array)),
     "overlapping": lambda group, array: group.allreduce(np.ndarray(4, "f", array, strides=0)),
+    "folded": lambda group, array: group.allreduce(np.ndarray((2, 2), "f", array, strides=(4, 4))),
+    "one output for all": lambda group, array: group.allgather([array] * group.size, array + 1),
     "short list": lambda group, array: group.allgather([array], array),
     "wrong split": lambda group, array: group.alltoall(Slices(array, [1, 1]), Slices(array)),
 }
@@ -60,6 +63,25 @@ def test_an_odd_call_raises_on_every_rank_and_changes_nothing(form, size):
             all_raised(outcomes, ferry.InvalidArgumentError)
             all_raised(outcomes[::2], ferry.InvalidArgumentError, "and rank 1 called")
             ranks.run(check_allreduce, count)
+
+
+@pytest.mark.parametrize("count", [12, 120_000])
+def test_a_rank_that_sends_too_little_is_never_taken_for_a_result(form, count):
+    def call(group):
+        if group.rank == 1:
+            exchange = group._mesh.exchange
+
+            def cut_short(verb, tag, sends, receives):
+                sends = [
+                    (to, [sent[0], sent[1][4:]] if tag == OPENING else sent[4:])
+                    for to, sent in sends
+                ]
+                return exchange(verb, tag, sends, receives)
+
+            group._mesh.exchange = cut_short
+        group.allreduce(values(group.rank, count))
+
+    all_raised(form(2).attempt(call)[:1], ferry.PeerLostError, "rank 1: it broke the protocol")
 
 
 def test_the_error_names_both_calls(form):
@@ -237,7 +259,7 @@ def test_a_new_group_gets_past_the_entries_of_a_dead_one(spawn, form, tmp_path):
 def test_a_stranger_cannot_join_or_keep_a_rank_out(spawn, form, engine, tmp_path):
     first = form(2, [spawn(engine=False)])
     address = Folder(tmp_path).lookup(0).split()[0]
-    for greeting in (b'["guess", 1, 2]', b"\xff", b"3"):
+    for greeting in (b'{"secret": "guess", "rank": 1, "size": 2}', b"[" * 1024, b"\xff", b"3"):
         with engine.connect_blocking(address) as channel:
             channel.send(greeting, 1 << 32)
             with pytest.raises(ferry.PeerLostError):

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 
 import tensorferry as ferry
 from tests.collectives.ranks import Ranks
-from tests.support import PATIENCE, Child, npu, promptly
+from tests.support import PATIENCE, Child, npu, promptly, settle
 
 SIZE = 3
 
@@ -36,7 +36,7 @@ def ranks():
         store = dist.TCPStore(
             "127.0.0.1", port, is_master=True, master_listen_fd=os.dup(listener.fileno())
         )
-        children = Ranks([Child(), Child(), Child(npu.launcher(1))])
+        children = Ranks([*(Child(imports=["torch"]) for _ in range(2)), Child(npu.launcher(1))])
         for rank, child in enumerate(children):
             cleanup.callback(child.discard)
             child.begin(start, rank, port)
@@ -158,6 +158,21 @@ def test_lists_futures_batches_and_functional_collectives(ranks):
         functional, name = torch.ops._c10d_functional, dist.group.WORLD.group_name
         gathered = functional.all_gather_into_tensor(torch.tensor([rank]), SIZE, name)
         assert functional.wait_tensor(gathered).tolist() == list(range(SIZE))
+
+
+def test_a_callback_may_make_a_call_and_wait_for_it(ranks):
+    """As the hooks of DDP do, PowerSGD among them."""
+
+    @ranks.run
+    def _(rank):
+        def twice(done):
+            dist.all_reduce(total := done.value()[0])
+            return dist.all_reduce(total, async_op=True).get_future().wait()[0]
+
+        if rank == 2:
+            settle()  # The others have attached their callbacks by the time a call ends.
+        future = dist.all_reduce(torch.ones(2), async_op=True).get_future()
+        assert future.then(twice).wait().tolist() == [27, 27]
 
 
 def test_a_tensor_keeps_its_device_and_a_storage_stays_resizable(ranks):

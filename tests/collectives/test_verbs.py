@@ -5,8 +5,8 @@ import pytest
 
 from tensorferry._collectives import Slices
 from tests.collectives.ranks import FOLDS, Ranks, check_allreduce, folded, join, values
-from tests.support import usage
-from tests.support.hosts import IPV4
+from tests.support import eventually, listening_ports, usage
+from tests.support.hosts import IPV4, IPV6
 
 # Nothing, in the opening, on both sides of its limits, and several uneven pieces for each rank.
 COUNTS = [0, 1, 1000, 9831, 16320, 16321, 700_001]
@@ -122,6 +122,46 @@ def test_outputs_may_be_inputs(form, count):
         assert np.array_equal(same, folded(everyone)[0])
 
 
+@pytest.mark.parametrize("count", [4, 300_000])
+def test_a_tensor_may_lie_anywhere_among_the_parts(form, count):
+    @form(3).run
+    def _(group):
+        rank = group.rank
+        everyone = [values(each, 3 * count) for each in range(3)]
+        astride = slice(count // 2, count // 2 + count)
+
+        flat = everyone[rank].copy()
+        group.allgather(Slices(flat), flat[astride])
+        assert np.array_equal(flat, np.concatenate([each[astride] for each in everyone]))
+
+        flat = everyone[rank].copy()
+        group.reducescatter(flat[astride], Slices(flat))
+        assert np.array_equal(flat[astride], folded(everyone).reshape(3, -1)[rank])
+
+        flat = everyone[rank].copy()
+        group.scatter(flat[astride], Slices(flat), 0)
+        assert np.array_equal(flat[astride], everyone[0].reshape(3, -1)[rank])
+
+        flat = everyone[rank].copy()
+        group.gather(Slices(flat), flat[astride], 0)
+        assert rank or np.array_equal(flat, np.concatenate([each[astride] for each in everyone]))
+
+
+@pytest.mark.slow
+def test_a_tensor_above_two_gib(form):
+    @form(2).run
+    def _(group):
+        array = np.zeros((1 << 31) + 4097, np.uint8)
+        marks = np.arange(len(array) - 1, 0, -(1 << 24) - 1)
+        array[marks] = numbers = np.arange(len(marks)) % 100 + 1
+        group.allreduce(array)
+        assert np.array_equal(array[marks], 2 * numbers)
+        array[marks] += group.rank
+        group.broadcast(array, 1)
+        assert np.array_equal(array[marks], 2 * numbers + 1)
+        assert np.count_nonzero(array) == len(marks)
+
+
 def test_parts_may_differ_in_size(form):
     @form(3).run
     def _(group):
@@ -173,15 +213,23 @@ def test_two_ranks_can_talk_while_the_others_are_absent(spawn, form):
         assert np.array_equal(array, values(0, 9))
 
 
-def test_ranks_on_two_hosts(hosts, spawn, tmp_path):
+@pytest.mark.parametrize("addresses", [IPV4, IPV6], ids=["IPv4", "IPv6"])
+def test_ranks_on_two_hosts(hosts, spawn, tmp_path, addresses):
     places = [0, 0, 1]
     ranks = Ranks(spawn(launcher=["ip", "netns", "exec", hosts[p]], engine=False) for p in places)
     for rank, child in enumerate(ranks):
-        child.call(join, rank, 3, tmp_path, host=IPV4[places[rank]])
+        child.call(join, rank, 3, tmp_path, host=addresses[places[rank]])
     ranks.run(check_reducing, 700_001)
     ranks.run(check_moving, 700_001)
     used = ranks.run(lambda group: {p: c.transport for p, c in group._mesh.channels.items()})
     assert used[0][1] != "tcp" and used[2] == {0: "tcp", 1: "tcp"}
+
+
+def test_a_whole_group_keeps_no_port_open_for_joining(form):
+    @form(3).run
+    def _(group):
+        group.barrier()
+        eventually(lambda: group._mesh._listener.port not in listening_ports())
 
 
 def test_memory_is_flat_and_closing_leaves_nothing(spawn, form):

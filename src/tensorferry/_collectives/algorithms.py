@@ -33,11 +33,15 @@ class Algorithms:
         self._scratch: list[memoryview] = []
 
     def barrier(self, header: bytes) -> None:
-        self.rounds.open(header, self._silence)
+        self.rounds.open(header, self._silence, [0] * self._size)
+
+    def share(self, header: bytes, small: memoryview) -> list[memoryview]:
+        """Every rank's payload of this size, in one round."""
+        return self.rounds.open(header, [small] * self._size, [len(small)] * self._size)
 
     def allreduce(self, header: bytes, memory: memoryview, reduction: Reduction) -> None:
         if len(memory) <= self.rounds.inline_bytes:
-            reduction.apply(memory, self.rounds.open(header, [memory] * self._size))
+            reduction.apply(memory, self.share(header, memory))
             return
         self.barrier(header)
         slices = self._cut(memory)
@@ -50,7 +54,8 @@ class Algorithms:
 
     def reduce(self, header: bytes, memory: memoryview, reduction: Reduction, root: int) -> None:
         if len(memory) <= self.rounds.inline_bytes:
-            sources = self.rounds.open(header, self.only_for(root, memory))
+            expected = [len(memory) if self._rank == root else 0] * self._size
+            sources = self.rounds.open(header, self.only_for(root, memory), expected)
             if self._rank == root:
                 reduction.apply(memory, sources)
             return
@@ -69,7 +74,7 @@ class Algorithms:
         self, header: bytes, result: memoryview, parts: list[memoryview], reduction: Reduction
     ) -> None:
         if max(map(len, parts)) <= self.rounds.inline_bytes:
-            reduction.apply(result, self.rounds.open(header, parts))
+            reduction.apply(result, self.rounds.open(header, parts, [len(result)] * self._size))
             return
         self.barrier(header)
 
@@ -100,7 +105,8 @@ class Algorithms:
         """Send a part to each rank and fill one from each. The header must imply their sizes."""
         limit = self.rounds.inline_bytes
         small = [part if len(part) <= limit else NOTHING for part in outgoing]
-        arrived = self.rounds.open(header, small)
+        expected = [len(part) if len(part) <= limit else 0 for part in incoming]
+        arrived = self.rounds.open(header, small, expected)
         self._transfer(outgoing, incoming, above=limit)
         for peer in self._peers:
             if len(arrived[peer]):
@@ -111,7 +117,7 @@ class Algorithms:
     ) -> None:
         # Only its two ends know the size of a part, and every rank has to notice if they differ.
         sizes = memoryview(array.array("Q", map(len, outgoing + incoming))).cast("B")
-        table = [row.cast("Q") for row in self.rounds.open(header, [sizes] * self._size)]
+        table = [row.cast("Q") for row in self.share(header, sizes)]
         for sender, row in enumerate(table):
             for receiver, column in enumerate(table):
                 if row[receiver] != column[self._size + sender]:

@@ -1,6 +1,7 @@
 """The collective verbs, on tensors."""
 
 import functools
+import operator
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar
@@ -96,6 +97,7 @@ class Group:
     def allgather(self, outputs: PerRank, tensor: object) -> None:
         own, parts = Operand(tensor), Parts(outputs, self.size, reads=False, writes=True)
         header = header_for("allgather", own.dtype, parts.shapes(own, self.rank))
+        own.keep_clear_of(parts, self.rank, reads=True)
         self._algorithms.deliver(header, [own.memory] * self.size, parts.memory)
         parts.store()
 
@@ -103,6 +105,7 @@ class Group:
     def reducescatter(self, tensor: object, inputs: PerRank, op: str = "sum") -> None:
         own, parts = Operand(tensor, reads=False, writes=True), Parts(inputs, self.size)
         header = header_for("reducescatter", own.dtype, parts.shapes(own, self.rank), op)
+        own.keep_clear_of(parts, self.rank, reads=False)
         self._algorithms.reducescatter(header, own.memory, parts.memory, _reduction(own.dtype, op))
         own.store()
 
@@ -123,21 +126,25 @@ class Group:
         """``outputs`` counts on the root alone."""
         own = Operand(tensor)
         header = header_for("gather", own.dtype, own.shape, self._named(root))
-        outgoing = self._algorithms.only_for(root, own.memory)
-        if self.rank != root:
-            self._algorithms.deliver(header, outgoing, [NOTHING] * self.size)
-            return
-        parts = self._each_like(own, Parts(outputs, self.size, reads=False, writes=True))
-        self._algorithms.deliver(header, outgoing, parts.memory)
-        parts.store()
+        parts = None
+        if self.rank == root:
+            parts = self._each_like(own, Parts(outputs, self.size, reads=False, writes=True))
+            own.keep_clear_of(parts, root, reads=True)
+        incoming = parts.memory if parts else [NOTHING] * self.size
+        self._algorithms.deliver(header, self._algorithms.only_for(root, own.memory), incoming)
+        if parts:
+            parts.store()
 
     @collective
     def scatter(self, tensor: object, inputs: PerRank, root: int) -> None:
         """``inputs`` counts on the root alone."""
         own = Operand(tensor, reads=False, writes=True)
         header = header_for("scatter", own.dtype, own.shape, self._named(root))
-        parts = self._each_like(own, Parts(inputs, self.size)) if self.rank == root else None
-        outgoing = parts.memory if parts else [NOTHING] * self.size
+        outgoing = [NOTHING] * self.size
+        if self.rank == root:
+            parts = self._each_like(own, Parts(inputs, self.size))
+            own.keep_clear_of(parts, root, reads=False)
+            outgoing = parts.memory
         self._algorithms.deliver(header, outgoing, self._algorithms.only_for(root, own.memory))
         own.store()
 
@@ -154,9 +161,9 @@ class Group:
         self.start_recv(tensor, peer).wait()
 
     def _named(self, root: int) -> str:
-        if not 0 <= root < self.size:
+        if not 0 <= operator.index(root) < self.size:
             raise InvalidArgumentError(f"there is no rank {root} in a group of {self.size}")
-        return f"root {root}"
+        return f"root {root:d}"
 
     def _each_like(self, own: Operand, parts: Parts) -> Parts:
         for rank in range(self.size):

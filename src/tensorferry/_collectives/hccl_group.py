@@ -113,8 +113,7 @@ class HcclGroup(Group):
 
     @collective
     def _vote(self, ballot: bytes) -> list[bytes]:
-        payloads = [memoryview(ballot)] * self.size
-        return [bytes(vote) for vote in self._algorithms.rounds.open(header_for("vote"), payloads)]
+        return list(map(bytes, self._algorithms.share(header_for("vote"), memoryview(ballot))))
 
     def _try_pair(self, name: str, tensor: object, peer: int) -> bool:
         """Only a sender with a tensor for the library waits for the receiver's vote."""

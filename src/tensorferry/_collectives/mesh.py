@@ -1,8 +1,8 @@
 """A channel between every two ranks, made in the background as they turn up."""
 
 import contextlib
-import json
 import secrets
+import sys
 import threading
 import time
 from collections.abc import Iterable
@@ -10,9 +10,9 @@ from typing import Any, Protocol, TypeAlias
 
 from tensorferry import _native
 from tensorferry._api import Engine
+from tensorferry._engine import description
 from tensorferry._engine.address import Address
 from tensorferry._errors import (
-    AccessDeniedError,
     ClosedError,
     FerryError,
     InvalidArgumentError,
@@ -111,15 +111,20 @@ class Mesh:
             return type(self._ended)(f"{verb} on rank {self.rank} failed: {self._ended}")
         if isinstance(error, PeerLostError):
             with contextlib.suppress(FerryError):
-                cause = f"it gave up, because {_hear(self.channels[peer], FAREWELL, 0)}"
+                note = _hear(self.channels[peer], FAREWELL, 0)
+                cause = f"it gave up, because {note.decode(errors='replace')}"
         return type(error)(f"{verb} on rank {self.rank} failed at rank {peer}: {cause}")
+
+    def wrong_size(self, peer: int, verb: str, nbytes: int, expected: int) -> FerryError:
+        cause = f"it broke the protocol with a message of {nbytes} bytes, not {expected}"
+        return self.blame(peer, verb, PeerLostError(cause))
 
     def give_up(self, error: BaseException) -> None:
         """Leave the group, so that no other rank waits for this one."""
         cause = str(error) if isinstance(error, FerryError) else repr(error)
         for channel in list(self.channels.values()):
             with contextlib.suppress(FerryError):
-                channel.start_send(json.dumps(cause[: _MAX_NOTE_BYTES // 2]).encode(), FAREWELL)
+                channel.start_send(cause.encode(errors="replace")[:_MAX_NOTE_BYTES], FAREWELL)
         kind = type(error) if isinstance(error, FerryError) else PeerLostError
         self._end(kind(f"the group is broken, so destroy it and make a new one: {cause}"))
 
@@ -160,8 +165,8 @@ class Mesh:
     def _dial(self, peer: int, address: str, secret: str) -> None:
         try:
             channel = self.engine.connect_blocking(address, timeout=_GREETING_SECONDS)
-            channel.send(json.dumps([secret, self.rank, self.size]).encode(), GREETING)
-            size = _hear(channel, GREETING, self.timeout)
+            self._greet(channel, secret)
+            size = self._hear_greeting(channel, self.timeout, secret, range(peer, peer + 1))[1]
         except (PeerLostError, TransferTimeoutError) as error:
             self._obstacles[peer] = str(error)  # The entry may be an earlier group's.
         else:
@@ -170,15 +175,28 @@ class Mesh:
     def _answer(self, patience: float) -> None:
         try:
             channel = self._listener.accept(timeout=patience)
-            secret, peer, size = _hear(channel, GREETING, _GREETING_SECONDS)
-            if not secrets.compare_digest(secret, self._secret) or peer in self.channels:
-                raise AccessDeniedError("it is not a missing rank of this group")
-            channel.send(json.dumps(self.size).encode(), GREETING)
+            above = range(self.rank + 1, sys.maxsize)
+            peer, size = self._hear_greeting(channel, _GREETING_SECONDS, self._secret, above)
+            self._greet(channel, self._secret)
         except ClosedError:
             raise
-        except (FerryError, ValueError, TypeError):
+        except FerryError:
             return  # Nobody came, or a stranger, whose channel closes as it is dropped.
         self._add(peer, size, channel)
+
+    def _greet(self, channel: BlockingChannel, secret: str) -> None:
+        channel.send(description.encode(secret=secret, rank=self.rank, size=self.size), GREETING)
+
+    def _hear_greeting(
+        self, channel: BlockingChannel, timeout: float, secret: str, ranks: range
+    ) -> tuple[int, int]:
+        """The rank at the other end, and the size that it takes the group to have."""
+        with description.decoding(_hear(channel, GREETING, timeout), channel.peer) as fields:
+            peer, size = fields["rank"], fields["size"]
+            missing = type(peer) is type(size) is int and peer < size and peer not in self.channels
+            if not (secrets.compare_digest(fields["secret"], secret) and missing and peer in ranks):
+                raise ValueError("it is not a missing rank of this group")
+        return peer, size
 
     def _add(self, peer: int, size: int, channel: BlockingChannel) -> None:
         if size != self.size:
@@ -193,6 +211,6 @@ class Mesh:
                 self._changed.notify_all()
 
 
-def _hear(channel: BlockingChannel, tag: int, timeout: float) -> Any:
+def _hear(channel: BlockingChannel, tag: int, timeout: float) -> bytes:
     note = bytearray(_MAX_NOTE_BYTES)
-    return json.loads(note[: channel.recv(note, tag, timeout=timeout)])
+    return bytes(note[: channel.recv(note, tag, timeout=timeout)])

@@ -5,12 +5,14 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 from tensorferry import _native
 from tensorferry._buffers import Spec, View, copy, view_of
 from tensorferry._buffers.spec import private_bytes
 from tensorferry._errors import InvalidArgumentError
+
+Reach: TypeAlias = tuple[int, int]  # The first address, and the one past the last.
 
 
 @functools.lru_cache(maxsize=1024)
@@ -37,20 +39,31 @@ class Operand:
         if not self._staged:
             self.memory = _native.bytes_at(view.address, nbytes)
             return
-        steps = zip(self.shape, view.strides, strict=True)
-        if writes and nbytes and any(size > 1 and stride == 0 for size, stride in steps):
-            raise InvalidArgumentError("the destination overlaps itself")
-        self.memory = private_bytes(nbytes).data
-        if reads:
-            copy(self.memory, view)
+        if writes and not contiguous:
+            _native.require_disjoint(view)
+        self._stage(nbytes, reads)
 
     def store(self) -> None:
         if self._staged:
             copy(self._view, self.memory)
 
-    def reach(self) -> tuple[int, int]:
-        """Of the tensor, if ``memory`` is its own."""
-        return (0, 0) if self._staged else self._view.reach()
+    def keep_clear_of(self, parts: "Parts", rank: int, *, reads: bool) -> None:
+        """Stage it if it overlaps them. Being exactly the part of ``rank`` does no harm."""
+        reach = self.reaches([len(self.memory)])
+        harmful = [each for r, each in enumerate(parts.reaches) if r != rank or [each] != reach]
+        if _overlap(reach, harmful):
+            self._stage(len(self.memory), reads)
+
+    def reaches(self, lengths: list[int]) -> list[Reach]:
+        """Of consecutive stretches of ``memory``. They are empty unless it is the tensor's own."""
+        if self._staged:
+            return [(0, 0)] * len(lengths)
+        return list(itertools.pairwise(itertools.accumulate(lengths, initial=self._view.address)))
+
+    def _stage(self, nbytes: int, reads: bool) -> None:
+        self._staged, self.memory = True, private_bytes(nbytes).data
+        if reads:
+            copy(self.memory, self._view)
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,11 +92,15 @@ class Parts:
             self.memory = [
                 whole.memory[end - n : end] for n, end in zip(lengths, ends, strict=True)
             ]
+            self.reaches = whole.reaches(lengths)
         elif len(tensors) != count:
             raise InvalidArgumentError(f"{count} ranks need {count} tensors, not {len(tensors)}")
         else:
             self.operands = [Operand(each, reads=reads, writes=writes) for each in tensors]
             self.memory = [operand.memory for operand in self.operands]
+            self.reaches = [each.reaches([len(each.memory)])[0] for each in self.operands]
+            if writes:
+                _native.require_disjoint(self.memory)
         self.dtype, self.itemsize = self.operands[0].dtype, self.operands[0].itemsize
         if any(operand.dtype != self.dtype for operand in self.operands):
             raise InvalidArgumentError("the tensors of the list differ in dtype")
@@ -101,13 +118,15 @@ class Parts:
         return tuple(operand.shape for operand in self.operands)
 
     def overlaps(self, other: "Parts") -> bool:
-        theirs = [operand.reach() for operand in other.operands]
-        ours = (operand.reach() for operand in self.operands)
-        return any(low < end and start < high for low, high in ours for start, end in theirs)
+        return _overlap(self.reaches, other.reaches)
 
     def store(self) -> None:
         for operand in self.operands:
             operand.store()
+
+
+def _overlap(ours: list[Reach], theirs: list[Reach]) -> bool:
+    return any(max(low, start) < min(high, end) for low, high in ours for start, end in theirs)
 
 
 def _lengths_of(whole: Operand, rows: Sequence[int], count: int) -> list[int]:

@@ -29,6 +29,7 @@ class Delivery:
             "send", str(view.spec.dtype), f"{math.prod(view.shape)} elements"
         )
         self._header = bytearray(self._expected)
+        self._nbytes = len(self._header) + view.spec.nbytes
         mesh.require([peer])
         channel, message, tag = mesh.channels[peer], [self._header, view], tag % GREETING
         try:
@@ -52,16 +53,19 @@ class Delivery:
         try:
             if not self._post._posted.ends_within(limit) and self._post.cancel():
                 raise TransferTimeoutError(f"it did not take part in {limit:g} s")
-            self._post.wait()
+            nbytes = self._post.wait()
         except OutOfRangeError:
             raise self._mismatch("a larger one") from None
         except FerryError as error:
             raise self._mesh.blame(self._peer, self._verb, error) from None
         if self._header != self._expected:
             raise self._mismatch(self._header.decode(errors="replace").rstrip())
+        if nbytes != self._nbytes:
+            raise self._mesh.wrong_size(self._peer, self._verb, nbytes, self._nbytes)
 
     def _mismatch(self, found: str) -> InvalidArgumentError:
+        expected = self._expected.decode(errors="replace").rstrip()
         return InvalidArgumentError(
-            f"the ranks disagree: rank {self._mesh.rank} expected "
-            f"{self._expected.decode().rstrip()}, and rank {self._peer} called {found}"
+            f"the ranks disagree: rank {self._mesh.rank} expected {expected}, "
+            f"and rank {self._peer} called {found}"
         )

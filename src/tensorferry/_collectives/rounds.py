@@ -26,7 +26,7 @@ NOTHING = memoryview(b"")
 @functools.lru_cache(maxsize=1024)
 def header_for(verb: str, *details: object) -> bytes:
     """What must be equal on all ranks, as text for the error if it is not."""
-    text = f"{verb}({', '.join(map(str, details))})".encode()
+    text = f"{verb}({', '.join(map(str, details))})".encode(errors="replace")
     if len(text) > _HEADER_BYTES:
         text = text[: _HEADER_BYTES - 36] + b"... " + hashlib.sha256(text).hexdigest()[:32].encode()
     return text.ljust(_HEADER_BYTES)
@@ -47,19 +47,26 @@ class Rounds:
     def begin(self, verb: str) -> None:
         self._verb, self._opened, self._in_step = verb, False, True
 
-    def open(self, header: bytes, payloads: Sequence[memoryview]) -> list[memoryview]:
-        """Send each rank its payload, and return theirs. Those last until the next call."""
+    def open(
+        self, header: bytes, payloads: Sequence[memoryview], expected: Sequence[int]
+    ) -> list[memoryview]:
+        """Send each rank its payload, and return theirs, which last until the next call.
+
+        The header must imply the ``expected`` size of each.
+        """
         self._opened, self._in_step = True, False
         sends = [(peer, [header, payloads[peer]]) for peer in self._mesh.peers]
         sizes = self._mesh.exchange(self._verb, OPENING, sends, self._inboxes)
         received = list(payloads)
         for (peer, inbox), size in zip(self._inboxes, sizes, strict=True):
-            if inbox[:_HEADER_BYTES].tobytes() != header:
+            if size >= _HEADER_BYTES and inbox[:_HEADER_BYTES].tobytes() != header:
                 theirs = inbox[:_HEADER_BYTES].tobytes().decode(errors="replace").rstrip()
                 ours = header.decode(errors="replace").rstrip()
                 raise self.disagreement(
                     f"rank {self._mesh.rank} called {ours}, and rank {peer} called {theirs}"
                 )
+            if size != _HEADER_BYTES + expected[peer]:
+                raise self._mesh.wrong_size(peer, self._verb, size, _HEADER_BYTES + expected[peer])
             received[peer] = inbox[_HEADER_BYTES:size]
         return received
 
@@ -71,8 +78,12 @@ class Rounds:
     def transfer(self, sends: Messages, receives: Messages) -> None:
         """Those between two ranks match in order. An empty part needs no message."""
         sends, receives = ([each for each in side if len(each[1])] for side in (sends, receives))
-        if sends or receives:
-            self._mesh.exchange(self._verb, DATA, sends, receives)
+        if not (sends or receives):
+            return
+        sizes = self._mesh.exchange(self._verb, DATA, sends, receives)
+        for (peer, room), size in zip(receives, sizes, strict=True):
+            if size != len(room):
+                raise self._mesh.wrong_size(peer, self._verb, size, len(room))
 
     def recover(self, error: BaseException) -> None:
         """See to it that no other rank waits for the call that raised ``error``."""

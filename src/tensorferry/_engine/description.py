@@ -7,6 +7,9 @@ from typing import Any
 
 from tensorferry._errors import FerryError, PeerLostError
 
+# What reading JSON of the wrong form can raise.
+MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
+
 
 def encode(**fields: Any) -> bytes:
     return json.dumps(fields, separators=(",", ":")).encode()
@@ -19,5 +22,5 @@ def decoding(description: bytes, peer: str) -> Iterator[Any]:
         yield json.loads(description)
     except FerryError:
         raise
-    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+    except MALFORMED as error:
         raise PeerLostError(f"{peer} sent a description that makes no sense: {error!r}") from None

@@ -28,7 +28,7 @@ class StoreDirectory:
 def listening_host(store: Any) -> str:
     """This host's address on the route to the store, which every rank can reach."""
     if chosen := os.environ.get("TENSORFERRY_HOST"):
-        return chosen
+        return Address.parse(chosen, default_port=0).host
     while hasattr(store, "underlying_store"):
         store = store.underlying_store
     if not hasattr(store, "host"):

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from datetime import timedelta
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import torch.distributed as dist
@@ -59,11 +59,20 @@ class Work(dist.Work):  # type: ignore[misc]
 class QueuedWork(Work):
     def __init__(self, tensors: Any) -> None:
         super().__init__(tensors)
-        self.outcome: concurrent.futures.Future[None] = concurrent.futures.Future()
+        self._outcome: concurrent.futures.Future[None] = concurrent.futures.Future()
+
+    def run(self, call: Callable[[], None]) -> None:
+        """Make the call, and then the callbacks of its futures."""
+        try:
+            call()
+        except Exception as error:
+            self._outcome.set_exception(error)
+        else:
+            self._outcome.set_result(None)
 
     def wait(self, timeout: timedelta = _NO_TIMEOUT) -> bool:
         try:
-            error = self.outcome.exception(timeout.total_seconds() or None)
+            error = self._outcome.exception(timeout.total_seconds() or None)
         except TimeoutError:
             raise TransferTimeoutError(
                 "the wait timed out, and the call is still running"
@@ -73,10 +82,10 @@ class QueuedWork(Work):
         return True
 
     def is_completed(self) -> bool:
-        return self.outcome.done()
+        return self._outcome.done()
 
     def _when_ended(self, callback: Callable[[], None]) -> None:
-        self.outcome.add_done_callback(lambda _: callback())
+        self._outcome.add_done_callback(lambda _: callback())
 
 
 class PairWork(Work):
@@ -98,30 +107,44 @@ class PairWork(Work):
         threading.Thread(target=callback, name="ferry-torch", daemon=True).start()
 
 
+_Job: TypeAlias = tuple[QueuedWork, Callable[[], None], threading.Event]
+
+
 class Lane:
-    """Runs calls in the order given: on the caller's thread if it waits anyway, or on its own."""
+    """Runs calls in the order given: on the caller's thread if it waits anyway, or on its own.
+
+    A call that a future's callback makes, as DDP's hooks do, comes right after the one whose future
+    that is. So the order is the same on every rank, and the callback may wait for its call.
+    """
 
     def __init__(self, interrupt: Callable[[], None]) -> None:
         self._interrupt = interrupt
-        self._queue: SimpleQueue[tuple[QueuedWork, Callable[[], None]] | None] = SimpleQueue()
+        self._queue: SimpleQueue[_Job | None] = SimpleQueue()
         self._lock = threading.Lock()
         self._thread: threading.Thread | None = None
-        self._last: concurrent.futures.Future[None] | None = None
+        self._last_ended = threading.Event()
+        self._last_ended.set()
 
     def drain(self) -> None:
-        if self._last is not None and not self._last.done():
-            self._last.exception()
+        thread = self._thread
+        # In a forked child the thread is not alive.
+        if thread is not None and thread is not threading.current_thread() and thread.is_alive():
+            self._last_ended.wait()
 
     def start(self, call: Callable[[], None], tensors: Any) -> QueuedWork:
         work = QueuedWork(tensors)
+        if threading.current_thread() is self._thread:
+            work.run(call)
+            return work
         with self._lock:
+            ended = threading.Event()
             if self._thread is None:
                 self._thread = threading.Thread(target=self._serve, name="ferry-torch", daemon=True)
                 self._thread.start()
                 # A thread that is inside torch when the interpreter exits aborts the process.
                 atexit.register(self.stop)
-            self._last = work.outcome
-            self._queue.put((work, call))
+            self._queue.put((work, call, ended))
+            self._last_ended = ended
         return work
 
     def stop(self) -> None:
@@ -137,11 +160,7 @@ class Lane:
 
     def _serve(self) -> None:
         while job := self._queue.get():
-            work, call = job
-            try:
-                call()
-            except Exception as error:
-                work.outcome.set_exception(error)
-            else:
-                work.outcome.set_result(None)
+            work, call, ended = job
+            work.run(call)
             del job, work, call  # They hold tensors.
+            ended.set()
