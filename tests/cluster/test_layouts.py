@@ -67,6 +67,12 @@ def test_lazy_and_computed_tensors_arrive_as_their_values(cluster):
     torch.testing.assert_close(ray.get(ray.put(sent, _tensor_transport="FERRY")), sent)
 
 
+def test_tensors_over_one_array_may_have_storages_of_different_sizes(cluster):
+    array = numbers().numpy()
+    sent = [torch.from_numpy(array[:9]), torch.from_numpy(array)]
+    torch.testing.assert_close(ray.get(ray.put(sent, _tensor_transport="FERRY")), sent)
+
+
 def test_a_storage_is_left_resizable_and_refused_once_freed(cluster):
     tensor = torch.ones(LARGE)
     ref = ray.put(tensor, _tensor_transport="FERRY")

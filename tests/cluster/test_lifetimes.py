@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import gc
 import os
+import resource
 import signal
 
 import numpy as np
@@ -121,6 +122,22 @@ def test_the_pool_keeps_no_more_than_its_cap_and_never_blocks(producer, near, li
     eventually(lambda: LARGE <= sum(slabs_of(producer.pid)) <= 8 * MiB)
 
 
+def test_live_results_never_use_up_the_producers_descriptors(producer, near, limit_pool):
+    def set_limit(_, descriptors):
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (descriptors, hard))
+        return soft
+
+    usual = producer.call(set_limit, 300)
+    try:
+        batch = producer.call(offer_batch, 0, 400)
+        near.call(receive_batch, batch)
+        assert "ulimit" in near.stats()["why_not_shared"]
+    finally:
+        producer.call(free_batch)
+        producer.call(set_limit, usual)
+
+
 def test_the_pool_gives_unused_memory_back(producer, near, limit_pool):
     limit_pool(seconds=0.1)
     near.call(keep, producer.offer_numbers())
@@ -133,11 +150,11 @@ def free_batch(kept):
         __ray_free__(None, name, "FERRY", shipment)
 
 
-def offer_batch(kept, first):
+def offer_batch(kept, first, count=BATCH):
     """These are Ray's own calls, without the milliseconds that it adds to each object."""
     free_batch(kept)
     data, store = numbers(65 * KiB), global_worker.rdt_manager.rdt_store
-    for index in range(first, first + BATCH):
+    for index in range(first, first + count):
         data[0] = index % 256
         shipment = store.add_object_primary(str(index), [data], "FERRY")
         kept.setdefault("batch", []).append((str(index), shipment))

@@ -1,5 +1,6 @@
 """What "FERRY" delivers, and by which route."""
 
+import asyncio
 import pickle
 
 import pytest
@@ -148,6 +149,24 @@ def test_what_cannot_travel_fails_its_task_alone(producer, near, make, cause):
         near.call(lambda _, got: None, producer.offer(make))
     near.expect(producer.offer_numbers())
     producer.wait_until_nothing_is_offered()
+
+
+def test_async_actors_and_event_loops_get_results_too(start_actor, far):
+    @ray.remote
+    class Relay:
+        def __init__(self):
+            ferry_ray.register()
+
+        async def invert(self, tensor):
+            await asyncio.sleep(0)
+            return ~tensor
+
+    async def awaited(ref):
+        return await ref
+
+    relay = start_actor(0, Relay)
+    ref = relay.invert.options(tensor_transport="FERRY").remote(far.offer_numbers())
+    assert torch.equal(asyncio.run(asyncio.wait_for(awaited(ref), PATIENCE)), ~numbers())
 
 
 def test_an_engines_ticket_passes_through_ray(engine, far):

@@ -78,6 +78,7 @@ def test_members_that_are_dead_or_silent_are_passed_over(directory):
         ("/v3/kv/range", b'{"key": []}'),
         ("/v3/kv/put", b'{"key": "a", "value": "b", "lease": 7}'),
         ("/v3/lease/grant", b'{"TTL": 1e999}'),
+        ("/v3/kv/range", b"[" * 4000),
         ("/v3/watch", b"{}"),
     ],
 )
@@ -97,6 +98,20 @@ def test_a_silent_client_stalls_neither_others_nor_closing():
         assert Directory([server.address]).get("a") is None
         server.close()
         EmbeddedDirectory(server.address).close()
+
+
+def test_a_full_directory_refuses_only_new_entries_until_some_run_out(embedded, monkeypatch):
+    monkeypatch.setattr("tensorferry._directory.embedded._MAX_ENTRIES", 2)
+    directory = Directory([embedded.address], PATIENCE)
+    lasting, brief = directory.grant(60), directory.grant(60)
+    directory.put("a", b"1", lasting)
+    directory.put("b", b"2", brief)
+    with pytest.raises(ferry.UnavailableError, match="full at 2 entries"):
+        directory.put("c", b"3", lasting)
+    directory.put("a", b"new", lasting)
+    directory.revoke(brief)
+    directory.put("c", b"3", lasting)
+    assert [directory.get(key) for key in "abc"] == [b"new", None, b"3"]
 
 
 def test_a_port_in_use_is_named(embedded):

@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from tensorferry._engine.address import Address
+from tensorferry._engine.description import MALFORMED
 from tensorferry._errors import FerryError, UnavailableError
 
 T = TypeVar("T")
 
-MAX_MESSAGE_BYTES = 64 << 10
+_MAX_REPLY_BYTES = 64 << 10
 
 
 @dataclass(slots=True)
@@ -49,7 +50,7 @@ class Directory:
                 result = read(self._post(member, verb, fields))
             except (OSError, FerryError, http.client.HTTPException) as error:
                 causes.append(f"{member}: {error}")
-            except (ValueError, TypeError, LookupError, AttributeError):
+            except MALFORMED:
                 causes.append(f"{member}: it does not speak etcd's v3 API")
             else:
                 self.members = [member, *(other for other in self.members if other != member)]
@@ -61,7 +62,7 @@ class Directory:
         with contextlib.closing(connection):
             connection.request("POST", f"/v3/{verb}", json.dumps(fields))
             with connection.getresponse() as response:
-                body = response.read(MAX_MESSAGE_BYTES)
+                body = response.read(_MAX_REPLY_BYTES)
         if response.status != http.HTTPStatus.OK:
             raise UnavailableError(f"status {response.status}, {body[:200]!r}")
         return json.loads(body)

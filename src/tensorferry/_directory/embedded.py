@@ -1,5 +1,6 @@
 """A directory in this process's memory, for clusters that have no etcd."""
 
+import contextlib
 import json
 import secrets
 import socket
@@ -11,12 +12,13 @@ from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from typing import Any
 
-from tensorferry._directory.client import MAX_MESSAGE_BYTES
 from tensorferry._engine.address import Address
 from tensorferry._engine.closing import Closing
+from tensorferry._engine.description import MALFORMED
 from tensorferry._errors import UnavailableError
 
 _MAX_ENTRIES = 1 << 14
+_MAX_REQUEST_BYTES = 4 << 10
 
 
 class _Table:
@@ -26,7 +28,7 @@ class _Table:
         self._lock = threading.Lock()
         self._leases: dict[int, tuple[int, float]] = {}  # Its seconds, and its end.
         self._entries: dict[str, tuple[str, int]] = {}  # Its value, and its lease.
-        self.verbs: dict[str, Callable[[Any], dict[str, Any]]] = {
+        self._verbs: dict[str, Callable[[Any], dict[str, Any]]] = {
             "/v3/kv/range": self._get,
             "/v3/kv/put": self._put,
             "/v3/lease/grant": self._grant,
@@ -36,17 +38,17 @@ class _Table:
 
     def answer(self, verb: str, request: Any) -> dict[str, Any]:
         with self._lock:
-            return self.verbs[verb](request)
+            return self._verbs[verb](request)
 
     def _is_live(self, lease: int) -> bool:
         return lease in self._leases and time.monotonic() < self._leases[lease][1]
 
-    def _make_room(self) -> None:
-        self._leases = {lease: term for lease, term in self._leases.items() if self._is_live(lease)}
-        self._entries = {
-            key: kept for key, kept in self._entries.items() if kept[1] in self._leases
-        }
-        if max(len(self._leases), len(self._entries)) >= _MAX_ENTRIES:
+    def _make_room_in(self, table: dict[Any, Any], lease_of: Callable[[Any], int]) -> None:
+        """What has run out is dropped only now, so that a request does not cost a search."""
+        if len(table) >= _MAX_ENTRIES:
+            for key in [key for key in table if not self._is_live(lease_of(key))]:
+                del table[key]
+        if len(table) >= _MAX_ENTRIES:
             raise ValueError(f"the directory is full at {_MAX_ENTRIES} entries")
 
     def _get(self, request: Any) -> dict[str, Any]:
@@ -54,14 +56,15 @@ class _Table:
         return {"kvs": [{"key": request["key"], "value": value}]} if self._is_live(lease) else {}
 
     def _put(self, request: Any) -> dict[str, Any]:
-        self._make_room()
         if not self._is_live(lease := int(request["lease"])):
             raise ValueError("requested lease not found")
-        self._entries[str(request["key"])] = str(request["value"]), lease
+        if (key := str(request["key"])) not in self._entries:
+            self._make_room_in(self._entries, lambda key: self._entries[key][1])
+        self._entries[key] = str(request["value"]), lease
         return {}
 
     def _grant(self, request: Any) -> dict[str, Any]:
-        self._make_room()
+        self._make_room_in(self._leases, lambda lease: lease)
         lease, seconds = 1 + secrets.randbits(62), int(request["TTL"])
         self._leases[lease] = seconds, time.monotonic() + seconds
         return {"ID": str(lease), "TTL": str(seconds)}
@@ -82,14 +85,18 @@ class _Handler(BaseHTTPRequestHandler):
     server: "_Server"
     timeout = 10
 
+    def handle(self) -> None:
+        with contextlib.suppress(ConnectionError):  # A client that has left is no news.
+            super().handle()
+
     def do_POST(self) -> None:
         try:
             length = int(self.headers["Content-Length"])
-            if not 0 <= length <= MAX_MESSAGE_BYTES:
-                raise ValueError(f"a request has at most {MAX_MESSAGE_BYTES} bytes")
+            if not 0 <= length <= _MAX_REQUEST_BYTES:
+                raise ValueError(f"a request has at most {_MAX_REQUEST_BYTES} bytes")
             request = json.loads(self.rfile.read(length))
             status, reply = HTTPStatus.OK, self.server.table.answer(self.path, request)
-        except (ValueError, TypeError, LookupError, OverflowError, RecursionError) as error:
+        except MALFORMED as error:
             status, reply = HTTPStatus.BAD_REQUEST, {"error": repr(error)}
         body = json.dumps(reply).encode()
         self.send_response(status)

@@ -164,6 +164,7 @@ def _span_of(group: list[_Reach]) -> tuple[Tensor, int | None]:
     if len(group) == 1 and (tensor.is_contiguous() or high - low > tensor.nbytes):
         return tensor, None
     low -= low % max(reach.tensor.itemsize for reach in group)
-    high = max(reach.high for reach in group)
+    # Storages that start at one address may differ in size, as those over one NumPy array do.
+    _, high, _, tensor = max(group, key=lambda reach: reach.high)
     span = torch.empty(0, dtype=torch.uint8, device=tensor.device)
     return span.set_(tensor.untyped_storage(), low, (high - low,), (1,)), low

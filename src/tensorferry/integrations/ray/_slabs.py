@@ -10,6 +10,7 @@ import io
 import math
 import mmap
 import os
+import resource
 import secrets
 import threading
 import time
@@ -24,6 +25,8 @@ _STAMP_BYTES = 16
 _FILE_NAME = "/memfd:tensorferry "
 # Each costs a descriptor, and a system call in every search that passes it.
 _MAX_SPARE_SLABS = 64
+# Each is also a mapping, and Linux gives a process 65,530 of those by default.
+_MAX_TAKEN_SLABS = 1 << 14
 
 
 @dataclass(slots=True)
@@ -99,27 +102,29 @@ class Slab:
 class Pool:
     """Keeps the slabs of released objects, since fresh memory costs more than a copy into it.
 
-    It never blocks or refuses: the cap limits what is kept, not what live objects take.
+    It never blocks: the cap limits what is kept, not what live objects take.
     """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._spares: list[Slab] = []  # Oldest first.
+        self._taken: set[Slab] = set()
 
     @property
     def spare_bytes(self) -> int:
         return sum(slab.capacity for slab in list(self._spares))
 
-    def take(self, nbytes: int) -> Slab:
+    def take(self, nbytes: int) -> Slab | None:
+        """None once slabs hold half of the descriptors, since Ray dies if it gets none."""
+        descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if len(self._taken) >= min(descriptors // 2, _MAX_TAKEN_SLABS):
+            return None
         capacity = _size_class(nbytes)
-        with self._lock:
-            for slab in reversed(self._spares):
-                if slab.capacity == capacity and not slab.is_leased():
-                    self._spares.remove(slab)
-                    return slab
-        return Slab(capacity)
+        self._taken.add(slab := self._reuse(capacity) or Slab(capacity))
+        return slab
 
     def give_back(self, slab: Slab, max_bytes: int) -> None:
+        self._taken.remove(slab)
         slab.unname()
         slab.spare_since = time.monotonic()
         if slab.capacity <= max_bytes:
@@ -138,6 +143,14 @@ class Pool:
             ]
             while self.spare_bytes > max_bytes:
                 del self._spares[0]
+
+    def _reuse(self, capacity: int) -> Slab | None:
+        with self._lock:
+            for slab in reversed(self._spares):
+                if slab.capacity == capacity and not slab.is_leased():
+                    self._spares.remove(slab)
+                    return slab
+        return None
 
 
 def _size_class(nbytes: int) -> int:

@@ -11,5 +11,5 @@ class Source:
     node: str
     host: str
     ticket: Ticket
-    slab: SlabName | None  # None on a device.
-    mappable: bool  # Whether the producer's transports let consumers map the slab.
+    slab: SlabName | None
+    why_not_shared: str | None  # The producer's reason why no consumer may map it.

@@ -24,6 +24,7 @@ from tensorferry.integrations.ray._source import Source
 # Up to this size a parcel rides in Ray's own messages, which stay small up to 100 KB.
 _INLINE_BYTES = 64 << 10
 _TICK_SECONDS = 0.5
+_NOT_MAPPING = 'TENSORFERRY_TRANSPORTS leaves out "mapped"'
 
 
 @dataclass
@@ -68,6 +69,7 @@ class Station:
         self.host: str = ray.util.get_node_ip_address()
         self._connection = global_worker.node
         self._transports = choose_transports(None)
+        self._why_not_mapping = None if "mapped" in self._transports else _NOT_MAPPING
         self._pool = Pool()
         self._lock = threading.Lock()
         self._closed = threading.Event()
@@ -158,25 +160,25 @@ class Station:
             _parcels.copy_to_host(spans, memory)
             parcel.contents = memory.tobytes()
             return parcel
-        if spans[0].is_cpu:
-            offer.slab = self._pool.take(nbytes)
-            memory = offer.slab.contents(nbytes)
-            _parcels.copy_to_host(spans, memory)
-            slab = offer.slab.name(nbytes)
-        else:
+        if not spans[0].is_cpu:
             memory = _parcels.copy_on_device(spans, parcel)
+            why_not_shared: str | None = "the tensors are on a device"
+        elif taken := self._pool.take(nbytes):
+            offer.slab = taken
+            _parcels.copy_to_host(spans, memory := taken.contents(nbytes))
+            slab, why_not_shared = taken.name(nbytes), self._why_not_mapping
+        else:
+            _parcels.copy_to_host(spans, memory := private_bytes(nbytes))
+            why_not_shared = "the producer has too many live results: drop refs, or see `ulimit -n`"
         offer.regions.append(region := self._engine().register(memory))
-        mappable = "mapped" in self._transports
-        parcel.contents = Source(self.node, self.host, region.ticket, slab, mappable)
+        parcel.contents = Source(self.node, self.host, region.ticket, slab, why_not_shared)
         return parcel
 
     def _map(self, source: Source) -> Bytes:
-        if source.slab is None:
-            raise UnavailableError("the tensors are on a device")
         if source.node != self.node:
             raise UnavailableError("the producer is on another node")
-        if not (source.mappable and "mapped" in self._transports):
-            raise UnavailableError('TENSORFERRY_TRANSPORTS leaves out "mapped"')
+        if (why_not := source.why_not_shared or self._why_not_mapping) or source.slab is None:
+            raise UnavailableError(why_not)
         return source.slab.map()
 
     def _tidy(self) -> None:
