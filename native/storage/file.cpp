@@ -23,6 +23,14 @@ const char* extent_name(Direction direction) {
   return direction == Direction::kRead ? "file" : "largest possible file";
 }
 
+// Does nothing for a transfer that has ended. While it is pinned, its disk is still there.
+template <class Work>
+void fail_on_error(FileTransfer& transfer, const Work& work) {
+  Gate::Pin pin(&transfer);
+  if (!pin) return;
+  if (Status status = attempt(work); !status.ok()) transfer.finish(std::move(status));
+}
+
 }  // namespace
 
 // Keeps the descriptors and the disk from going away.
@@ -98,7 +106,8 @@ Order File::order_blocks(Direction direction, Layout local, const Order::Blocks&
 Disk::Launch File::route(const std::shared_ptr<FileTransfer>& transfer) {
   std::span<const Extent> ranges = transfer->file_ranges();
   uint64_t nbytes = transfer->nbytes();
-  bool direct = direct_ == true, waits = direct;
+  bool direct = direct_ ? *direct_ : inode_.prefers_direct() && inode_.open_direct();
+  bool waits = direct;
   if (!direct && transfer->writes()) {
     direct = waits = !direct_ && nbytes >= kDirectWriteBytes &&
                      nbytes / ranges.size() >= kDirectWriteBlockBytes &&
@@ -136,30 +145,17 @@ std::shared_ptr<FileTransfer> File::start(Order order, FileTransfer::Options opt
     std::lock_guard lock(self->mutex_);
     list.erase(place);
   });
-  launch_in_turn(transfer, place, launch);
+  launch_in_turn(transfer, launch);
   return transfer;
 }
 
-void File::launch_in_turn(const std::shared_ptr<FileTransfer>& transfer, Transfers::iterator place,
+void File::launch_in_turn(const std::shared_ptr<FileTransfer>& transfer,
                           const Disk::Launch& launch) {
-  // While it is pinned it is not done, so its place and the disk are still there.
-  Pin pin(transfer.get());
-  if (!pin) return;
-  Status status = attempt([&] {
-    std::shared_ptr<FileTransfer> earlier;
-    if (transfer->writes()) {
-      std::lock_guard lock(mutex_);
-      auto found =
-          std::find_if(std::reverse_iterator(place), writes_.rend(),
-                       [&](const auto& each) { return each->meets(*transfer) && !each->done(); });
-      if (found != writes_.rend()) earlier = *found;
-    }
-    if (!earlier) return launch();
-    earlier->when_done([self = shared_from_this(), transfer, place, launch] {
-      self->launch_in_turn(transfer, place, launch);
-    });
+  fail_on_error(*transfer, [&] {
+    auto turn = transfer->writes() ? write_order_.admit(transfer, transfer->span()) : nullptr;
+    if (!turn) return launch();
+    turn->when_done([transfer, launch] { fail_on_error(*transfer, launch); });
   });
-  if (!status.ok()) transfer->finish(std::move(status));
 }
 
 std::shared_ptr<Operation> File::start_sync() {

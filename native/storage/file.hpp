@@ -3,13 +3,15 @@
 #include <list>
 
 #include "storage/disk.hpp"
+#include "storage/write_order.hpp"
 
 namespace ferry {
 
 // An open file with its unfinished work. Any thread may use it. It must be closed before it ends.
 class File final : private Gate, public std::enable_shared_from_this<File> {
  public:
-  // `direct` is nothing where each request is to take the faster way.
+  // `direct` is nothing where each request is to take the faster way, or the direct one for as long
+  // as that works if `fd` has O_DIRECT.
   File(int fd, std::optional<bool> direct, const Disk::Limits& limits);
 
   using Gate::closed;
@@ -38,12 +40,12 @@ class File final : private Gate, public std::enable_shared_from_this<File> {
 
   void require_access(Direction direction) const;
   Disk::Launch route(const std::shared_ptr<FileTransfer>& transfer);
-  void launch_in_turn(const std::shared_ptr<FileTransfer>& transfer, Transfers::iterator place,
-                      const Disk::Launch& launch);
+  void launch_in_turn(const std::shared_ptr<FileTransfer>& transfer, const Disk::Launch& launch);
 
   Inode inode_;
   const std::optional<bool> direct_;
   std::shared_ptr<Disk> disk_;
+  WriteOrder write_order_;
 
   std::mutex mutex_;
   Transfers reads_;

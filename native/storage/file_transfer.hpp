@@ -44,8 +44,8 @@ class FileTransfer final : public Operation,
   const Options& options() const { return options_; }
   bool writes() const { return direction_ == Direction::kWrite; }
   std::span<const Extent> file_ranges() const { return writes() ? blocks_.to : blocks_.from; }
-  // Whether the stretches of the file from the first byte to the last of each have any in common.
-  bool meets(const FileTransfer& other) const { return low_ < other.high_ && other.low_ < high_; }
+  // The stretch of the file from its first byte to its last.
+  Extent span() const { return {low_, high_ - low_}; }
   // Once done, what was moved.
   uint64_t nbytes() const;
   Route route() const { return {direct_, carrier_, gpu_direct_}; }

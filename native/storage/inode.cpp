@@ -31,6 +31,9 @@ Inode::Inode(int fd) : flags_(fcntl(fd, F_GETFL)) {
   if (!S_ISREG(facts.st_mode) && !block_device_) {
     throw Error(Code::kInvalid, "it is neither a regular file nor a block device");
   }
+  if (flags_ & O_APPEND) {
+    throw Error(Code::kInvalid, "it is open with O_APPEND, so writes would ignore their offsets");
+  }
   readable_ = (flags_ & O_ACCMODE) != O_WRONLY;
   writable_ = (flags_ & O_ACCMODE) != O_RDONLY;
   struct statfs system;
@@ -53,6 +56,8 @@ Descriptor Inode::reopen(int fd, int extra_flags) const {
   int opened = open(link.c_str(), (flags_ & (O_ACCMODE | O_SYNC)) | O_CLOEXEC | extra_flags);
   return Descriptor::Nursery().adopt(opened);
 }
+
+bool Inode::prefers_direct() const { return (flags_ & O_DIRECT) != 0 && !in_memory_; }
 
 uint64_t Inode::size() const {
   uint64_t nbytes = 0;

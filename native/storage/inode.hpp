@@ -30,6 +30,8 @@ class Inode {
   bool writable() const { return writable_; }
   // The page cache is all there is to this file, as on tmpfs.
   bool in_memory() const { return in_memory_; }
+  // The caller's descriptor has O_DIRECT.
+  bool prefers_direct() const;
   uint64_t size() const;
 
   int cached() const { return cached_.get(); }

@@ -54,6 +54,20 @@ def test_an_ended_read_never_touches_its_buffer_again(file, path, stall, ending)
     assert_marked(stuck.array[::4096])
 
 
+def test_no_write_overtakes_an_earlier_one_past_a_cancelled_one(engine, path, stall):
+    with engine.open_file(path, "r+", direct=False) as file:
+        stuck = stall(4 * MiB)
+        first = file.start_write(stuck.array)
+        stuck.wait_until_hit()
+        assert file.start_write(pattern(MiB, 1), MiB).cancel()
+        last = file.start_write(pattern(9, 2), MiB + 1)
+        settle()
+        assert not last.done()
+        stuck.release()
+        first.wait(), last.wait()
+        assert file.read(bytearray(11), MiB) == b"\0" + pattern(9, 2).tobytes() + b"\0"
+
+
 def test_a_disk_that_makes_no_progress_times_out(engine, path, stall):
     with engine.open_file(path) as file:
         stuck = stall(4 * MiB)

@@ -23,6 +23,7 @@ def test_a_large_read_uses_the_cache_only_if_the_data_is_there(real_disk, here, 
         assert file.transport is None
         transfer = file.start_read()
         assert_same(transfer.wait(), pattern(BIG))
+        assert transfer.passed_over == {}
         assert transfer.transport == file.transport == "cached+threads"
     assert read_evicted(here, path) == ("direct+io_uring", {})
 
@@ -40,6 +41,14 @@ def test_a_large_write_bypasses_the_cache(real_disk, engine, path):
         file.write(pattern(32 * MiB + 1), 1)
         assert (file.transport, file.nbytes) == ("direct+io_uring", 32 * MiB + 2)
         assert_same(file.read(offset=1), pattern(32 * MiB + 1))
+
+
+def test_a_descriptor_with_o_direct_bypasses_the_cache(real_disk, path):
+    with open(os.open(path, os.O_RDONLY | os.O_DIRECT), "rb") as plain:
+        file = ferry.File(plain.fileno(), str(path))
+    with file:
+        assert_same(file.read(), pattern(BIG))
+        assert file.transport == "direct+io_uring"
 
 
 def test_the_choice_can_be_fixed(real_disk, here, path):

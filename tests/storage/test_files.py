@@ -182,6 +182,11 @@ def test_modes(engine, path, tmp_path):
         assert target.read_bytes() == b"\0\0abc"
 
 
+def test_a_descriptor_that_appends_is_refused(path):
+    with open(path, "ab") as plain, pytest.raises(ferry.InvalidArgumentError, match="O_APPEND"):
+        ferry.File(plain.fileno(), str(path))
+
+
 def test_what_is_no_file_is_refused(engine, tmp_path):
     os.mkfifo(tmp_path / "pipe")
     for name, mode, kind, cause in [
@@ -189,6 +194,8 @@ def test_what_is_no_file_is_refused(engine, tmp_path):
         (".", "r", IsADirectoryError, "Is a directory"),
         ("pipe", "r", ValueError, "neither a regular file"),
         ("absent", "a", ValueError, "mode"),
+        ("a\0b", "r", ValueError, "no file can have the name"),
+        ("\ud800", "w", ValueError, "no file can have the name"),
     ]:
         with pytest.raises(kind, match=cause) as caught:
             engine.open_file(tmp_path / name, mode)

@@ -217,6 +217,25 @@ def test_a_state_dict_that_does_not_fit_is_left_alone(target, others, cause):
     assert not memory.any()
 
 
+def test_a_bad_tensor_for_a_later_shard_leaves_the_earlier_ones_alone(tmp_path):
+    write_shard(tmp_path / "1", a=1), write_shard(tmp_path / "2", b=2)
+    write_index(tmp_path / INDEX, a="1", b="2")
+    first = np.zeros(4, np.uint8)
+    for bad, kind, cause in [
+        (np.ndarray(4, np.uint8, bytearray(1), strides=0), ValueError, "overlaps itself"),
+        ("text", TypeError, "'b' of `into` cannot be filled"),
+    ]:
+        with pytest.raises(kind, match=cause):
+            ferry.load(tmp_path, into={"a": first, "b": bad})
+        assert not first.any()
+
+
+def test_a_filled_tensor_stays_resizable(target):
+    write_shard(target, a=1)
+    tensor = ferry.load(target, into={"a": torch.zeros(4, dtype=torch.uint8)})["a"]
+    assert tensor.resize_(4096)[:4].tolist() == [1] * 4
+
+
 def test_bad_arguments(target):
     write_shard(target, a=1)
     with pytest.raises(ferry.InvalidArgumentError, match="jax"):

@@ -68,12 +68,19 @@ def test_the_mode_is_kept_and_a_link_is_replaced(old, tmp_path):
         ({"w": np.zeros(1, np.complex128)}, None, ferry.InvalidArgumentError, "format lacks"),
         ({"w": torch.eye(2).to_sparse()}, None, ferry.InvalidArgumentError, "'w'.*sparse"),
         ({"__metadata__": np.zeros(1)}, None, ferry.InvalidArgumentError, "reserves"),
+        ({"w": torch.empty([1] * 65)}, None, ferry.InvalidArgumentError, "65 dimensions"),
         ({}, {"step": 3}, TypeError, "text to text"),
     ],
 )
 def test_bad_arguments_leave_the_old_file(old, tensors, metadata, kind, cause):
     with pytest.raises(kind, match=cause):
         ferry.save(tensors, old, metadata)
+    assert_untouched(old)
+
+
+def test_more_tensors_than_could_be_loaded_are_refused(old):
+    with pytest.raises(ferry.InvalidArgumentError, match="over the limit of 1000000"):
+        ferry.save(dict.fromkeys(range(1_000_001)), old)
     assert_untouched(old)
 
 

@@ -1,8 +1,10 @@
 """Finding a checkpoint's files, and which of them has which tensor."""
 
+import bisect
 import contextlib
 import errno
 import fnmatch
+import functools
 import itertools
 import os
 import re
@@ -45,7 +47,7 @@ class Checkpoint(Closing):
     """
 
     def __init__(self, path: paths.PathLike) -> None:
-        self.path = os.fsdecode(path)
+        self.path = paths.name_of(path)
         self._files = contextlib.ExitStack()
         self._shards: dict[str, Shard] = {}
         if os.path.isdir(self.path):
@@ -74,14 +76,21 @@ class Checkpoint(Closing):
         for name in [names] if isinstance(names, str) else names:
             if not isinstance(name, str):
                 raise TypeError(f"a tensor's name is text, not {type(name).__name__}")
-            below = f"{name}."
-            found = (
-                [name] if name in self._homes else [n for n in self._homes if n.startswith(below)]
-            )
+            found = [name] if name in self._homes else self._below(name)
             if not found:
                 raise failure(self.path, f"it has no tensor named {name!r}", InvalidArgumentError)
             chosen += found
         return list(dict.fromkeys(chosen))
+
+    def _below(self, prefix: str) -> list[str]:
+        """In the checkpoint's order."""
+        # The slash is the character after the dot.
+        start, end = (bisect.bisect_left(self._by_name, (prefix + mark,)) for mark in "./")
+        return [name for name, _ in sorted(self._by_name[start:end], key=lambda each: each[1])]
+
+    @functools.cached_property
+    def _by_name(self) -> list[tuple[str, int]]:
+        return sorted((name, position) for position, name in enumerate(self._homes))
 
     def find(self, name: str) -> tuple[Shard, Entry]:
         shard = self.shard(self._homes[name])
@@ -106,6 +115,10 @@ class Checkpoint(Closing):
         for name, buffer in targets:
             shard, entry = self.find(name)
             by_shard.setdefault(shard, []).append((entry, buffer))
+        # An empty batch checks the buffers, so a bad one is refused before any shard is read.
+        for shard, wanted in list(by_shard.items())[1:]:
+            with File(shard.fd, shard.path, direct=direct) as file:
+                file.read_blocks([buffer for _, buffer in wanted], [], [], [])
         for shard, wanted in by_shard.items():
             wanted.sort(key=lambda each: each[0].start)
             lengths = [entry.nbytes for entry, _ in wanted]

@@ -6,7 +6,7 @@ import math
 import operator
 import os
 import stat
-from typing import Any, Self, TypeVar, overload
+from typing import Any, Self, TypeVar, cast, overload
 
 from tensorferry import _native
 from tensorferry._buffers import Spec, on_stream
@@ -30,6 +30,11 @@ class FileTransfer(Transfer[T]):
     @property
     def transport(self) -> str:
         return _native.file_transfer_facts(self._pending)[0]
+
+    @property
+    def passed_over(self) -> dict[str, str]:
+        file = cast(File, self._source)
+        return {} if file.closed else file.passed_over
 
     @property
     def nbytes(self) -> int:
@@ -70,7 +75,7 @@ class File(Closing):
         limits = limits or _native.DiskLimits()
         self._native = _native.File(fd, paths.printable(path), direct, timeout, limits)
         self._path = path
-        self._writable = _is_writable(fd)
+        self._writable = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY
         self._closed = False
 
     @classmethod
@@ -78,7 +83,7 @@ class File(Closing):
         cls, engine: CoreEngine, path: paths.PathLike, mode: str, direct: bool | None
     ) -> Self:
         engine._require_open()
-        name = os.fsdecode(path)
+        name = paths.name_of(path)
         if mode not in _FLAGS:
             raise InvalidArgumentError(f"a file's mode is 'r', 'w' or 'r+', not {mode!r}")
         with paths.opened(name, _FLAGS[mode]) as fd, paths.explaining("opening", name):
@@ -217,11 +222,8 @@ class File(Closing):
     ) -> Transfer[Any]:
         if dst is None:
             dst = self._allocate(offset)
-        return FileTransfer(
-            self,
-            self._native.move(False, on_stream(dst, stream), offset, False, timeout, self),
-            dst,
-        )
+        pending = self._native.move(False, on_stream(dst, stream), offset, False, timeout, self)
+        return FileTransfer(self, pending, dst)
 
     def start_read_some(
         self, dst: object, offset: int = 0, *, timeout: float | None = None, stream: object = None
@@ -232,11 +234,8 @@ class File(Closing):
     def start_write(
         self, src: object, offset: int = 0, *, timeout: float | None = None, stream: object = None
     ) -> Transfer[None]:
-        return FileTransfer(
-            self,
-            self._native.move(True, on_stream(src, stream), offset, False, timeout, self),
-            None,
-        )
+        pending = self._native.move(True, on_stream(src, stream), offset, False, timeout, self)
+        return FileTransfer(self, pending, None)
 
     def start_read_blocks(
         self,
@@ -249,11 +248,8 @@ class File(Closing):
         stream: object = None,
     ) -> Transfer[T]:
         batch = blocks.columns(local_offsets, remote_offsets, lengths)
-        return FileTransfer(
-            self,
-            self._native.move_blocks(False, on_stream(dst, stream), *batch, timeout, self),
-            dst,
-        )
+        pending = self._native.move_blocks(False, on_stream(dst, stream), *batch, timeout, self)
+        return FileTransfer(self, pending, dst)
 
     def start_write_blocks(
         self,
@@ -266,11 +262,8 @@ class File(Closing):
         stream: object = None,
     ) -> Transfer[None]:
         batch = blocks.columns(local_offsets, remote_offsets, lengths)
-        return FileTransfer(
-            self,
-            self._native.move_blocks(True, on_stream(src, stream), *batch, timeout, self),
-            None,
-        )
+        pending = self._native.move_blocks(True, on_stream(src, stream), *batch, timeout, self)
+        return FileTransfer(self, pending, None)
 
     def start_sync(self) -> Transfer[None]:
         return FileTransfer(self, self._native.start_sync(self), None)
@@ -286,7 +279,3 @@ class File(Closing):
     def _allocate(self, offset: int) -> Any:
         rest = max(self.nbytes - max(operator.index(offset), 0), 0)
         return Spec((rest,), "uint8", 1).allocate()
-
-
-def _is_writable(fd: int) -> bool:
-    return fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY

@@ -13,6 +13,8 @@ from tensorferry._storage.element_types import ElementType
 
 LENGTH_BYTES = 8
 MAX_BYTES = 100_000_000
+# One request moves them all, and its list of buffers has a limit a little above this.
+MAX_TENSORS = 1_000_000
 METADATA = "__metadata__"
 # Enough of a file's start to tell what else it is.
 START_BYTES = 64
@@ -115,6 +117,7 @@ def parse(text: bytes, file_size: int) -> Header:
     metadata = fields.pop(METADATA, None)
     if not isinstance(metadata, dict | None):
         raise FormatError(f"its {METADATA} is not a JSON object")
+    check_count(len(fields))
     data_start = LENGTH_BYTES + len(text)
     entries = {name: _entry(name, each) for name, each in fields.items()}
     _check_places(list(entries.values()), file_size - data_start)
@@ -152,6 +155,25 @@ def lay_out(tensors: Mapping[str, tuple[ElementType, tuple[int, ...]]]) -> list[
     return entries
 
 
+def check_count(count: int) -> None:
+    if count > MAX_TENSORS:
+        raise FormatError(f"{count} tensors are over the limit of {MAX_TENSORS} for one file")
+
+
+def check_shape(name: str, shape: Any) -> None:
+    if not _are_sizes(shape):
+        raise _fault(name, f"has the invalid shape {_brief.repr(shape)}")
+    if len(shape) > _MAX_DIMENSIONS:
+        raise _fault(name, f"has {len(shape)} dimensions, over the limit of {_MAX_DIMENSIONS}")
+    # Zeros aside, since even an empty array must have strides that fit.
+    if math.prod(size or 1 for size in shape) > _MAX_ELEMENTS:
+        raise _fault(name, f"has the impossibly large shape {_brief.repr(shape)}")
+
+
+def _fault(name: str, text: str) -> FormatError:
+    return FormatError(f"tensor {_brief.repr(name)} {text}")
+
+
 def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for key, value in pairs:
@@ -165,22 +187,17 @@ def _are_sizes(values: Any) -> bool:
 
 
 def _entry(name: str, fields: Any) -> Entry:
-    def fault(text: str) -> FormatError:
-        return FormatError(f"tensor {_brief.repr(name)} {text}")
-
     if not isinstance(fields, dict):
-        raise fault("is not described by a JSON object")
-    code, shape, offsets = fields.get("dtype"), fields.get("shape"), fields.get("data_offsets")
+        raise _fault(name, "is not described by a JSON object")
+    code, offsets = fields.get("dtype"), fields.get("data_offsets")
+    shape: Any = fields.get("shape")
     kind = element_types.BY_CODE.get(code) if isinstance(code, str) else None
     if kind is None:
-        raise fault(f"has the unknown dtype {_brief.repr(code)}")
-    if not (shape is not None and _are_sizes(shape) and len(shape) <= _MAX_DIMENSIONS):
-        raise fault(f"has the invalid shape {_brief.repr(shape)}")
-    # Zeros aside, since even an empty array must have strides that fit.
-    if math.prod(size or 1 for size in shape) > _MAX_ELEMENTS:
-        raise fault(f"has the impossibly large shape {_brief.repr(shape)}")
+        raise _fault(name, f"has the unknown dtype {_brief.repr(code)}")
+    check_shape(name, shape)
     if not (offsets and _are_sizes(offsets) and len(offsets) == 2 and offsets[0] <= offsets[1]):
-        raise fault(f"has data_offsets that are invalid or out of range: {_brief.repr(offsets)}")
+        cause = f"has data_offsets that are invalid or out of range: {_brief.repr(offsets)}"
+        raise _fault(name, cause)
     return Entry(name, kind, tuple(shape), *offsets)
 
 
@@ -192,16 +209,15 @@ def _check_places(entries: list[Entry], room: int) -> None:
             names = f"{_brief.repr(earlier.name)} and {_brief.repr(later.name)}"
             raise FormatError(f"the offsets of tensors {names} overlap")
     for entry in entries:
-        name = _brief.repr(entry.name)
         if entry.end > room:
             raise FormatError(
-                f"the file is truncated, or tensor {name} is out of range: "
+                f"the file is truncated, or tensor {_brief.repr(entry.name)} is out of range: "
                 f"it ends at byte {_brief.repr(entry.end)} of the data, of which there are {room}"
             )
         if math.prod(entry.shape) * entry.kind.bits != 8 * entry.nbytes:
             raise FormatError(
-                f"the offsets of tensor {name} span {entry.nbytes} bytes, which disagrees with "
-                f"its shape {list(entry.shape)} of {entry.kind.code}"
+                f"the offsets of tensor {_brief.repr(entry.name)} span {entry.nbytes} bytes, "
+                f"which disagrees with its shape {list(entry.shape)} of {entry.kind.code}"
             )
     end = 0
     for entry in filled:

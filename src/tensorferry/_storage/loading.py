@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from tensorferry import _native
-from tensorferry._buffers import Spec, View, devices, dtypes, view_of
+from tensorferry._buffers import Spec, View, devices, dtypes
 from tensorferry._buffers.spec import Bytes
 from tensorferry._errors import InvalidArgumentError, UnavailableError
 from tensorferry._storage.checkpoint import Checkpoint, failure
 from tensorferry._storage.paths import PathLike
+from tensorferry._storage.views import view_of_named
 
 # Smaller tensors would waste too much of the page that each block of an arena ends in.
 _ARENA_BYTES = 64 << 10
@@ -116,7 +117,7 @@ def _fill(
     ]
     # A tensor that nothing fills would silently keep its old values. A tied one is filled.
     for name in into if names is None else ():
-        if name not in stored and _place(view_of(into[name], lasting=False)) not in firsts:
+        if name not in stored and _place(_view(into, name)) not in firsts:
             cause = f"it has no tensor named {name!r}: pass names= to fill only a part of `into`"
             raise failure(checkpoint.path, cause, InvalidArgumentError)
     _refuse_overlaps(checkpoint, {name: targets[name] for name in firsts.values()})
@@ -134,11 +135,15 @@ def _place(view: View) -> object:
     return view.address, view.shape, view.strides, view.itemsize
 
 
+def _view(into: Mapping[str, Any], name: str) -> View:
+    return view_of_named(into[name], f"{name!r} of `into` cannot be filled")
+
+
 def _target_for(checkpoint: Checkpoint, into: Mapping[str, Any], name: str) -> View:
     spec = stored_spec(checkpoint, name, torch=False)
     if name not in into:
         raise failure(checkpoint.path, f"`into` has no {name!r}", InvalidArgumentError)
-    view = view_of(into[name])
+    view = _view(into, name)
     if not (view.spec.nbytes == spec.nbytes if view.raw else view.spec.holds_the_same_as(spec)):
         cause = f"{name!r} is {spec} in the checkpoint and {view.spec} in `into`"
         raise failure(checkpoint.path, cause, InvalidArgumentError)

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from typing import TypeAlias
 
-from tensorferry._errors import AccessDeniedError, FerryError, FileError
+from tensorferry._errors import AccessDeniedError, FerryError, FileError, InvalidArgumentError
 
 PathLike: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
@@ -29,6 +29,15 @@ _BY_NUMBER = {
     errno.EPERM: FileDeniedError,
     errno.EISDIR: FolderError,
 }
+
+
+def name_of(path: PathLike) -> str:
+    try:
+        if b"\0" not in os.fsencode(path):
+            return os.fsdecode(path)
+    except UnicodeEncodeError:
+        pass
+    raise InvalidArgumentError(f"no file can have the name {path!r}")
 
 
 def printable(text: str) -> str:

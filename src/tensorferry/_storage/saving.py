@@ -1,17 +1,17 @@
 """``save``: tensors into a safetensors file."""
 
-import os
 import sys
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from tensorferry._buffers import View, view_of
-from tensorferry._errors import FerryError, InvalidArgumentError
+from tensorferry._buffers import View
+from tensorferry._errors import InvalidArgumentError
 from tensorferry._storage import element_types, header, paths
 from tensorferry._storage.element_types import ElementType
 from tensorferry._storage.replacing import replacing
+from tensorferry._storage.views import view_of_named
 
 
 def save(
@@ -24,9 +24,10 @@ def save(
     """
     if not isinstance(tensors, Mapping):
         raise TypeError(f"the first argument is a dict of tensors, not {type(tensors).__name__}")
-    name = os.fsdecode(path)
+    name = paths.name_of(path)
     _check_metadata(metadata)
     try:
+        header.check_count(len(tensors))
         views = {key: _view(key, tensor) for key, tensor in tensors.items()}
         entries = header.lay_out({key: _stored(key, view) for key, view in views.items()})
         start = header.encode(entries, metadata)
@@ -54,11 +55,7 @@ def _view(name: object, tensor: Any) -> View:
         tensor = tensor.astype(tensor.dtype.newbyteorder("="))
     elif torch is not None and isinstance(tensor, torch.Tensor):
         tensor = tensor.resolve_conj().resolve_neg()
-    try:
-        # Not lasting, since that would keep a torch storage from ever being resized.
-        return view_of(tensor, lasting=False)
-    except (TypeError, FerryError) as error:
-        raise type(error)(f"{name!r} cannot be saved: {error}") from None
+    return view_of_named(tensor, f"{name!r} cannot be saved")
 
 
 def _stored(name: str, view: View) -> tuple[ElementType, tuple[int, ...]]:
@@ -67,4 +64,6 @@ def _stored(name: str, view: View) -> tuple[ElementType, tuple[int, ...]]:
         raise header.FormatError(
             f"{name!r} has the dtype {view.spec.dtype}, which the format lacks"
         )
-    return kind, kind.stored_shape(view.shape)
+    shape = kind.stored_shape(view.shape)
+    header.check_shape(name, list(shape))
+    return kind, shape

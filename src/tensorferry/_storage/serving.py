@@ -1,10 +1,10 @@
 """A checkpoint held in memory for other processes to fetch as tensors, or to copy as a file."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 from tensorferry._buffers import View
+from tensorferry._buffers.device_array import dense_strides
 from tensorferry._buffers.spec import Bytes, private_bytes
 from tensorferry._engine import description
 from tensorferry._engine.engine import CoreEngine
@@ -32,7 +32,9 @@ class ServedCheckpoint(Share):
             image, entries = (_merge if checkpoint.sharded else _copy)(checkpoint)
         data = image.ctypes.data + image.nbytes - sum(entry.nbytes for entry in entries.values())
         tensors = {
-            name: View(spec, data + entries[name].start, _strides(spec.shape, spec.itemsize), image)
+            name: View(
+                spec, data + entries[name].start, dense_strides(spec.shape, spec.itemsize), image
+            )
             for name, spec in specs.items()
         }
         self.nbytes, self.count = image.nbytes, len(tensors)
@@ -74,10 +76,6 @@ class Download:
             writing.wait()
 
 
-def _strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
-    return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-
-
 def _copy(checkpoint: Checkpoint) -> tuple[Bytes, dict[str, Entry]]:
     shard = checkpoint.shard(checkpoint.path)
     entries = shard.header.entries
@@ -93,6 +91,7 @@ def _merge(checkpoint: Checkpoint) -> tuple[Bytes, dict[str, Entry]]:
         metadata |= shard.header.metadata
     entries = header.lay_out({name: (each.kind, each.shape) for name, (_, each) in found.items()})
     try:
+        header.check_count(len(entries))
         start = header.encode(entries, metadata or None)
     except header.FormatError as error:
         raise failure(checkpoint.path, f"as one file, {error}") from None

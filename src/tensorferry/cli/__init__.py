@@ -31,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(argv)
     try:
         status: int = _COMMANDS[arguments.command].run(arguments)
-    except (tensorferry.FerryError, OSError) as error:
+    except (tensorferry.FerryError, OSError, MemoryError) as error:
         print(f"tensorferry {arguments.command}: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

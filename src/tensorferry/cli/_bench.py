@@ -46,8 +46,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _listen(address: str, nbytes: int) -> None:
     with ferry.Engine(address) as engine:
-        region = engine.register(_workloads.filled(engine.empty(nbytes // 8, "u8")), writable=True)
-        engine._publish(region, 0)
+        engine._publish(_test_region(engine, nbytes), 0)
         print(
             f"Listening. On the other host: tensorferry bench --connect {engine.address}",
             flush=True,
@@ -86,9 +85,11 @@ def _here(nbytes: int) -> list[_workloads.Result]:
 @contextlib.contextmanager
 def _own(nbytes: int) -> Iterator[ferry.Ticket]:
     with ferry.Engine() as engine:
-        yield engine.register(
-            _workloads.filled(engine.empty(nbytes // 8, "u8")), writable=True
-        ).ticket
+        yield _test_region(engine, nbytes).ticket
+
+
+def _test_region(engine: ferry.Engine, nbytes: int) -> ferry.Region:
+    return engine.register(_workloads.filled(engine.empty(nbytes // 8, "u8")), writable=True)
 
 
 def _print(rows: list[_workloads.Result]) -> None:

@@ -45,5 +45,5 @@ def _serve(
             parent.send((value, None))
             with contextlib.suppress(EOFError):
                 parent.recv()  # Ends with the parent, however that ends.
-    except (FerryError, OSError) as error:
+    except (FerryError, OSError, MemoryError) as error:
         parent.send((None, error))

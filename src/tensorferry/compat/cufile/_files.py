@@ -1,6 +1,5 @@
 """Registering files and buffers, and the blocking reads and writes."""
 
-import contextlib
 import fcntl
 import os
 import stat
@@ -33,11 +32,12 @@ def handle_register(descr: Any) -> int:
         raise failure(OpError.IO_NOT_SUPPORTED, f"its type is {kind}, not OPAQUE_FD")
     identity, flags = _inspect(fd)
     with driver.lock:
-        if any(each.fd == fd and each.still_open() for each in driver.files.values()):
+        latest = driver.files.get(driver.latest_handles.get(fd, 0))
+        if latest and latest.still_open():
             raise failure(OpError.HANDLE_ALREADY_REGISTERED, f"descriptor {fd}")
-        file = _open(fd, flags)
+        file = _open(fd)
         driver.ensure_open()
-        handle = new_handle()
+        handle = driver.latest_handles[fd] = new_handle()
         driver.files[handle] = Registration(file, fd, identity, flags & os.O_ACCMODE)
     return handle
 
@@ -123,16 +123,11 @@ def _inspect(fd: int) -> tuple[os.stat_result, int]:
     return identity, flags
 
 
-def _open(fd: int, flags: int) -> File:
+def _open(fd: int) -> File:
     forced = driver.settings.value(BoolConfigParameter.FORCE_ODIRECT_MODE)
-    direct = True if forced else None
-    name, limits = f"descriptor {fd}", driver.settings.disk_limits()
+    limits = driver.settings.disk_limits()
     try:
-        if flags & os.O_DIRECT and not forced:
-            # Some file systems accept the flag and then ignore it.
-            with contextlib.suppress(UnavailableError):
-                return File(fd, name, direct=True, limits=limits)
-        return File(fd, name, direct=direct, limits=limits)
+        return File(fd, f"descriptor {fd}", direct=True if forced else None, limits=limits)
     except UnavailableError as error:
         raise translated(error, OpError.DIO_NOT_SET) from error
     except FerryError as error:

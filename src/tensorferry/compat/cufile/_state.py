@@ -96,6 +96,7 @@ class Driver:
         self.opens = 0
         self.settings = Settings()
         self.files: dict[int, Registration] = {}
+        self.latest_handles: dict[int, int] = {}  # By descriptor.
         self.buffers: dict[int, int] = {}  # Lengths, by base address.
         self.batches: dict[int, Batch] = {}
         self.stream_flags: dict[int, int] = {}

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import logging
 import os
 import struct
 import threading
@@ -24,6 +25,8 @@ from tensorferry.compat.cufile._enums import OpError
 from tensorferry.compat.cufile._errors import cuFileError, invalid, translated
 from tensorferry.compat.cufile._files import move, on_device
 from tensorferry.compat.cufile._state import driver
+
+_log = logging.getLogger("tensorferry.cufile")
 
 _FIXED_BUFFER_OFFSET, _FIXED_FILE_OFFSET, _FIXED_SIZE, _PAGE_ALIGNED = 1, 2, 4, 8
 _ALL_FLAGS = _FIXED_BUFFER_OFFSET | _FIXED_FILE_OFFSET | _FIXED_SIZE | _PAGE_ALIGNED
@@ -154,6 +157,9 @@ def _queue(
             result = -(getattr(error.__cause__, "errno", None) or error.status)
         except MemoryError:
             result = -OpError.NOMEM_ERROR
+        except Exception:  # It would end the stream's thread, and a wait for that would hang.
+            _log.exception("an operation on a stream failed")
+            result = -OpError.INTERNAL_ERROR
         with contextlib.suppress(cuFileError):  # The cell is gone, so there is nobody to tell.
             write_bytes(result_p, INT64.pack(result), "the cell for the result")
 
