@@ -338,6 +338,37 @@ def test_a_descriptor_cannot_repeat_without_bound(load):
         g.process(app, g.noise(16384))
 
 
+def test_an_output_cannot_overwrite_itself_without_bound(load):
+    app = load(
+        g.design(
+            g.fifo("in", 0, 1, 16),
+            g.fifo("out", 1, 0, 16),
+            g.link("in", "out"),
+            host=[g.transfer(0, "in", 16), g.transfer(1, "out", (1, 500, 500, 2), (0, 1, 1))],
+        )
+    )
+    with pytest.raises(AppRunError, match="overwrites its own output"):
+        g.process(app, g.noise(16384))
+
+
+def test_a_call_behind_another_call_has_its_own_timeout(load):
+    entered, gate = threading.Event(), threading.Event()
+
+    @register_kernel("block")
+    def _():
+        entered.set()
+        gate.wait(60)
+
+    app = load(g.one_core(g.call("block")))
+    buffer = app.allocate(64)
+    (first := threading.Thread(target=app.call, args=(buffer, buffer))).start()
+    assert entered.wait(10)
+    with pytest.raises(AppTimeoutError, match="behind another call"):
+        app.call(buffer, buffer, timeout=0.05)
+    gate.set()
+    first.join()
+
+
 def test_a_call_behind_a_run_that_never_ends_times_out(load):
     running = threading.Event()
     register_kernel("announce")(running.set)

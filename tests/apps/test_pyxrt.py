@@ -1,6 +1,7 @@
 """The pyxrt classes of the CPU device."""
 
 import json
+import os
 import queue
 import threading
 
@@ -9,6 +10,7 @@ import pytest
 
 from tensorferry.apps import Sequence, pyxrt, register_kernel, write_application
 from tests.apps import graphs as g
+from tests.support.process import in_fork
 
 TO_DEVICE, FROM_DEVICE = 0, 1
 
@@ -67,6 +69,28 @@ def test_a_run_is_asynchronous_and_can_be_repeated(prepare):
     assert run.state() == states.ERT_CMD_STATE_COMPLETED
     run.start()
     assert [ends.get(timeout=10) for _ in range(2)] == [(run, 4, "data")] * 2
+
+
+def test_a_child_forked_during_a_run_is_told_so_and_can_start_its_own(prepare):
+    entered, gate, parent = threading.Event(), threading.Event(), os.getpid()
+    states = pyxrt.ert_cmd_state
+
+    def block_the_parent(x, y):
+        if os.getpid() == parent:
+            entered.set()
+            gate.wait(60)
+
+    kernel, arguments = prepare(block_the_parent)
+    run = kernel(*arguments)
+    assert entered.wait(10)
+
+    def in_child():
+        assert run.wait() == states.ERT_CMD_STATE_ERROR and "fork" in str(run.error)
+        assert kernel(*arguments).wait() == states.ERT_CMD_STATE_COMPLETED
+
+    status = in_fork(in_child)
+    gate.set()
+    assert (status, run.wait()) == (0, states.ERT_CMD_STATE_COMPLETED)
 
 
 def test_a_failed_run_has_a_state_and_a_cause(prepare):

@@ -2,14 +2,16 @@
 
 import math
 import re
-import threading
 import time
 import warnings
 import weakref
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from tensorferry._errors import InvalidArgumentError
-from tensorferry.apps import _backend, _xrt, pyxrt
+from tensorferry.apps import _backend, _forks, _xrt, pyxrt
 from tensorferry.apps._errors import AppRunError, AppTimeoutError, IPUAppAlreadyLoaded, RunStopped
 from tensorferry.apps._formats.sequence import Sequence
 from tensorferry.apps._formats.xclbin import KernelEntry
@@ -20,7 +22,7 @@ _WAIT_SLICE_MS = 200
 _NO_ROOM = re.compile(r"busy|no space", re.IGNORECASE)
 
 _sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
-_loading = threading.Lock()
+_loading = _forks.Lock()
 
 
 class Session:
@@ -41,7 +43,7 @@ class Session:
             )
             warnings.warn(message, UserWarning, stacklevel=3)
         self._instructions: pyxrt.bo | None = None
-        self._calling = threading.Lock()
+        self._calling = _forks.Lock()
 
     def _load(self, kernel_name: str) -> None:
         others = list(_sessions)
@@ -70,28 +72,33 @@ class Session:
             raise InvalidArgumentError(
                 f"timeout must be a positive number of seconds, not {timeout}"
             )
+        deadline = time.monotonic() + timeout
         words = sequence.buffer
-        with self._calling:
-            if self._instructions is None or self._instructions.size() < words.nbytes:
-                flags = pyxrt.bo.flags.cacheable
-                self._instructions = pyxrt.bo(self.device, words.nbytes, flags, self._groups[0])
-            self._instructions.write(words, 0)
-            self._instructions.sync(pyxrt.xclBOSyncDirection.XCL_BO_SYNC_BO_TO_DEVICE)
+        what = f"running {self._path} with {sequence._in_file}"
+        if not self._calling.acquire(timeout):
+            raise AppTimeoutError(f"{what} timed out after {timeout} s, behind another call")
+        try:
+            instructions = self._send(words)
             execute = _run_on_cpu if _backend.pyxrt() is _xrt else _run_on_npu
-            what = f"running {self._path} with {sequence._in_file}"
-            try:
-                finished = execute(
-                    self.kernel, [self._instructions, len(words), *arguments], timeout
-                )
-            except RuntimeError as error:
-                raise AppRunError(f"{what} failed: {error}") from error
+            finished = execute(self.kernel, [instructions, len(words), *arguments], deadline)
+        except RuntimeError as error:
+            raise AppRunError(f"{what} failed: {error}") from error
+        finally:
+            self._calling.release()
         if not finished:
             raise AppTimeoutError(f"{what} timed out after {timeout} s")
 
+    def _send(self, words: NDArray[np.uint32]) -> "pyxrt.bo":
+        if self._instructions is None or self._instructions.size() < words.nbytes:
+            flags = pyxrt.bo.flags.cacheable
+            self._instructions = pyxrt.bo(self.device, words.nbytes, flags, self._groups[0])
+        self._instructions.write(words, 0)
+        self._instructions.sync(pyxrt.xclBOSyncDirection.XCL_BO_SYNC_BO_TO_DEVICE)
+        return self._instructions
 
-def _run_on_cpu(kernel: "pyxrt.kernel", arguments: list[Any], timeout: float) -> bool:
+
+def _run_on_cpu(kernel: "pyxrt.kernel", arguments: list[Any], deadline: float) -> bool:
     """Uses the caller's thread: handing over to another costs as much as a light frame."""
-    deadline = time.monotonic() + timeout
     try:
         kernel._execute(dict(enumerate(arguments)), lambda: time.monotonic() > deadline)
     except RunStopped:
@@ -99,8 +106,7 @@ def _run_on_cpu(kernel: "pyxrt.kernel", arguments: list[Any], timeout: float) ->
     return True
 
 
-def _run_on_npu(kernel: "pyxrt.kernel", arguments: list[Any], timeout: float) -> bool:
-    deadline = time.monotonic() + timeout
+def _run_on_npu(kernel: "pyxrt.kernel", arguments: list[Any], deadline: float) -> bool:
     run = kernel(*arguments)
     while (left_ms := 1000 * (deadline - time.monotonic())) > 0:
         state = run.wait(math.ceil(min(left_ms, _WAIT_SLICE_MS)))

@@ -81,8 +81,7 @@ class _Array:
         """Give each stage a turn, and say whether any got further."""
         progressed = False
         for stage in self._stages:
-            if stopped():
-                raise RunStopped("the run was stopped")
+            _check(stopped)
             progressed |= stage.advance()
         # Nothing holds back a core without inputs, so it runs only when the others need it.
         return progressed or sum(core.advance() for core in self.cores if core.is_source) > 0
@@ -110,11 +109,13 @@ class _Run:
         self._stopped = stopped
         self._descriptors: dict[tuple[int, int], Descriptor] = {}
         self._input_tokens: Counter[Channel] = Counter()
-        self._read: list[Bytes] = []
-        self._written: list[Bytes] = []
+        # Buffers, by their argument.
+        self._read: dict[int, Bytes] = {}
+        self._written: dict[int, Bytes] = {}
 
     def execute(self, program: list[operations.Operation]) -> None:
         for operation in program:
+            _check(self._stopped)
             if isinstance(operation, operations.RTPOp):
                 buffer, offset = self._parameters.locate(operation)
                 slot = self._array.memory[buffer.value][offset : offset + 4]
@@ -131,7 +132,7 @@ class _Run:
                 raise AppFileError(f"opcode {operation.opcode} has no known meaning")
         # Riallto's builder waits for the first output only, however many there are.
         for channel, output in self._array.outputs.items():
-            while output.missing_bytes:
+            while output.is_waiting:
                 self._advance(channel)
             output.advance()
             output.tokens = 0
@@ -157,12 +158,12 @@ class _Run:
             for view in views:
                 array.inputs[channel].push_stream(view.copy() if must_copy else view)
             self._input_tokens[channel] += task.sends_token
-            self._read.append(buffer)
+            self._read[descriptor.argument] = buffer
         else:
             if _overlaps(buffer, self._read):
                 array.detach()
             array.outputs[channel].start(views, task.sends_token)
-            self._written.append(buffer)
+            self._written[descriptor.argument] = buffer
 
     def _wait(self, channel: Channel) -> None:
         output = self._array.outputs.get(channel)
@@ -188,5 +189,10 @@ class _Run:
         )
 
 
-def _overlaps(buffer: Bytes, others: list[Bytes]) -> bool:
-    return any(np.may_share_memory(buffer, other) for other in others)
+def _check(stopped: Callable[[], bool]) -> None:
+    if stopped():
+        raise RunStopped("the run was stopped")
+
+
+def _overlaps(buffer: Bytes, others: dict[int, Bytes]) -> bool:
+    return any(np.may_share_memory(buffer, other) for other in others.values())

@@ -12,6 +12,8 @@ from tensorferry.apps._formats.graph import Tile
 
 # Overlapping strides let a damaged descriptor ask for terabytes from a small buffer.
 _LARGEST_REPEATING_TRANSFER = 1 << 30
+# An output that overlaps itself is written piece by piece, and each piece is an array.
+_MOST_OVERLAPPING_PIECES = 1 << 16
 # A size and a step in words, outermost first.
 _Axes = list[tuple[int, int]]
 
@@ -47,18 +49,14 @@ def _may_overlap(axes: _Axes) -> bool:
     return any(step < _span(by_step[:i]) for i, (_, step) in enumerate(by_step))
 
 
-def _views(buffer: Bytes, start: int, axes: _Axes, writing: bool) -> list[Bytes]:
-    """A box of words as arrays of bytes, whose last axis is as long as it can be."""
+def _view(buffer: Bytes, start: int, axes: _Axes) -> Bytes:
+    """A box of words as an array of bytes, whose last axis is as long as it can be."""
     outer, run = [axis for axis in axes if axis[0] > 1], 1
     while outer and outer[-1][1] == run:
         run *= outer.pop()[0]
     shape = (*(size for size, _ in outer), 4 * run)
     strides = (*(4 * step for _, step in outer), 1)
-    view: Bytes = np.ndarray(shape, np.uint8, buffer.data, 4 * start, strides)
-    # NumPy writes overlapping rows in any order, and the last one must win.
-    if writing and _may_overlap(axes):
-        return [view[index] for index in np.ndindex(shape[:-1])]
-    return [view]
+    return np.ndarray(shape, np.uint8, buffer.data, 4 * start, strides)
 
 
 def windows(descriptor: Descriptor, runs: int, buffer: Bytes, writing: bool) -> list[Bytes]:
@@ -77,7 +75,20 @@ def windows(descriptor: Descriptor, runs: int, buffer: Bytes, writing: bool) -> 
     moved = 4 * descriptor.length * runs
     if moved > max(len(buffer), _LARGEST_REPEATING_TRANSFER):
         raise AppRunError(f"descriptor {descriptor.number} repeats itself to move {moved} bytes")
-    return [view for start, axes in boxes for view in _views(buffer, start, axes, writing)]
+    views: list[Bytes] = []
+    for start, axes in boxes:
+        view = _view(buffer, start, axes)
+        if not (writing and _may_overlap(axes)):
+            views.append(view)
+            continue
+        if len(views) + view.size // view.shape[-1] > _MOST_OVERLAPPING_PIECES:
+            raise AppRunError(
+                f"descriptor {descriptor.number} overwrites its own output "
+                f"in more than {_MOST_OVERLAPPING_PIECES} pieces"
+            )
+        # NumPy writes overlapping rows in any order, and the last one must win.
+        views += [view[index] for index in np.ndindex(view.shape[:-1])]
+    return views
 
 
 class Output:
@@ -97,6 +108,10 @@ class Output:
         self._pending.extend(targets)
         if sends_token:
             self._pending.append(None)
+
+    @property
+    def is_waiting(self) -> bool:
+        return any(each is not None for each in self._pending)
 
     @property
     def missing_bytes(self) -> int:

@@ -32,7 +32,9 @@ def read_bytes(path: StrPath) -> bytes:
         if not stat.S_ISREG(status.st_mode):
             raise AppFileError(f"{name}: not a regular file")
         if status.st_size > _LARGEST_FILE:
-            raise AppFileError(f"{name}: {status.st_size} bytes is too large for an application")
+            raise AppFileError(
+                f"{name}: {status.st_size} bytes is over the limit of {_LARGEST_FILE}"
+            )
         return Path(name).read_bytes()
     except FileNotFoundError:
         raise MissingAppFileError(

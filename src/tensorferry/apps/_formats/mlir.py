@@ -80,7 +80,10 @@ class _DeviceReader:
         if name in self._graph.fifos:
             raise scanner.error(f"the FIFO {name} is declared twice")
         tiles = tuple(scanner.lookup(consumer, Tile) for consumer in items(consumers))
-        self._graph.fifos[name] = Fifo(name, scanner.lookup(producer, Tile), tiles, element)
+        source = scanner.lookup(producer, Tile)
+        self._graph.fifos[name] = Fifo(name, source, tiles, element)
+        if all(tile.row != 0 for tile in (source, *tiles)):
+            return
         if any(channel.number >= _CHANNELS_PER_DIRECTION for channel in self._graph.channels()):
             raise scanner.error(f"the interface tile has no DMA channel left for {name}")
 

@@ -114,7 +114,7 @@ class Scanner:
     def attributes(self) -> dict[str, str]:
         """An optional ``{name = value, ...}``, without quotes, sigils or types."""
         (text,) = self.accept(r"\{([^{}]*)\}") or ("",)
-        return dict(re.findall(r'(\w+)\s*=\s*["@]?([-\w$.]+)', text))
+        return dict(re.findall(r'\b(\w+)\s*=\s*["@]?([-\w$.]+)', text))
 
     def define(self, name: str, kind: Kind) -> str:
         # Statements keep their values in one table a core, so a name must never hide another.
@@ -147,7 +147,7 @@ class Scanner:
         return IntegerType(int(match[2]), signed=match[1] != "u")
 
     def memory_type(self, text: str) -> MemoryType:
-        match = re.fullmatch(r"memref<((?:\d{1,10}x)*)(\w+)>", "".join(text.split()))
+        match = re.fullmatch(r"memref<((?:\d{1,10}x){0,32})(\w+)>", "".join(text.split()))
         if match is None:
             raise self.error(f"unsupported type {text}")
         shape = tuple(int(size) for size in match[1].split("x")[:-1])

@@ -64,7 +64,6 @@ class Xclbin:
     uuid: UUID
     platform: str
     memories: list[Memory]
-    ip_names: list[str]
     kernels: list[KernelEntry]
 
     def kernel(self, name: str | None = None) -> KernelEntry:
@@ -117,7 +116,7 @@ def _decode(path: str, data: bytes) -> Xclbin:
             raise AppFileError(f"it connects IP {ip} to memory {memory}, and lacks one of them")
         groups[ip_names[ip].partition(":")[0], argument] = memory
     kernels = _kernels(sections.get(_EMBEDDED_METADATA), groups)
-    return Xclbin(path, data, UUID(bytes=uuid), _text(platform), memories, ip_names, kernels)
+    return Xclbin(path, data, UUID(bytes=uuid), _text(platform), memories, kernels)
 
 
 def _text(field: bytes) -> str:

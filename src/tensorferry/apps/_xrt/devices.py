@@ -5,6 +5,7 @@ import os
 import platform
 import threading
 
+from tensorferry.apps import _forks
 from tensorferry.apps._cpu.array import Application
 from tensorferry.apps._errors import AppRunError
 from tensorferry.apps._formats.files import StrPath
@@ -72,7 +73,11 @@ class hw_context:
             raise AppRunError(f"no xclbin with {uuid!r} is registered on the device")
         self._binary = device._registered[uuid]
         self._application = Application(self._binary._path)
-        self._in_use = threading.Lock()
-        # Started runs keep their order: each waits for the thread of the one before it.
-        self._queue_lock = threading.Lock()
-        self._last_run: threading.Thread | None = None
+        self._in_use = _forks.Lock()
+        # Started runs keep their order: each waits for the end of the one before it.
+        self._queue_lock = _forks.Lock()
+        self._last_end: threading.Event | None = None
+        _forks.watch(self)
+
+    def _after_fork(self) -> None:
+        self._last_end = None

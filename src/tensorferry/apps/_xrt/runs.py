@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, overload
 
 from tensorferry._errors import OutOfRangeError
+from tensorferry.apps import _forks
 from tensorferry.apps._errors import AppRunError, RunStopped
 from tensorferry.apps._xrt import enums
 from tensorferry.apps._xrt.binary import uuid
@@ -100,6 +101,21 @@ class run:
         self._state = ert_cmd_state.ERT_CMD_STATE_NEW
         self._finished = threading.Event()
         self._abort = threading.Event()
+        _forks.watch(self)
+
+    def _after_fork(self) -> None:
+        if self._state == ert_cmd_state.ERT_CMD_STATE_SUBMITTED:
+            self._fail(AppRunError("this run was started before a fork, and goes on in the parent"))
+        elif self._state != ert_cmd_state.ERT_CMD_STATE_NEW:
+            self._end_here()  # Its thread may not have got as far as to say so.
+
+    def _fail(self, error: BaseException) -> None:
+        self._state, self.error = ert_cmd_state.ERT_CMD_STATE_ERROR, error
+        self._end_here()
+
+    def _end_here(self) -> None:
+        self._finished = threading.Event()
+        self._finished.set()
 
     def _bound_kernel(self) -> kernel:
         if self._kernel is None:
@@ -128,13 +144,17 @@ class run:
             self._finished, self._abort, self.error = threading.Event(), threading.Event(), None
             thread = threading.Thread(
                 target=self._work,
-                args=(context._last_run, dict(self._arguments), self._finished),
+                args=(context._last_end, dict(self._arguments), self._finished),
                 name="tensorferry-app",
                 daemon=True,
             )
             self._state = ert_cmd_state.ERT_CMD_STATE_SUBMITTED
-            thread.start()
-            context._last_run = thread
+            try:
+                thread.start()
+            except RuntimeError as error:
+                self._fail(error)
+                raise AppRunError(f"the run has no thread: {error}") from error
+            context._last_end = self._finished
 
     def state(self) -> ert_cmd_state:
         return self._state
@@ -153,12 +173,12 @@ class run:
 
     def _work(
         self,
-        previous: threading.Thread | None,
+        previous: threading.Event | None,
         arguments: dict[int, bo | int],
         finished: threading.Event,
     ) -> None:
         if previous is not None:
-            previous.join()
+            previous.wait()
         state = ert_cmd_state.ERT_CMD_STATE_COMPLETED
         try:
             self._bound_kernel()._execute(arguments, self._abort.is_set)
