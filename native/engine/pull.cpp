@@ -4,32 +4,57 @@
 
 namespace ferry {
 
+Plan PullSource::plan_into(std::span<const Extent> extents) const {
+  Plan plan;
+  plan.reserve(std::max(ranges.size(), extents.size()));
+  auto next_from = ranges.begin();
+  auto next_to = extents.begin();
+  for (Extent from{0, 0}, to{0, 0};;) {
+    while (from.length == 0 && next_from != ranges.end()) from = *next_from++;
+    while (to.length == 0 && next_to != extents.end()) to = *next_to++;
+    if (from.length == 0 && to.length == 0) return plan;
+    uint64_t step = std::min(from.length, to.length);
+    if (step == 0) throw Error(Code::kInvalid, "the source and the ranges differ in size");
+    plan.add({from.offset, to.offset, step});
+    from = {from.offset + step, from.length - step};
+    to = {to.offset + step, to.length - step};
+  }
+}
+
 PullSource mapped_source(Imports& imports, std::span<const SourceRun> runs) {
   PullSource source;
-  source.layout.reserve(runs.size());
+  source.ranges.reserve(runs.size());
   uint64_t segment = 0;
+  Extent whole{0, 0};
   for (const SourceRun& run : runs) {
     if (source.mappings.empty() || run.segment != segment) {
-      source.mappings.push_back(imports.find(segment = run.segment));
+      auto import = imports.find(segment = run.segment);
+      if (!import) throw Error(Code::kPathRefused, "the owner could not map the source");
+      whole = {source.layout.nbytes(), import->nbytes};
+      source.layout.append(Span::contiguous(import->mapping.data(), import->nbytes));
+      source.mappings.push_back(std::move(import));
     }
-    const Imports::Import* import = source.mappings.back().get();
-    if (import == nullptr) throw Error(Code::kPathRefused, "the owner could not map the source");
-    if (run.position > import->nbytes || run.length > import->nbytes - run.position) {
+    if (run.position > whole.length || run.length > whole.length - run.position) {
       throw Error(Code::kOutOfRange, "a source range lies outside its segment");
     }
-    source.layout.append(Span::contiguous(import->mapping.data() + run.position, run.length));
+    source.ranges.push_back({whole.offset + run.position, run.length});
   }
   return source;
 }
 
 PullSource process_source(RingStream& writer, std::span<const SourceRun> runs) {
+  constexpr uint64_t kAddressSpaceBytes = uint64_t{1} << 57;
   if (writer.peer().pid == 0) throw Error(Code::kPathRefused, "the writer's pid is not visible");
   // A request can outlive its writer, whose pid may then be another process's.
   if (!writer.peer_is_connected()) throw connection_error(0);
   PullSource source;
-  source.layout.reserve(runs.size());
+  source.layout.append(Span::contiguous(nullptr, kAddressSpaceBytes));
+  source.ranges.reserve(runs.size());
   for (const SourceRun& run : runs) {
-    source.layout.append(Span::contiguous(reinterpret_cast<void*>(run.position), run.length));
+    if (run.position > kAddressSpaceBytes || run.length > kAddressSpaceBytes - run.position) {
+      throw Error(Code::kPathRefused, "a source range has a tagged address");
+    }
+    source.ranges.push_back({run.position, run.length});
   }
   return source;
 }
@@ -41,6 +66,7 @@ PullSource device_source(const DeviceImport& devices, std::span<const SourceRun>
     source.layout.append(
         devices.translate(Span::contiguous(reinterpret_cast<void*>(run.position), run.length)));
   }
+  source.ranges = {{0, source.layout.nbytes()}};
   return source;
 }
 
@@ -57,12 +83,7 @@ void pull_from_writer(Context& context, RingStream& writer, Imports& imports, co
   PullSource source = pull.devices ? device_source(*pull.devices, pull.runs)
                       : mapped     ? mapped_source(imports, pull.runs)
                                    : process_source(writer, pull.runs);
-  Plan plan;
-  plan.reserve(pull.extents.size());
-  for (const Extent& extent : pull.extents) plan.add({plan.nbytes(), extent.offset, extent.length});
-  if (plan.nbytes() != source.layout.nbytes()) {
-    throw Error(Code::kInvalid, "the source and the ranges differ in size");
-  }
+  Plan plan = source.plan_into(pull.extents);
 
   auto ended = std::make_shared<Operation>();
   auto copy = std::make_shared<ParallelCopy>(

@@ -1,13 +1,18 @@
 #pragma once
 
 #include "engine/context.hpp"
+#include "memory/plan.hpp"
 #include "transport/ring_stream.hpp"
 
 namespace ferry {
 
 // The memory of a local peer, as `copy` takes it.
 struct PullSource {
+  // Throws unless these extents of a destination have as many bytes as the ranges.
+  Plan plan_into(std::span<const Extent> extents) const;
+
   Layout layout;
+  std::vector<Extent> ranges;  // Of the layout.
   std::vector<std::shared_ptr<const Imports::Import>> mappings;
 };
 

@@ -182,15 +182,19 @@ void Channel::stop(const Status& why) {
     has_tasks_ = false;
     left.swap(tasks_);
   }
-  auto verdict = [&](const Receive& receive) {
-    return receive.channel().get() == this ? why : Status{};
-  };
-  mailbox_->fail_waiting(verdict);
-  if (terms_.pooled) switchboard_->pool()->fail_waiting(verdict);
+  fail_waiting([&](const Receive&) { return why; });
   outbound_.fail_all(why);
   inbound_.fail_all(why);
   for (Task& task : left) task(why);
   stopped_->finish({});
+}
+
+void Channel::fail_waiting(const std::function<Status(const Receive&)>& verdict) {
+  mailbox_->fail_waiting(verdict);
+  if (!terms_.pooled || pending_ == 0) return;
+  switchboard_->pool()->fail_waiting([&](const Receive& receive) {
+    return receive.channel().get() == this ? verdict(receive) : Status{};
+  });
 }
 
 void Channel::tick(bool tidies) {
@@ -228,9 +232,11 @@ void Channel::check_clocks() {
     if (wire().stream().undelivered() == 0) watch_.note_reachable(time);
     if (line_.outbox.empty()) line_.queue({.kind = ChannelFrame::kPing});
   }
+  // Going through every post at every tick would make many pending ones slow.
+  if (timed_ == 0 && !watch_.unanswered(time)) return;
   outbound_.expire(watch_, time);
   inbound_.expire(watch_, time);
-  mailbox_->fail_waiting([&](const Receive& receive) {
+  fail_waiting([&](const Receive& receive) {
     return watch_.verdict(receive, Watch::Stage::kAwaitingMessage, receive.since(), time);
   });
 }

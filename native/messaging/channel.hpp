@@ -119,6 +119,8 @@ class Channel final : public Connection {
   void write();
 
   void stop(const Status& why);
+  // Of its own unmatched receives, in whichever mailbox they are.
+  void fail_waiting(const std::function<Status(const Receive&)>& verdict);
   void say_goodbye(const Status& why, std::string_view complaint = {});
   void check_clocks();
   void check_goodbye(Instant time);

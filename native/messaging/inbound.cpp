@@ -25,11 +25,9 @@ std::string Inbound::try_cma(const Opening& theirs) {
   Status status = attempt([&] {
     SourceRun run{0, theirs.probe, sizeof seen};
     PullSource source = process_source(*line_.trusted_ring, {&run, 1});
-    Layout here;
-    here.append(Span::contiguous(&seen, sizeof seen));
-    Extent whole{0, sizeof seen};
-    Cursor to(here, {&whole, 1}), from(source.layout, {&whole, 1});
-    copy(to, from, sizeof seen, line_.trusted_ring->peer().pid, Stores::kCached);
+    SpanCursor here(Span::contiguous(&seen, sizeof seen));
+    Cursor there(source.layout, source.ranges);
+    copy(here.cursor, there, sizeof seen, line_.trusted_ring->peer().pid, Stores::kCached);
   });
   may_use_cma_ = status.ok() && seen == theirs.token;
   return may_use_cma_  ? ""
@@ -125,8 +123,9 @@ void Inbound::pull(Fetch& fetch) {
                               : process_source(*line_.trusted_ring, message->runs);
   });
   if (!listed.ok()) return stream(fetch);
-  if (job->source.layout.nbytes() != message->nbytes) throw_malformed("an offer does not add up");
-  job->plan.add({0, 0, message->nbytes});
+  Extent whole{0, message->nbytes};
+  if (!attempt([&] { job->plan = job->source.plan_into({&whole, 1}); }).ok())
+    throw_malformed("an offer does not add up");
 
   bool attended = pulled_in_turn_ + message->nbytes <= kPullBytesPerTurn;
   auto channel = channel_.self();

@@ -37,6 +37,8 @@ class Watch {
   // Bytes of some large message have moved.
   void note_progress(Instant time) { progress_ = time; }
 
+  // Until then, only a post with a timeout of its own can run out of time.
+  bool unanswered(Instant time) const { return asked_ && time - *asked_ > timeout_; }
   // A failure if the post, at this stage since then, has run out of time.
   Status verdict(const Post& post, Stage stage, Instant since, Instant time) const;
 

@@ -167,6 +167,12 @@ std::optional<uint64_t> probe(const Owned& self, uint8_t space, uint64_t tag) {
 class Exchange {
  public:
   Exchange(Label label, nb::handle timeout) : label_(label), timeout_(timeout) {}
+  Exchange(const Exchange&) = delete;
+  // If a later one could not be added, these never started, and their channels still count them.
+  ~Exchange() {
+    if (started_) return;
+    for (const auto& post : posts_) post->finish({Code::kCancelled, "it never started"});
+  }
 
   void add(const Owned& channel, nb::handle buffers, bool receives) {
     Post::Terms terms = titled(receives ? kReceiving : kSending, channel->peer().name, [&] {
@@ -182,6 +188,7 @@ class Exchange {
 
   // The first failure cancels the rest, since they may depend on it.
   void run() {
+    started_ = true;
     without_gil([&] {
       std::vector<Attention> all;
       all.reserve(posts_.size());
@@ -226,6 +233,7 @@ class Exchange {
   Loan loan_;
   std::vector<std::shared_ptr<Post>> posts_;
   std::optional<size_t> culprit_;
+  bool started_ = false;
 };
 
 uint64_t exchange(const Owned& self, nb::handle source, const Owned& other, nb::handle destination,
@@ -233,8 +241,16 @@ uint64_t exchange(const Owned& self, nb::handle source, const Owned& other, nb::
   Exchange both({space, tag}, timeout);
   both.add(self, source, false);
   both.add(other, destination, true);
-  both.run();
-  return both.posts().back()->nbytes();
+  auto& receive = static_cast<Receive&>(*both.posts().back());
+  try {
+    both.run();
+  } catch (...) {
+    // The caller never learns of a message that came while the send was failing.
+    if (receive.done() && receive.outcome().ok())
+      without_gil([&] { receive.give_back(receive.terms().layout); });
+    throw;
+  }
+  return receive.nbytes();
 }
 
 // Each message is a key of `channels` and buffers. Returns the sizes of those received. The key of
@@ -345,6 +361,7 @@ void bind_messaging(nb::module_& module) {
 
   using Listening = const Handle<ChannelListener>&;
   nb::class_<Handle<ChannelListener>>(module, "Listener")
+      .def_prop_ro("id", [](Listening self) { return as_bytes(bytes_of(self->id())); })
       .def_prop_ro("port", [](Listening self) { return self->port(); })
       .def_prop_ro("closed", [](Listening self) { return self.inherited() || self->closed(); })
       .def("accept",

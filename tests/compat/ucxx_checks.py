@@ -171,6 +171,18 @@ async def test_probing():
 
 
 @in_loop
+async def test_a_probed_message_that_is_too_long_does_not_hold_up_its_sender():
+    ours, theirs = await both_ends()
+    send = asyncio.ensure_future(ours.send(pattern(BIG), 3))
+    while not (removed := theirs.tag_probe(3, remove=True)).matched:
+        await asyncio.sleep(0)
+    with pytest.raises(exceptions.UCXMessageTruncatedError):
+        await theirs.recv_with_handle(bytearray(9), removed)
+    with promptly():
+        await send
+
+
+@in_loop
 async def test_a_handler_that_sends_128_mib_and_returns_always_delivers():
     message, buffer = np.ones(128 * MiB, np.uint8), np.empty(128 * MiB, np.uint8)
 
@@ -286,6 +298,14 @@ def test_a_listener_made_before_its_loop_runs_counts_clients_and_logs_errors(cap
         runner.run(asyncio.wait_for(main(), 60))
     listener.close()
     assert "from the callback" in caplog.text
+
+
+@in_loop
+async def test_a_worker_that_has_anothers_port_is_not_taken_for_it():
+    packed = bytes(ucxx.get_worker_address())
+    earlier = ucxx.get_ucx_address_from_buffer(packed[:-32] + b"0" * 32)
+    with pytest.raises(exceptions.UCXUnreachableError, match="another has its port"):
+        await ucxx.create_endpoint_from_worker_address(earlier)
 
 
 @in_loop

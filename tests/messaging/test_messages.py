@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import tensorferry as ferry
-from tests.support import BIG, MiB, assert_same, pattern, promptly
+from tests.support import BIG, BRIEF, PROMPT, MiB, assert_same, pattern, promptly
 from tests.support.channels import connected, connected_to
 from tests.support.process import in_fork, interrupted
 
@@ -130,6 +130,25 @@ def test_a_failed_half_of_an_exchange_cancels_the_other(ends):
         ours.exchange(pattern(BIG), bytearray(1))
     ours.send(b"next")
     assert theirs.recv(np.empty(BIG, np.uint8)) == 4
+
+
+def test_an_exchange_whose_send_fails_consumes_no_message(ends):
+    ours, theirs = ends
+    theirs.send(b"kept")
+    with pytest.raises(ferry.TransferTimeoutError):
+        ours.exchange(pattern(BIG), bytearray(4), timeout=BRIEF)
+    ours.recv(got := bytearray(4), timeout=PROMPT)
+    assert got == b"kept"
+
+
+def test_an_exchange_with_a_bad_destination_sends_nothing_and_delays_no_close(ends):
+    ours, theirs = ends
+    with pytest.raises(ValueError, match="read-only"):
+        ours.exchange(b"sent", b"four")
+    with promptly():
+        ours.close()
+        with pytest.raises(ferry.PeerLostError):
+            theirs.recv(bytearray(4))
 
 
 def test_every_wait_yields_to_ctrl_c(spawn):

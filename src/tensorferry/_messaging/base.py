@@ -148,7 +148,7 @@ class BaseChannel:
                 yield claim
                 room = make_room(claim, self.peer)
                 buffers = on_stream(room.buffers, stream)
-                yield from self._receive_claimed(claim, buffers, timeout, manner)
+                yield from self._receive_claimed(claim, buffers, False, timeout, manner)
             except StaleTicketError:  # Its sender has withdrawn it.
                 continue
             except BaseException:
@@ -157,9 +157,14 @@ class BaseChannel:
             return room.result()
 
     def _receive_claimed(
-        self, claim: _native.Posted, buffers: object, timeout: float | None, manner: int
+        self,
+        claim: _native.Posted,
+        buffers: object,
+        drops_long: bool,
+        timeout: float | None,
+        manner: int,
     ) -> Steps[None]:
-        posted = self._native.receive(buffers, 0, 0, False, claim, timeout, manner)
+        posted = self._native.receive(buffers, 0, 0, drops_long, claim, timeout, manner)
         if type(posted) is not int:
             try:
                 yield posted

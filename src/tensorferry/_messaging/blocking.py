@@ -41,7 +41,8 @@ class BlockingChannel(BaseChannel, Closing):
     ) -> int:
         """Send ``src`` while receiving ``dst``, from the channel ``source`` if one is given.
 
-        Returns the bytes received. If either half fails, the other is cancelled.
+        Returns the bytes received. If either half fails, the other is cancelled, and no message is
+        consumed.
         """
         space, number = label_of(tag)
         src, dst = on_stream(src, stream), on_stream(dst, stream)

@@ -1,6 +1,7 @@
 """Channels for asyncio."""
 
 import functools
+from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Generator, Sequence
 from typing import Any, Self
 
@@ -24,7 +25,26 @@ class Ending:
             yield from outcome_of(self._pending).__await__()
 
 
-class Channel(BaseChannel):
+class ClosingInLoop(ABC):
+    """Both kinds of context manager. Only ``async with`` waits for the closing to end."""
+
+    @abstractmethod
+    def close(self) -> Awaitable[None]: ...
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+
+class Channel(BaseChannel, ClosingInLoop):
     """Ordered, tagged messages to and from one peer. It closes when it is dropped.
 
     Messages with one tag match receives in order, and no tag holds up another. A tag is an
@@ -84,18 +104,6 @@ class Channel(BaseChannel):
     def close(self) -> Awaitable[None]:
         """Cancel what is pending. Awaiting the result waits until completed sends are delivered."""
         return Ending(self._native.ended() if self._native.hang_up() else None)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.abort()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *exception: object) -> None:
-        await self.close()
 
     async def _send(self, buffer: object, label: Label, timeout: float | None = None) -> None:
         posted = self._native.send(buffer, label[0], label[1], 0, b"", timeout, AWAIT)

@@ -13,7 +13,7 @@ from tensorferry._buffers import Spec, view_of
 from tensorferry._buffers.spec import private_bytes
 from tensorferry._engine import description
 from tensorferry._engine.landing import Landing
-from tensorferry._engine.manifest import Manifest, describe
+from tensorferry._engine.manifest import Leaf, Manifest, describe, walk
 from tensorferry._errors import InvalidArgumentError
 
 # Smaller buffers share one allocation, since fresh small pages cost more than the copy.
@@ -56,6 +56,8 @@ class _Group(NamedTuple):
     def from_json(cls, count: Any, kind: Any) -> Self:
         spec = Spec.from_json(kind) if isinstance(kind, list) else None
         size = spec.nbytes if spec else kind
+        if spec and spec != _as_bytes(spec):
+            raise ValueError("a buffer is not described as bytes")
         if not (type(count) is type(size) is int and count > 0 and size >= 0):
             raise ValueError("a size is not a whole number")
         shares = spec is None and size < _OWN_ALLOCATION
@@ -82,7 +84,11 @@ def _kind_of(buffer: object) -> int | list[Any]:
     spec = view_of(buffer, lasting=False).spec
     if spec.device == "cpu":
         return spec.nbytes
-    return replace(spec, shape=(spec.nbytes,), dtype="uint8", itemsize=1).to_json()
+    return _as_bytes(spec).to_json()
+
+
+def _as_bytes(spec: Spec) -> Spec:
+    return replace(spec, shape=(spec.nbytes,), dtype="uint8", itemsize=1)
 
 
 def pack_tree(tree: object) -> Parcel:
@@ -126,6 +132,9 @@ def room_for_tree(into: Any, claim: _native.Posted, peer: str) -> Room:
         manifest = Manifest.from_json(fields)
         if sum(part.nbytes for part in manifest.parts) != claim.nbytes:
             raise ValueError("the tensors do not add up to the message")
+        used = {leaf.part for _, leaf in walk(manifest.root) if isinstance(leaf, Leaf)}
+        if len(used) < len(manifest.parts):
+            raise ValueError("some of its bytes belong to no tensor")
     landing = Landing(manifest, None, into)
     return Room(landing.blocks()[0], landing.finish)
 

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tensorferry import _native
 from tensorferry._engine.address import Address
@@ -12,7 +12,7 @@ from tensorferry._engine.settings import checked_timeout
 from tensorferry._errors import ClosedError, TransferTimeoutError
 from tensorferry._messaging.base import Opened
 from tensorferry._messaging.blocking import BlockingChannel
-from tensorferry._messaging.channel import Channel, Ending
+from tensorferry._messaging.channel import Channel, ClosingInLoop, Ending
 
 if TYPE_CHECKING:
     import asyncio
@@ -81,7 +81,7 @@ class BlockingListener(_BaseListener, Closing):
         self._turn_away()
 
 
-class Listener(_BaseListener):
+class Listener(_BaseListener, ClosingInLoop):
     """Hands each new channel to a handler, for as long as it is open and its event loop lives."""
 
     def __init__(
@@ -100,18 +100,6 @@ class Listener(_BaseListener):
         """Free the port. Peers that have connected are served. The result need not be awaited."""
         self._native.close()
         return Ending()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *exception: object) -> None:
-        self.close()
 
     def _watch(self) -> None:
         from tensorferry._engine.awaiting import call_when_done

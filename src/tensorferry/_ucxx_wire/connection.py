@@ -90,7 +90,7 @@ class Connection:
         number = protocol.wire_tag(self._own_tag, tag, False)
 
         async def rest(head: bytes) -> Any:
-            (nbytes,) = protocol.LENGTH.unpack(head)
+            nbytes = protocol.length_in(head)
             self._endpoint.check_size(nbytes)
             try:
                 loan = Loan(made := allocator(nbytes), writable=True)
@@ -98,7 +98,7 @@ class Connection:
                 # The bytes are dropped, or they would be taken for the next message.
                 await self._post(Loan(bytearray()), number).wait()
                 raise
-            _expect(await self._receive(loan, number), nbytes)
+            protocol.expect(await self._receive(loan, number), nbytes)
             return made
 
         return self._receive_parts(number, protocol.LENGTH.size, rest)
@@ -116,18 +116,15 @@ class Connection:
         number = protocol.wire_tag(self._own_tag, tag, force_tag)
 
         async def rest(head: bytes) -> list[Any]:
-            sizes, more = protocol.sizes_in(head)
-            while more:
-                if len(sizes) >= protocol.MAX_FRAMES:
-                    raise PeerLostError(f"the peer announced over {protocol.MAX_FRAMES} frames")
-                further, more = protocol.sizes_in(await self._receive_head(number, len(head)))
-                sizes += further
+            sizes: list[int] = []
+            while protocol.read_header(head, sizes):
+                head = await self._receive_head(number, protocol.HEADER.size)
             self._endpoint.check_size(sum(sizes))
             frames = [self._endpoint.allocate(size) for size in sizes]
             with self._worker:
                 requests = [self._post(Loan(frame), number) for frame in frames]
             for request, size in zip(requests, sizes, strict=True):
-                _expect(await request.result(), size)
+                protocol.expect(await request.result(), size)
             return frames
 
         return self._receive_parts(number, protocol.HEADER.size, rest)
@@ -218,8 +215,7 @@ class Connection:
 
     async def _receive_head(self, tag: int, size: int) -> bytes:
         head = bytearray(size)
-        _expect(await self._receive(Loan(head), tag), size)
-        return bytes(head)
+        return bytes(head[: await self._receive(Loan(head), tag)])
 
     async def _receive_parts(
         self, tag: int, head_size: int, rest: Callable[[bytes], Coroutine[Any, Any, Any]]
@@ -243,11 +239,3 @@ class Connection:
         task = asyncio.create_task(rest(head))
         task.add_done_callback(end)
         return await asyncio.shield(task)
-
-
-def _expect(nbytes: int, expected: int) -> None:
-    if nbytes != expected:
-        raise PeerLostError(
-            f"a part of {expected} bytes was due and {nbytes} came: "
-            "the two ends must use the same kind of send and receive"
-        )

@@ -30,13 +30,14 @@ class Endpoint:
         # Active messages in the order of their sending, each with its array as its memory.
         self.inbox: collections.deque[Request] = collections.deque()
         self.inbox_changed = Event()
-        self._pending: set[Request] = set()
+        # In the order of their starts: UCX cancels a receive by searching from the oldest.
+        self._pending: dict[Request, None] = {}
 
     def start(self, request: Request, function: Any, *arguments: Any) -> Request:
         self.worker.start(request, function, *arguments)
         if not request.done:
-            self._pending.add(request)
-            request.when_done(lambda: self._pending.discard(request))
+            self._pending[request] = None
+            request.when_done(lambda: self._pending.pop(request))
             if self.failure is not None:
                 # A message that had not arrived in full never will.
                 self.worker.soon(self._fail_pending)

@@ -135,9 +135,7 @@ class Node:
         return self._worker.address()
 
     async def connect_to_worker(self, address: bytes, timeout: float) -> Connection:
-        # It starts with the number of its format. UCX trusts the rest, and aborts on a bad number.
-        if len(address) < 4 or address[0] & 0xF > 1:
-            raise InvalidArgumentError("this is not the address of a UCX worker")
+        protocol.check_worker_address(address)
         return self._connection(EndpointParams(EndpointParams.TO_WORKER, address), "a worker")
 
     def recv(self, buffer: Any, tag: int) -> Awaitable[int]:

@@ -4,8 +4,9 @@ import functools
 import hashlib
 import struct
 from collections.abc import Hashable, Sequence
+from typing import Any
 
-from tensorferry._errors import PeerLostError, UnavailableError
+from tensorferry._errors import InvalidArgumentError, PeerLostError, UnavailableError
 from tensorferry._messaging.tags import forced
 
 # The tag on which its sender receives, and a checksum of that.
@@ -28,12 +29,31 @@ def _digest(*numbers: int) -> int:
     )
 
 
+def expect(nbytes: int, expected: int) -> None:
+    if nbytes != expected:
+        raise PeerLostError(
+            f"a part of {expected} bytes was due and {nbytes} came: "
+            "the two ends must use the same kind of send and receive"
+        )
+
+
+def _unpack(layout: struct.Struct, part: bytes) -> tuple[Any, ...]:
+    expect(len(part), layout.size)
+    return layout.unpack(part)
+
+
+def check_worker_address(address: bytes) -> None:
+    # It starts with the number of its format. UCX trusts the rest, and aborts on a bad number.
+    if len(address) < 4 or address[0] & 0xF > 1:
+        raise InvalidArgumentError("this is not the address of a UCX worker")
+
+
 def greeting(own_tag: int) -> bytes:
     return GREETING.pack(own_tag, _digest(own_tag))
 
 
 def tag_in(greeting: bytes) -> int:
-    tag, checksum = GREETING.unpack(greeting)
+    tag, checksum = _unpack(GREETING, greeting)
     if checksum != _digest(tag):
         raise PeerLostError("the peer uses UCX, but its greeting is not that of ucxx")
     return int(tag)
@@ -49,6 +69,10 @@ def wire_tag(receivers_tag: int | None, tag: Hashable, force_tag: bool) -> int:
     return receivers_tag if tag is None else _digest(receivers_tag, hash(tag))
 
 
+def length_in(head: bytes) -> int:
+    return int(_unpack(LENGTH, head)[0])
+
+
 def headers(sizes: Sequence[int]) -> list[bytes]:
     """They all come before the first frame."""
     packed = []
@@ -59,9 +83,12 @@ def headers(sizes: Sequence[int]) -> list[bytes]:
     return packed
 
 
-def sizes_in(header: bytes) -> tuple[list[int], bool]:
-    """The sizes of its frames, and whether another header follows."""
-    more, count, *sizes = HEADER.unpack(header)
+def read_header(header: bytes, sizes: list[int]) -> bool:
+    """Add the sizes of its frames to those of the headers before, and say if another follows."""
+    more, count, *listed = _unpack(HEADER, header)
     if count > _FRAMES or (more and count < _FRAMES):
         raise PeerLostError(f"the peer sent a header of {count} frames, which ucxx never does")
-    return sizes[:count], more
+    sizes += listed[:count]
+    if len(sizes) > MAX_FRAMES:
+        raise PeerLostError(f"the peer announced over {MAX_FRAMES} frames")
+    return bool(more)

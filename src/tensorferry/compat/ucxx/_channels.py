@@ -19,15 +19,11 @@ from tensorferry._messaging.switchboard import Switchboard
 from tensorferry._messaging.tags import Label, Probed, Space, forced, label_of
 from tensorferry.compat.ucxx._backend import Connection
 from tensorferry.compat.ucxx._interfaces import get_address
-from tensorferry.compat.ucxx.exceptions import (
-    UCXInvalidAddrError,
-    UCXUnreachableError,
-    UCXUnsupportedError,
-)
+from tensorferry.compat.ucxx._worker_address import WorkerAddress
+from tensorferry.compat.ucxx.exceptions import UCXUnreachableError, UCXUnsupportedError
 
 _UNTAGGED: Label = (Space.UNTAGGED.value, 0)
 _ACTIVE: Label = (Space.ACTIVE.value, 0)
-_WORKER_PREFIX = b"tensorferry://"
 # How long a peer's last message may take to arrive on one connection after another has ended.
 _STRAGGLER_SECONDS = 0.25
 
@@ -88,7 +84,12 @@ class ChannelConnection:
         return self._channel._send_parcel(contents.pack_many([buffer]), _ACTIVE)
 
     async def am_recv(self) -> Any:
-        return (await self._channel._recv_many(_ACTIVE))[0]
+        buffers = await self._channel._recv_many(_ACTIVE)
+        if len(buffers) != 1:
+            raise PeerLostError(
+                f"{self._channel.peer} sent an active message of {len(buffers)} buffers"
+            )
+        return buffers[0]
 
     def probe(self, tag: Hashable, force_tag: bool, remove: bool) -> Probed | None:
         label = self._label(tag, force_tag)
@@ -102,7 +103,7 @@ class ChannelConnection:
         return Probed(label[1], claim.nbytes, claim)
 
     def recv_probed(self, buffer: Any, probed: Probed) -> Awaitable[object]:
-        return run_async(self._channel._receive_claimed(probed.claim, buffer, None, AWAIT))
+        return run_async(self._channel._receive_claimed(probed.claim, buffer, True, None, AWAIT))
 
     def close(self) -> Awaitable[object]:
         return self._channel.close()
@@ -182,16 +183,17 @@ class ChannelBackend:
     def worker_address(self) -> bytes:
         if self._worker_port is None:
             self._worker_port = self._listen_everywhere(0, unattended=True)
-        return _WORKER_PREFIX + f"{get_address()}:{self._worker_port.address.port}".encode()
+        port = self._worker_port
+        return bytes(WorkerAddress(Address(get_address(), port.address.port), port.native.id))
 
     async def connect_to_worker(self, address: bytes, timeout: float) -> Connection:
-        if not address.startswith(_WORKER_PREFIX):
-            raise UCXInvalidAddrError(
-                "this is not an address from the drop-in's get_worker_address"
-            )
-        target = address.removeprefix(_WORKER_PREFIX).decode(errors="replace")
+        target, listener = WorkerAddress.parse(address)
         try:
-            return _WorkerConnection(await self._connect(target, timeout), self)
+            channel = await self._connect(str(target), timeout)
+            if channel._native.listener != listener:
+                channel.abort()
+                raise PeerLostError(f"the worker at {target} has gone, and another has its port")
+            return _WorkerConnection(channel, self)
         except PeerLostError as error:
             raise UCXUnreachableError(f"Destination is unreachable: {error}") from error
 

@@ -20,9 +20,10 @@ _CONNECT_TIMEOUT = 5.0
 
 def _make_backend(options: dict[str, str]) -> Backend:
     limit = os.environ.get("TENSORFERRY_UCXX_MAX_MESSAGE_BYTES") or str(MAX_MESSAGE_BYTES)
-    if not limit.isdecimal():
+    if not limit.isdecimal() or len(limit) > 18:
         raise InvalidArgumentError(
-            f"TENSORFERRY_UCXX_MAX_MESSAGE_BYTES is a number of bytes, not {limit!r}"
+            f"TENSORFERRY_UCXX_MAX_MESSAGE_BYTES is a number of bytes of up to 18 digits, "
+            f"not {limit!r}"
         )
     wire = os.environ.get("TENSORFERRY_UCXX_WIRE") or "0"
     if wire not in ("0", "1"):

@@ -21,6 +21,15 @@ _ctx: Context | None = None
 _starting = threading.Lock()
 
 
+def _unlock_in_fork() -> None:
+    """The thread that held the lock is not there to release it."""
+    global _starting
+    _starting = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_unlock_in_fork)
+
+
 def _started() -> Context | None:
     """A forked child starts anew."""
     return _ctx if _ctx is not None and _ctx.pid == os.getpid() else None

@@ -63,12 +63,12 @@ class Target:
                 self._read(*entry)
             return
 
-        buffers, places = _destination(local, lengths)
+        span = _span_on_host(local, local_ends)
         transfers = []
         try:
             for known, rows in groups:
-                offsets = remote[rows] - np.uint64(known.start)
-                batch = buffers, places[rows], offsets, lengths[rows]
+                offsets, sizes = remote[rows] - np.uint64(known.start), lengths[rows]
+                batch = *_destination(span, local[rows], sizes), offsets, sizes
                 if len(groups) == 1:
                     known.remote.read_blocks(*batch)
                 else:
@@ -102,7 +102,7 @@ class Target:
                 return self._known[place - 1]
         refusal = f"{start:#x} to {end:#x} is not inside one registration of {self._address}"
         found = self._engine._peers.look_up(self._address, start)
-        if found is None or end > found.start + found.nbytes:
+        if found is None or not found.start <= start < end <= found.start + found.nbytes < 1 << 64:
             raise ferry.AccessDeniedError(refusal)
         known = _Known(found.start, found.start + found.nbytes, self._engine.open(found.ticket))
         self._remember(known)
@@ -117,11 +117,18 @@ class Target:
             self._known[first:last] = [known]
 
 
-def _destination(addresses: Numbers, lengths: Numbers) -> tuple[object, Numbers]:
-    """Buffers that hold all the ranges, and each range's offset in them."""
-    if devices.any_holds(addresses):
-        buffers = list(map(at_address, addresses.tolist(), lengths.tolist()))
-        return buffers, np.cumsum(lengths) - lengths
-    # The kernel does the copying, so the gaps of this span are never touched.
-    low = addresses.min()
-    return ferry.Buffer(int(low), int((addresses + lengths).max() - low)), addresses - low
+def _span_on_host(starts: Numbers, ends: Numbers) -> ferry.Buffer | None:
+    """The kernel does the copying, so its gaps are never touched."""
+    if devices.any_holds(starts):
+        return None
+    low = int(starts.min())
+    return ferry.Buffer(low, int(ends.max()) - low)
+
+
+def _destination(
+    span: ferry.Buffer | None, starts: Numbers, lengths: Numbers
+) -> tuple[object, Numbers]:
+    """Buffers that hold these ranges, and each range's offset in them."""
+    if span is not None:
+        return span, starts - np.uint64(span.address)
+    return list(map(at_address, starts.tolist(), lengths.tolist())), np.cumsum(lengths) - lengths

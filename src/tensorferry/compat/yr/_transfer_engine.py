@@ -61,8 +61,12 @@ class TransferEngine:
                 raise ferry.InvalidArgumentError("the transfer engine is already initialized")
             engine = ferry.Engine(hostname)
             self._close_engine = weakref.finalize(self, engine.close)
-            engine._native.start_publishing()
-            self._registrations.serve_all(engine)
+            try:
+                engine._native.start_publishing()
+                self._registrations.serve_all(engine)
+            except BaseException:
+                self._close_engine()
+                raise
             self._running = _Running(engine)
 
     def get_rpc_port(self) -> int:
