@@ -1,5 +1,6 @@
 #include "base/descriptor.hpp"
 
+#include <fcntl.h>
 #include <pthread.h>
 #include <unistd.h>
 
@@ -74,6 +75,14 @@ void Descriptor::reset() {
   if (static_cast<size_t>(fd) < registry().owned.size()) registry().owned[fd] = false;
   ::close(fd);
   errno = saved;
+}
+
+Pipe::Pipe() {
+  int ends[2];
+  Descriptor::Nursery nursery;
+  if (pipe2(ends, O_CLOEXEC | O_NONBLOCK) != 0) return;
+  reader = nursery.adopt(ends[0]);
+  writer = nursery.adopt(ends[1]);
 }
 
 }  // namespace ferry

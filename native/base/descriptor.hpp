@@ -54,6 +54,13 @@ class Descriptor {
   Birthplace birthplace_;
 };
 
+// Non-blocking. Both ends are empty, with errno set, if none could be made.
+struct Pipe {
+  Pipe();
+
+  Descriptor reader, writer;
+};
+
 // The one `T` of this process. A forked child gets a new one; none is ever destroyed.
 template <class T>
 T& per_process() {

@@ -16,10 +16,10 @@ void copy_range(const Layout& to, const Layout& from, uint64_t offset, pid_t pro
 void probe_cma(const Link::Owner& owner) {
   if (owner.process.pid == 0) pass_over("the owner is in another pid namespace");
   Token seen{};
-  Layout here, there;
-  here.append(Span::contiguous(seen.data(), seen.size()));
-  there.append(Span::contiguous(reinterpret_cast<void*>(owner.probe), seen.size()));
-  Status status = attempt([&] { copy_range(here, there, 0, owner.process.pid); });
+  SpanCursor here(Span::contiguous(seen.data(), seen.size()));
+  SpanCursor there(Span::contiguous(reinterpret_cast<void*>(owner.probe), seen.size()));
+  Status status = attempt(
+      [&] { copy(here.cursor, there.cursor, seen.size(), owner.process.pid, Stores::kCached); });
   if (!status.ok()) pass_over(status.cause);
   if (seen != owner.id) pass_over("the owner's pid names another process here");
 }

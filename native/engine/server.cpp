@@ -33,46 +33,47 @@ void Server::adopt(std::unique_ptr<Stream> stream) {
   session->open();
 }
 
-template <class Wanted>
-std::vector<std::shared_ptr<Session>> Server::sessions_where(Wanted wanted) {
-  std::vector<std::shared_ptr<Session>> found;
+std::vector<std::shared_ptr<Session>> Server::all_sessions() {
+  std::vector<std::shared_ptr<Session>> all;
   std::lock_guard lock(mutex_);
-  for (const auto& [_, entry] : sessions_) {
-    if (wanted(entry)) found.push_back(entry.session);
-  }
-  return found;
+  for (const auto& [_, entry] : sessions_) all.push_back(entry.session);
+  return all;
 }
 
 void Server::admit(Session& session, uint64_t link, uint64_t epoch) {
+  std::vector<std::shared_ptr<Session>> earlier;
   {
     std::lock_guard lock(mutex_);
     Entry& entry = sessions_.at(&session);
     entry.link = link;
     entry.epoch = epoch;
     in_handshake_.erase(*std::exchange(entry.in_handshake, std::nullopt));
+    by_link_.emplace(link, &session);
+    for (auto each = by_link_.lower_bound({link, nullptr});
+         epoch > 0 && each != by_link_.end() && each->first == link; ++each) {
+      const Entry& other = sessions_.at(each->second);
+      if (other.epoch < epoch) earlier.push_back(other.session);
+    }
   }
-  if (epoch == 0) return;
-  for (const auto& earlier : sessions_where([&](const Entry& entry) {
-         return !entry.in_handshake && entry.link == link && entry.epoch < epoch;
-       })) {
-    earlier->close({Code::kPeerLost, "the peer has reconnected"});
-  }
+  for (const auto& each : earlier) each->close({Code::kPeerLost, "the peer has reconnected"});
 }
 
 void Server::forget(Session& session) {
   std::lock_guard lock(mutex_);
   auto entry = sessions_.extract(&session);
-  if (entry && entry.mapped().in_handshake) in_handshake_.erase(*entry.mapped().in_handshake);
+  if (!entry) return;
+  if (entry.mapped().in_handshake) in_handshake_.erase(*entry.mapped().in_handshake);
+  by_link_.erase({entry.mapped().link, &session});
 }
 
 void Server::tidy() {
   for (const auto& acceptor : acceptors_) acceptor->resume();
-  for (const auto& session : sessions_where([](const Entry&) { return true; })) session->tidy();
+  for (const auto& session : all_sessions()) session->tidy();
 }
 
 void Server::close() {
   for (const auto& acceptor : acceptors_) acceptor->close();
-  for (const auto& session : sessions_where([](const Entry&) { return true; })) {
+  for (const auto& session : all_sessions()) {
     session->close(engine_gone());
   }
 }

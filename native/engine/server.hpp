@@ -1,6 +1,7 @@
 #pragma once
 
 #include <list>
+#include <set>
 
 #include "engine/context.hpp"
 #include "transport/acceptor.hpp"
@@ -35,14 +36,14 @@ class Server : public std::enable_shared_from_this<Server> {
 
   void add_acceptor(Descriptor socket, bool local);
   void adopt(std::unique_ptr<Stream> stream);
-  template <class Wanted>
-  std::vector<std::shared_ptr<Session>> sessions_where(Wanted wanted);
+  std::vector<std::shared_ptr<Session>> all_sessions();
 
   const std::shared_ptr<Context> context_;
   std::vector<std::shared_ptr<Acceptor>> acceptors_;
   std::mutex mutex_;
   std::unordered_map<Session*, Entry> sessions_;
   std::list<Session*> in_handshake_;  // Oldest first.
+  std::set<std::pair<uint64_t, Session*>> by_link_;
 };
 
 }  // namespace ferry

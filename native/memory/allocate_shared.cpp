@@ -1,6 +1,6 @@
 #include <algorithm>
 #include <map>
-#include <optional>
+#include <set>
 #include <vector>
 
 #include "memory/allocate.hpp"
@@ -16,13 +16,15 @@ constexpr uint64_t kAlignment = 64;
 
 class Slab {
  public:
+  Slab() { add_gap(0, kSlabBytes); }
+
   std::byte* take(uint64_t nbytes) {
     std::lock_guard lock(mutex_);
-    auto gap = std::ranges::find_if(gaps_, [&](const auto& gap) { return gap.second >= nbytes; });
-    if (gap == gaps_.end()) return nullptr;
-    auto [offset, length] = *gap;
-    gaps_.erase(gap);
-    if (length > nbytes) gaps_[offset + nbytes] = length - nbytes;
+    auto smallest = by_length_.lower_bound({nbytes, 0});
+    if (smallest == by_length_.end()) return nullptr;
+    auto [length, offset] = *smallest;
+    remove_gap(offset);
+    if (length > nbytes) add_gap(offset + nbytes, length - nbytes);
     segment_->prepare(offset + nbytes);
     return segment_->data() + offset;
   }
@@ -30,25 +32,32 @@ class Slab {
   void give_back(std::byte* block, uint64_t nbytes) {
     if (birthplace_.inherited()) return;
     std::lock_guard lock(mutex_);
-    auto gap = gaps_.emplace(segment_->offset_of(block), nbytes).first;
-    absorb_next(gap);
-    if (gap != gaps_.begin()) absorb_next(std::prev(gap));
+    uint64_t offset = segment_->offset_of(block);
+    if (gaps_.contains(offset + nbytes)) nbytes += remove_gap(offset + nbytes);
+    if (auto after = gaps_.lower_bound(offset); after != gaps_.begin()) {
+      auto [start, length] = *std::prev(after);
+      if (start + length == offset) nbytes += remove_gap(offset = start);
+    }
+    add_gap(offset, nbytes);
   }
 
  private:
-  using Gaps = std::map<uint64_t, uint64_t>;
+  void add_gap(uint64_t offset, uint64_t length) {
+    gaps_[offset] = length;
+    by_length_.emplace(length, offset);
+  }
 
-  void absorb_next(Gaps::iterator gap) {
-    auto next = std::next(gap);
-    if (next == gaps_.end() || gap->first + gap->second != next->first) return;
-    gap->second += next->second;
-    gaps_.erase(next);
+  uint64_t remove_gap(uint64_t offset) {
+    uint64_t length = gaps_.extract(offset).mapped();
+    by_length_.erase({length, offset});
+    return length;
   }
 
   Birthplace birthplace_;
   std::shared_ptr<Segment> segment_ = Segment::create(kSlabBytes);
   std::mutex mutex_;
-  Gaps gaps_{{0, kSlabBytes}};
+  std::map<uint64_t, uint64_t> gaps_;                  // Lengths, by offset.
+  std::set<std::pair<uint64_t, uint64_t>> by_length_;  // The same, the other way round.
 };
 
 struct Slabs {

@@ -1,6 +1,5 @@
 #include "memory/copy.hpp"
 
-#include <fcntl.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -25,14 +24,8 @@ ssize_t read_process(pid_t pid, const iovec* to, size_t to_count, const iovec* f
 }
 
 size_t copy_through_pipe(std::byte* to, const std::byte* from, size_t nbytes) {
-  int ends[2];
-  Descriptor reader, writer;
-  {
-    Descriptor::Nursery nursery;
-    if (pipe2(ends, O_CLOEXEC | O_NONBLOCK) != 0) throw_errno("pipe2");
-    reader = nursery.adopt(ends[0]);
-    writer = nursery.adopt(ends[1]);
-  }
+  auto [reader, writer] = Pipe();
+  if (!reader) throw_errno("pipe2");
   size_t copied = 0;
   while (copied < nbytes) {
     ssize_t step = syscall(SYS_write, writer.get(), from + copied, nbytes - copied);
@@ -107,14 +100,13 @@ void copy_unpacked(Cursor& to, Cursor& from, uint64_t nbytes, pid_t source, Stor
 
 void copy_packed(Cursor& to, Cursor& from, uint64_t nbytes, pid_t source) {
   auto memory = std::make_unique_for_overwrite<std::byte[]>(kBounceBytes);
-  Layout bounce;
-  bounce.append(Span::contiguous(memory.get(), kBounceBytes));
+  SpanCursor bounce(Span::contiguous(memory.get(), kBounceBytes));
   while (nbytes > 0) {
-    Extent part{0, std::min(nbytes, kBounceBytes)};
-    Cursor in(bounce, {&part, 1}), out = in;
-    copy_unpacked(in, from, part.length, source, Stores::kCached);
-    copy_unpacked(to, out, part.length, kHere, Stores::kCached);
-    nbytes -= part.length;
+    uint64_t step = std::min(nbytes, kBounceBytes);
+    Cursor in = bounce.cursor, out = in;
+    copy_unpacked(in, from, step, source, Stores::kCached);
+    copy_unpacked(to, out, step, kHere, Stores::kCached);
+    nbytes -= step;
   }
 }
 

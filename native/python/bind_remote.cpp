@@ -38,6 +38,7 @@ class Verb {
   Verb(const Handle<Remote>& remote, const char* action, bool background)
       : remote_(remote.shared()), action_(action), background_(background) {
     Loan::collect();
+    if (background) lasting_loan_ = std::make_unique<Loan>();
   }
 
   template <class Body>
@@ -53,9 +54,10 @@ class Verb {
   uint64_t remote_size() const { return remote_->listing().nbytes; }
 
   Layout borrow(nb::handle buffers, Direction direction) {
-    return loan_->borrow(buffers, {.writable = direction == Direction::kRead,
-                                   .lasting = background_,
-                                   .ready = &options_.ready});
+    Loan& loan = background_ ? *lasting_loan_ : loan_;
+    return loan.borrow(buffers, {.writable = direction == Direction::kRead,
+                                 .lasting = background_,
+                                 .ready = &options_.ready});
   }
 
   bool try_read_directly(const Layout& to, int64_t offset) {
@@ -84,7 +86,7 @@ class Verb {
       // Most transfers end here, and so take the GIL back only once.
       if (!background_) done = help_and_wait(*transfer, now() + kForever);
     });
-    if (background_) return nb::cast(Pending(transfer, action_, peer(), std::move(loan_)));
+    if (background_) return nb::cast(Pending(transfer, action_, peer(), std::move(lasting_loan_)));
     if (!done || !transfer->outcome().ok()) await(*transfer);
     return nb::none();
   }
@@ -96,7 +98,8 @@ class Verb {
   const char* action_;
   bool background_;
   Transfer::Options options_;
-  std::unique_ptr<Loan> loan_ = std::make_unique<Loan>();
+  Loan loan_;
+  std::unique_ptr<Loan> lasting_loan_;
 };
 
 const char* action_of(bool writes) { return writes ? "write to" : "read from"; }

@@ -1,20 +1,12 @@
 // What a pool of shared memory needs: a whole segment, and a private view of one.
 
-#include <nanobind/ndarray.h>
 #include <sys/mman.h>
 
 #include "memory/segment.hpp"
-#include "python/loan.hpp"
+#include "python/arrays.hpp"
 
 namespace ferry::python {
 namespace {
-
-template <class Owner>
-auto bytes_held_by(Owner owner, std::byte* data, uint64_t nbytes) {
-  nb::capsule keeper(new Owner(std::move(owner)),
-                     [](void* held) noexcept { delete static_cast<Owner*>(held); });
-  return nb::ndarray<nb::numpy, uint8_t, nb::ndim<1>>(data, {nbytes}, keeper);
-}
 
 // Only the part that is asked for gets memory.
 auto first_bytes(const Handle<Segment>& segment, uint64_t nbytes) {

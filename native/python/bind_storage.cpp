@@ -6,6 +6,7 @@
 
 #include "device/driver.hpp"
 #include "memory/copy.hpp"
+#include "python/arrays.hpp"
 #include "python/pending.hpp"
 #include "storage/arena.hpp"
 #include "storage/batch.hpp"
@@ -172,14 +173,9 @@ void bind_batch(nb::module_& module) {
 
 void bind_addresses(nb::module_& module) {
   module.def("allocate_side_by_side", [](const std::vector<uint64_t>& sizes) {
-    using Block = std::shared_ptr<std::byte>;
     nb::list arrays;
-    for (Block& block : allocate_side_by_side(sizes)) {
-      nb::capsule owner(new Block(block),
-                        [](void* held) noexcept { delete static_cast<Block*>(held); });
-      arrays.append(
-          nb::ndarray<nb::numpy, uint8_t, nb::ndim<1>>(block.get(), {sizes[arrays.size()]}, owner));
-    }
+    for (const auto& block : allocate_side_by_side(sizes))
+      arrays.append(bytes_held_by(block, block.get(), sizes[arrays.size()]));
     return arrays;
   });
   // Both stop short at an unmapped address.

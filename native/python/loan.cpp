@@ -1,17 +1,18 @@
 #include "python/loan.hpp"
 
-#include <nanobind/ndarray.h>
-
 #include <atomic>
 #include <cstring>
-
-#include "memory/allocate.hpp"
 
 namespace ferry::python {
 namespace {
 
-// Turns what the buffer protocol cannot describe into a `View`. Never released.
-PyObject* view_of = nullptr;
+// Never released.
+struct {
+  PyObject* view_of = nullptr;
+  PyObject* ndarray = nullptr;
+  PyObject* dtype_name = nullptr;
+  PyObject* last_plain_dtype = nullptr;
+} known;
 
 struct Ended {
   std::mutex mutex;
@@ -22,41 +23,33 @@ std::atomic<bool> any_ended{false};
 
 [[noreturn]] void throw_read_only() { throw Error(Code::kInvalid, "the destination is read-only"); }
 
-template <class Allocate>
-auto new_bytes(Allocate allocate, uint64_t nbytes) {
-  using Block = std::shared_ptr<std::byte>;
-  auto block = std::make_unique<Block>();
-  without_gil([&] { *block = allocate(nbytes); });
-  void* data = block->get();
-  nb::capsule owner(block.release(), [](void* held) noexcept { delete static_cast<Block*>(held); });
-  return nb::ndarray<nb::numpy, uint8_t, nb::ndim<1>>(data, {nbytes}, owner);
-}
-
-template <class Array>
-nb::object describe_dlpack(const Array& array, bool readonly) {
-  nb::list shape, strides;
-  for (size_t i = 0; i < array.ndim(); ++i) {
-    shape.append(array.shape(i));
-    strides.append(array.stride(i));
-  }
-  nb::capsule keeper(new Array(array),
-                     [](void* held) noexcept { delete static_cast<Array*>(held); });
-  nb::dlpack::dtype type = array.dtype();
-  return nb::make_tuple(reinterpret_cast<uintptr_t>(array.data()), nb::tuple(shape),
-                        nb::tuple(strides), nb::make_tuple(type.code, type.bits, type.lanes),
-                        readonly, keeper);
+// Its format need not be asked for, which NumPy would spell out anew for each export.
+bool is_plain_ndarray(nb::handle object) {
+  if (object.type().ptr() != known.ndarray) return false;
+  nb::object dtype = nb::getattr(object, nb::handle(known.dtype_name));
+  if (dtype.ptr() == known.last_plain_dtype) return true;
+  if (nb::cast<bool>(dtype.attr("hasobject"))) return false;
+  Py_XSETREF(known.last_plain_dtype, dtype.release().ptr());
+  return true;
 }
 
 }  // namespace
 
+void Loan::set_viewer(nb::object view_of) {
+  known.view_of = view_of.release().ptr();
+  known.ndarray = nb::object(nb::module_::import_("numpy").attr("ndarray")).release().ptr();
+  known.dtype_name = PyUnicode_InternFromString("dtype");
+}
+
 Loan::~Loan() {
-  for (Py_buffer& view : views_) PyBuffer_Release(&view);
+  PyBuffer_Release(&first_view_);
+  for (Py_buffer& view : further_views_) PyBuffer_Release(&view);
 }
 
 Py_buffer* Loan::export_buffer(nb::handle object, int flags) {
-  Py_buffer& view = views_.emplace_front();
+  Py_buffer& view = first_view_.obj == nullptr ? first_view_ : further_views_.emplace_front();
   if (PyObject_GetBuffer(object.ptr(), &view, flags) == 0) return &view;
-  views_.pop_front();
+  view.obj = nullptr;
   return nullptr;
 }
 
@@ -79,8 +72,10 @@ Layout Loan::borrow(nb::handle buffers, Terms terms) {
 }
 
 Span Loan::borrow_one(nb::handle object, Terms terms) {
-  Py_buffer* view =
-      PyObject_CheckBuffer(object.ptr()) ? export_buffer(object, PyBUF_RECORDS_RO) : nullptr;
+  Py_buffer* view = nullptr;
+  if (PyObject_CheckBuffer(object.ptr())) {
+    view = export_buffer(object, is_plain_ndarray(object) ? PyBUF_STRIDED_RO : PyBUF_RECORDS_RO);
+  }
   // "O" may mean Python objects, whose bytes must not travel.
   if (view == nullptr || (view->format != nullptr && std::strchr(view->format, 'O'))) {
     PyErr_Clear();
@@ -97,8 +92,8 @@ Span Loan::borrow_one(nb::handle object, Terms terms) {
 
 Span Loan::borrow_described(nb::handle object, Terms terms) {
   nb::object view = nb::steal(surviving_exit([&] {
-    return PyObject_CallFunctionObjArgs(view_of, object.ptr(), terms.lasting ? Py_True : Py_False,
-                                        nullptr);
+    return PyObject_CallFunctionObjArgs(known.view_of, object.ptr(),
+                                        terms.lasting ? Py_True : Py_False, nullptr);
   }));
   if (!view.is_valid()) throw nb::python_error();
   keepers_.push_back(view);
@@ -137,21 +132,6 @@ void Loan::collect() {
   std::vector<Loan*> loans = std::exchange(ended.loans, {});
   lock.unlock();
   for (Loan* loan : loans) delete loan;
-}
-
-void bind_memory(nb::module_& module) {
-  module.def("set_viewer", [](nb::object viewer) { view_of = viewer.release().ptr(); });
-  module.def("allocate_shared", [](uint64_t nbytes) { return new_bytes(allocate_shared, nbytes); });
-  module.def("allocate_private",
-             [](uint64_t nbytes) { return new_bytes(allocate_private, nbytes); });
-  module.def("trim_private_pool", [] { without_gil(trim_private_pool); });
-  module.def("import_dlpack", [](nb::handle object) {
-    if (nb::ndarray<> array; nb::try_cast(object, array, false))
-      return describe_dlpack(array, false);
-    if (nb::ndarray<nb::ro> array; nb::try_cast(object, array, false))
-      return describe_dlpack(array, true);
-    throw Error(Code::kInvalid, "the object could not be exported through DLPack");
-  });
 }
 
 }  // namespace ferry::python

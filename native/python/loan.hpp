@@ -20,6 +20,9 @@ class Loan {
     std::shared_ptr<Operation>* ready = nullptr;
   };
 
+  // It turns what the buffer protocol cannot describe into a `View`.
+  static void set_viewer(nb::object view_of);
+
   Loan() = default;
   Loan(const Loan&) = delete;
   Loan& operator=(const Loan&) = delete;
@@ -45,7 +48,8 @@ class Loan {
   Span borrow_described(nb::handle object, Terms terms);
   Py_buffer* export_buffer(nb::handle object, int flags);
 
-  std::forward_list<Py_buffer> views_;
+  Py_buffer first_view_{};
+  std::forward_list<Py_buffer> further_views_;
   std::vector<nb::object> keepers_;
   std::set<Producer> producers_;  // Of the buffers being borrowed.
 };

@@ -49,24 +49,16 @@ size_t transmit(SystemCall call, int socket, std::span<const iovec> runs, int fl
 
 }  // namespace
 
-struct TcpStream::Pipe {
+struct TcpStream::PagePipe : Pipe {
   struct Count {
     std::atomic<int> value{0};
   };
 
-  Pipe() {
-    int ends[2];
-    Descriptor::Nursery nursery;
-    if (++count.value > kMaxPipes || pipe2(ends, O_CLOEXEC | O_NONBLOCK) != 0) return;
-    out = nursery.adopt(ends[0]);
-    in = nursery.adopt(ends[1]);
-    usable = fcntl(in.get(), F_SETPIPE_SZ, kPipeBytes) >= 0;
-  }
-  ~Pipe() { --count.value; }
+  ~PagePipe() { --count.value; }
 
   Count& count = per_process<Count>();
-  Descriptor in, out;
-  bool usable = false;
+  const bool usable =
+      ++count.value <= kMaxPipes && writer && fcntl(writer.get(), F_SETPIPE_SZ, kPipeBytes) >= 0;
 };
 
 TcpStream::TcpStream(Descriptor socket) : Stream(std::move(socket)) {
@@ -92,13 +84,13 @@ size_t TcpStream::send(std::span<const iovec> runs, Options options) {
 // Returns 0 where pages cannot be had. A plain send then works, or tells why not.
 size_t TcpStream::send_pages(std::span<const iovec> runs) {
   if (pipe_refused_) return 0;
-  if (!pipe_) pipe_ = std::make_unique<Pipe>();
+  if (!pipe_) pipe_ = std::make_unique<PagePipe>();
   if (!pipe_->usable) {
     pipe_.reset();
     pipe_refused_ = true;
     return 0;
   }
-  ssize_t taken = vmsplice(pipe_->in.get(), runs.data(), runs.size(), SPLICE_F_NONBLOCK);
+  ssize_t taken = vmsplice(pipe_->writer.get(), runs.data(), runs.size(), SPLICE_F_NONBLOCK);
   if (taken <= 0) return 0;
   in_pipe_ = taken;
   pipe_used_ = true;
@@ -110,7 +102,7 @@ bool TcpStream::drain() {
   while (in_pipe_ > 0) {
     // splice has no MSG_NOSIGNAL, and only our own threads block SIGPIPE.
     if (!on_own_thread()) return false;
-    ssize_t sent = splice(pipe_->out.get(), nullptr, fd(), nullptr, in_pipe_, SPLICE_F_NONBLOCK);
+    ssize_t sent = splice(pipe_->reader.get(), nullptr, fd(), nullptr, in_pipe_, SPLICE_F_NONBLOCK);
     if (sent < 0 && (errno == EAGAIN || errno == EINTR)) return false;
     if (sent <= 0) throw connection_error(sent == 0 ? 0 : errno);
     in_pipe_ -= sent;

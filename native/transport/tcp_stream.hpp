@@ -20,12 +20,12 @@ class TcpStream final : public Stream {
   void tidy() override;
 
  private:
-  struct Pipe;
+  struct PagePipe;
 
   size_t send_pages(std::span<const iovec> runs);
 
   bool connected_ = false;
-  std::unique_ptr<Pipe> pipe_;
+  std::unique_ptr<PagePipe> pipe_;
   size_t in_pipe_ = 0;
   bool pipe_used_ = false;
   bool pipe_refused_ = false;
