@@ -2,7 +2,17 @@
 
 from pathlib import Path
 
-from tests.fuzz import applications, channel, checkpoints, client, descriptions, owner
+from tests.fuzz import (
+    applications,
+    channel,
+    checkpoints,
+    client,
+    descriptions,
+    directory,
+    owner,
+    ranks,
+    ucxx,
+)
 
 TARGETS = {
     "handshakes": owner.Handshakes,
@@ -10,6 +20,11 @@ TARGETS = {
     "local-requests": owner.LocalRequests,
     "replies": client.Replies,
     "channels": channel.Frames,
+    "collectives": ranks.Messages,
+    "ucxx-headers": ucxx.WireHeaders,
+    "worker-addresses": ucxx.WorkerAddresses,
+    "directory-requests": directory.Requests,
+    "directory-replies": directory.Replies,
     "tickets": descriptions.Tickets,
     "regions": descriptions.Regions,
     "manifests": descriptions.Manifests,
