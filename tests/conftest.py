@@ -47,7 +47,6 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("slow") and item.path.parent.name != "cluster":
             item.add_marker(pytest.mark.xdist_group("slow"))
-    os.environ.update(IMPORT_SETTINGS)
 
 
 def pytest_collection_finish():

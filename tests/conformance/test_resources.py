@@ -137,10 +137,9 @@ def test_many_transfers_use_no_more_sockets_than_one(spawn):
     owner, user = spawn(fresh=True), spawn(fresh=True)
     user.call(connect, owner.serve())
     user.call(transfer)
-    before = owner.call(measure), user.call(measure)
+    before = [child.call(measure).descriptors for child in (owner, user)]
     user.call(transfer)
-    assert_flat(owner, before[0])
-    assert_flat(user, before[1])
+    assert [child.call(measure).descriptors for child in (owner, user)] == before
 
 
 def test_closing_an_engine_gives_everything_back(case, spawn, here):

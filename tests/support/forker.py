@@ -3,6 +3,7 @@
 Each is then the caller's own child, as if the caller had started it.
 """
 
+import atexit
 import contextlib
 import ctypes
 import functools
@@ -62,7 +63,8 @@ def _template(modules, folder, startup):
             pass_fds=[theirs.fileno()],
             start_new_session=True,
         )
-    return ours, process
+    atexit.register(lambda: (ours.close(), process.kill(), process.wait()))
+    return ours
 
 
 def _read_at_startup(name):
@@ -75,7 +77,7 @@ def fork(modules, folder, environment, pipe, log):
     """A process that has imported `modules`, and runs `main(pipe)` of the first."""
     startup = tuple(item for item in environment.items() if _read_at_startup(item[0]))
     with _turn:
-        template, _ = _template(modules, folder, startup)
+        template = _template(modules, folder, startup)
         # The template's child forks again and exits, which leaves its orphan to us.
         prctl(PR_SET_CHILD_SUBREAPER, 1)
         try:
