@@ -274,16 +274,6 @@ class Channel:
     ) -> Any: ...
     def claim(self, space: int, tag: int, timeout: float | None, manner: int, /) -> Posted: ...
     def probe(self, space: int, tag: int, /) -> int | None: ...
-    def exchange(
-        self,
-        source: object,
-        other: Channel,
-        destination: object,
-        space: int,
-        tag: int,
-        timeout: float | None,
-        /,
-    ) -> int: ...
     def hang_up(self) -> bool: ...
 
 class Listener:
@@ -318,6 +308,16 @@ class Switchboard:
     def receive_pooled(self, buffers: object, tag: int, /) -> Posted: ...
     def close(self) -> None: ...
 
+def exchange(
+    channel: Channel,
+    source: object,
+    other: Channel,
+    destination: object,
+    space: int,
+    tag: int,
+    timeout: float | None,
+    /,
+) -> int: ...
 def exchange_all(
     channels: dict[int, Channel],
     sends: list[tuple[int, Any]],

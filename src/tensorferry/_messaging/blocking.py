@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+from tensorferry import _native
 from tensorferry._buffers import on_stream
 from tensorferry._engine.closing import Closing
 from tensorferry._messaging import contents
@@ -46,7 +47,8 @@ class BlockingChannel(BaseChannel, Closing):
         """
         space, number = label_of(tag)
         src, dst = on_stream(src, stream), on_stream(dst, stream)
-        return self._native.exchange(src, (source or self)._native, dst, space, number, timeout)
+        other = (source or self)._native
+        return _native.exchange(self._native, src, other, dst, space, number, timeout)
 
     def send_many(
         self,

@@ -1,0 +1,129 @@
+#include "messaging/attention.hpp"
+#include "python/posts.hpp"
+
+namespace ferry::python {
+namespace {
+
+// Sends and receives that one thread starts together and waits for.
+class Exchange {
+ public:
+  Exchange(Label label, nb::handle timeout) : label_(label), timeout_(timeout) {}
+  Exchange(const Exchange&) = delete;
+  // If a later one could not be added, these never started, and their channels still count them.
+  ~Exchange() {
+    if (started_) return;
+    for (const auto& post : posts_) post->finish({Code::kCancelled, "it never started"});
+  }
+
+  void add(const Owned& channel, nb::handle buffers, bool receives) {
+    Post::Terms terms = titled(receives ? kReceiving : kSending, channel->peer().name, [&] {
+      return terms_for(&*channel, loan_, buffers, {.writable = receives}, label_, timeout_);
+    });
+    if (receives) {
+      posts_.push_back(std::make_shared<Receive>(channel.shared(), channel->mailbox_for(label_),
+                                                 std::move(terms), Receive::Mode::kFill));
+    } else {
+      posts_.push_back(std::make_shared<Send>(channel.shared(), std::move(terms), 0, ""));
+    }
+  }
+
+  // The first failure cancels the rest, since they may depend on it.
+  void run() {
+    started_ = true;
+    without_gil([&] {
+      std::vector<Attention> all;
+      all.reserve(posts_.size());
+      for (const auto& post : posts_) all.emplace_back(*post);
+      for (Attention& each : all) each.start();
+      if (!succeeded()) Attention::poll(all, now() + kSignalCheck);
+    });
+    if (succeeded()) return;
+    auto left = std::make_shared<std::atomic<size_t>>(posts_.size());
+    auto over = std::make_shared<Operation>();
+    try {
+      for (const auto& post : posts_) {
+        post->when_done([=] {
+          if (!post->outcome().ok() || --*left == 0) over->finish({});
+        });
+      }
+      await(*over);
+      for (const auto& post : posts_) {
+        if (!post->done() || post->outcome().ok()) continue;
+        culprit_ = &post - posts_.data();
+        titled(dynamic_cast<Send*>(post.get()) ? kSending : kReceiving,
+               post->channel()->peer().name, [&] { throw Error(post->outcome()); });
+      }
+    } catch (...) {
+      for (const auto& post : posts_) cancel(*post);
+      throw;
+    }
+  }
+
+  const std::vector<std::shared_ptr<Post>>& posts() const { return posts_; }
+  // After a failure, the index of the post that failed or could not be added.
+  size_t culprit() const { return culprit_.value_or(posts_.size()); }
+
+ private:
+  bool succeeded() const {
+    return std::ranges::all_of(posts_,
+                               [](auto& post) { return post->done() && post->outcome().ok(); });
+  }
+
+  const Label label_;
+  const nb::handle timeout_;
+  Loan loan_;
+  std::vector<std::shared_ptr<Post>> posts_;
+  std::optional<size_t> culprit_;
+  bool started_ = false;
+};
+
+uint64_t exchange(const Owned& channel, nb::handle source, const Owned& other,
+                  nb::handle destination, uint8_t space, uint64_t tag, nb::handle timeout) {
+  Exchange both({space, tag}, timeout);
+  both.add(channel, source, false);
+  both.add(other, destination, true);
+  auto& receive = static_cast<Receive&>(*both.posts().back());
+  try {
+    both.run();
+  } catch (...) {
+    // The caller never learns of a message that came while the send was failing.
+    if (receive.done() && receive.outcome().ok())
+      without_gil([&] { receive.give_back(receive.terms().layout); });
+    throw;
+  }
+  return receive.nbytes();
+}
+
+// Each message is a key of `channels` and buffers. Returns the sizes of those received. The key of
+// one that fails is appended to `failed`.
+nb::list exchange_all(nb::handle channels, const nb::list& sends, const nb::list& receives,
+                      uint8_t space, uint64_t tag, nb::handle timeout, nb::list failed) {
+  Exchange all({space, tag}, timeout);
+  std::vector<nb::object> keys;
+  try {
+    for (bool receiving : {false, true}) {
+      for (nb::handle message : receiving ? receives : sends) {
+        nb::object channel = channels[keys.emplace_back(message[0])], buffers = message[1];
+        all.add(nb::cast<const Owned&>(channel), buffers, receiving);
+      }
+    }
+    all.run();
+  } catch (const Error&) {
+    if (all.culprit() < keys.size()) failed.append(keys[all.culprit()]);
+    throw;
+  }
+  nb::list sizes;
+  for (size_t i = sends.size(); i < keys.size(); ++i) sizes.append(all.posts()[i]->nbytes());
+  return sizes;
+}
+
+}  // namespace
+
+void bind_exchange(nb::module_& module) {
+  auto any = nb::arg().none();
+  auto flag = nb::arg();
+  module.def("exchange", exchange, flag, any, flag, any, flag, flag, any);
+  module.def("exchange_all", exchange_all, flag, flag, flag, flag, flag, any, flag);
+}
+
+}  // namespace ferry::python

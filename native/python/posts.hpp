@@ -1,0 +1,79 @@
+#pragma once
+
+// Channels and their messages, as Python holds them.
+
+#include "messaging/channel.hpp"
+#include "python/pending.hpp"
+
+namespace ferry::python {
+
+inline constexpr const char* kSending = "send to";
+inline constexpr const char* kReceiving = "receive from";
+
+// A send or a receive in the background.
+class Posted : public Pending {
+ public:
+  Posted(const std::shared_ptr<Post>& post, const char* action, std::string peer,
+         std::unique_ptr<Loan> loan)
+      : Pending(post, action, std::move(peer), std::move(loan)) {}
+
+  uint64_t nbytes() { return succeeded().nbytes(); }
+  const Message& message() { return *received().message(); }
+
+  // A claimed message passes to the receive that is given it.
+  std::shared_ptr<Message> spend() {
+    std::shared_ptr<Message> message = received().message();
+    if (std::exchange(spent_, true)) throw Error(Code::kInvalid, "the message has been received");
+    return message;
+  }
+
+  // Cancels a receive so that it consumes nothing, even if it has just succeeded.
+  void undo(nb::handle destination) {
+    cancel();
+    if (!operation().outcome().ok() || std::exchange(spent_, true)) return;
+    Loan loan;
+    Layout filled = destination.is_none() ? Layout() : loan.borrow(destination, {});
+    without_gil([&] { received().give_back(filled); });
+  }
+
+ private:
+  Post& succeeded() {
+    if (!operation().done() || !operation().outcome().ok()) {
+      throw Error(Code::kInvalid, "the operation has not succeeded");
+    }
+    return static_cast<Post&>(operation());
+  }
+
+  Receive& received() { return dynamic_cast<Receive&>(succeeded()); }
+
+  bool spent_ = false;
+};
+
+// Hangs up when Python drops it.
+struct Owned : Handle<Channel> {
+  using Handle::Handle;
+  Owned(Owned&& other) : Handle(std::move(other)) {}
+  ~Owned() {
+    if (!inherited() && shared()) shared()->hang_up();
+  }
+};
+
+// Ctrl-C cancels what is waited for, so each waiter gets an operation of its own.
+inline Pending follow(const std::shared_ptr<Operation>& source, const char* action,
+                      std::string subject) {
+  auto follower = std::make_shared<Operation>();
+  source->when_done([source, follower] { follower->finish(source->outcome()); });
+  return Pending(follower, action, std::move(subject));
+}
+
+inline Post::Terms terms_for(const Channel* channel, Loan& loan, nb::handle buffers,
+                             Loan::Terms borrowing, Label label, nb::handle timeout) {
+  Loan::collect();
+  if (channel && channel->hung_up()) throw Error(Code::kClosed, "the channel is closed");
+  Post::Terms terms{label, loan.borrow(buffers, borrowing)};
+  if (borrowing.writable) terms.layout.require_disjoint();
+  if (!timeout.is_none()) terms.timeout = timeout_from(timeout, kForever);
+  return terms;
+}
+
+}  // namespace ferry::python
