@@ -17,7 +17,7 @@ SAMPLE := $(if $(QUICK),-m "not slow" --spread-devices 4)
 export PATH := $(abspath $(BIN)):$(PATH)
 
 .PHONY: demo test setup lint format test-sanitized test-install wheel peers bench bench-ray bench-storage clean
-.PHONY: test-races fuzz soak test-gpu bench-messaging bench-collectives
+.PHONY: test-races fuzz soak test-gpu bench-messaging bench-collectives bench-limits
 
 demo: $(VENV)/.built
 	$(BIN)/tensorferry demo
@@ -56,7 +56,9 @@ ASAN := TENSORFERRY_SANITIZED=1 UBSAN_OPTIONS=print_stacktrace=1 \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:verify_asan_link_order=0
 
 # The tests of native code, under AddressSanitizer and UBSan.
-OF_NATIVE_CODE := -m "not slow" --spread 10 tests/collectives/test_reductions.py tests/conformance tests/devices/test_ucx.py tests/storage/test_file*.py tests/fuzz
+OF_NATIVE_CODE := -m "not slow" --spread 10 tests/conformance tests/engine tests/messaging \
+	tests/storage tests/devices tests/fuzz tests/soak/test_one_process.py tests/compat/test_yr_reads.py \
+	tests/collectives/test_reductions.py tests/collectives/test_faults.py
 test-sanitized: setup
 	$(call instrument,sanitized,$(MEMORY_CHECKS))
 	$(ASAN) LD_PRELOAD="$(call runtime,asan)" \
@@ -120,6 +122,9 @@ bench-messaging: setup peers
 
 bench-collectives: setup peers
 	$(CONFINE) $(BIN)/python -m benchmarks.collectives $(ARGS)
+
+bench-limits: setup
+	$(BIN)/python -m benchmarks.limits $(ARGS)
 
 bench-storage: setup
 	$(PIP) --no-deps -r benchmarks/storage/requirements.txt

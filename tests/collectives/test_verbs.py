@@ -5,7 +5,7 @@ import pytest
 
 from tensorferry._collectives import Slices
 from tests.collectives.ranks import FOLDS, Ranks, check_allreduce, folded, join, values
-from tests.support import eventually, listening_ports, usage
+from tests.support import SANITIZED, eventually, listening_ports, usage
 from tests.support.hosts import IPV4, IPV6
 
 # Nothing, in the opening, on both sides of its limits, and several uneven pieces for each rank.
@@ -245,6 +245,6 @@ def test_memory_is_flat_and_closing_leaves_nothing(spawn, form):
 
     warm, later = ranks.run(churn, 1000)[0], ranks.run(churn, 10_000)[0]
     assert later.descriptors == warm.descriptors
-    assert later.private_bytes - warm.private_bytes < 4 << 20
+    assert SANITIZED or later.private_bytes - warm.private_bytes < 4 << 20
     after = ranks.run(lambda group: (group.close(), usage())[1])[0]
     assert (after.threads, after.shared_mappings) == (before.threads, before.shared_mappings)

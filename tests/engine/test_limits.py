@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import tensorferry as ferry
-from tests.support import BIG, CASES, HUGE, cpu_share, pattern, promptly
+from tests.support import BIG, CASES, HUGE, SANITIZED, cpu_share, pattern, promptly
 from tests.support.channels import check_delivery, join
 from tests.support.relay import split_address
 
@@ -19,6 +19,8 @@ from tests.support.relay import split_address
 every_case = pytest.mark.parametrize(
     "case", [case for case in CASES if case.on_host], ids=lambda case: case.name
 )
+
+unsanitized = pytest.mark.skipif(SANITIZED, reason="UBSan's own checks need spare descriptors")
 
 
 def unshared(*options, setup="true"):
@@ -92,6 +94,7 @@ def test_one_core_is_enough(case, spawn):
     user.call(use, owner.serve(HUGE))
 
 
+@unsanitized
 @every_case
 def test_an_owner_out_of_descriptors_stays_calm_and_recovers(case, here, new_site, spawn):
     owner = spawn(fresh=True)
@@ -107,6 +110,7 @@ def test_an_owner_out_of_descriptors_stays_calm_and_recovers(case, here, new_sit
         newcomer.check_round_trip(newcomer.engine.open(ticket))
 
 
+@unsanitized
 @every_case
 def test_a_reader_short_of_descriptors_works_or_names_the_limit(case, spawn, owner):
     def use(site, spare):
