@@ -56,8 +56,8 @@ def test_the_end_of_the_cluster_leaves_no_port_or_memory():
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.slow
 def test_a_trainer_updates_gpt2_in_two_rollout_actors(cluster):
-    gpt2_checkpoint("tokenizer.json")
     model = Path(gpt2_checkpoint()).parent
     command = [sys.executable, ROOT / "examples/ray_rollouts.py", "--steps", "1", "--model", model]
     environment = cluster.environment | {"RAY_ADDRESS": cluster.address}

@@ -152,7 +152,7 @@ def test_what_cannot_travel_fails_its_task_alone(producer, near, make, cause):
 
 
 def test_async_actors_and_event_loops_get_results_too(start_actor, far):
-    @ray.remote
+    @ray.remote(enable_tensor_transport=True)
     class Relay:
         def __init__(self):
             ferry_ray.register()
@@ -161,12 +161,9 @@ def test_async_actors_and_event_loops_get_results_too(start_actor, far):
             await asyncio.sleep(0)
             return ~tensor
 
-    async def awaited(ref):
-        return await ref
-
     relay = start_actor(0, Relay)
     ref = relay.invert.options(tensor_transport="FERRY").remote(far.offer_numbers())
-    assert torch.equal(asyncio.run(asyncio.wait_for(awaited(ref), PATIENCE)), ~numbers())
+    assert torch.equal(asyncio.run(asyncio.to_thread(ray.get, ref, timeout=PATIENCE)), ~numbers())
 
 
 def test_an_engines_ticket_passes_through_ray(engine, far):

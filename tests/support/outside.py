@@ -36,10 +36,16 @@ def wheel_ucx():
     return str(next(environment.glob("lib/*/site-packages/libucx/lib/libucp.so.0")))
 
 
-def gpt2_checkpoint(name="model.safetensors"):
-    from huggingface_hub import hf_hub_download
+def gpt2_checkpoint():
+    """Its tokenizer comes along, for the tests that run later with no network."""
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    def fetch(name):
+        cached = try_to_load_from_cache("openai-community/gpt2", name)
+        return cached if isinstance(cached, str) else hf_hub_download("openai-community/gpt2", name)
 
     try:
-        return hf_hub_download("openai-community/gpt2", name)
+        fetch("tokenizer.json")
+        return fetch("model.safetensors")
     except OSError as error:
         pytest.skip(f"needs openai-community/gpt2: {error}")
