@@ -80,7 +80,7 @@ def batch_io_get_status(batch_idp: int, min_nr: int, nr: int, iocbp: Any, timeou
     with batch.lock:
         batch.undelivered += batch.native.take(max(room - len(batch.undelivered), 0))
         ended = batch.undelivered[:room]
-        write_bytes(events, b"".join([_event(*each) for each in ended]), "iocbp")
+        write_bytes(events, _events(ended), "iocbp")
         write_bytes(nr, UINT.pack(len(ended)), "nr")
         del batch.undelivered[:room]
 
@@ -127,8 +127,13 @@ def _seconds(timespec: int) -> float:
     return float(seconds + nanoseconds / 1e9)
 
 
-def _event(cookie: int, result: int) -> bytes:
-    if result >= 0:
-        return _EVENT.pack(cookie, Status.COMPLETE, result)
-    status = Status.CANCELED if result == -errno.ECANCELED else Status.FAILED
-    return _EVENT.pack(cookie, status, result)
+def _events(ended: list[tuple[int, int]]) -> bytes:
+    """The disk idles meanwhile, so the usual case costs no call of its own."""
+    pack, complete = _EVENT.pack, Status.COMPLETE.value
+    return b"".join(
+        [pack(cookie, complete if end >= 0 else _failure(end), end) for cookie, end in ended]
+    )
+
+
+def _failure(result: int) -> Status:
+    return Status.CANCELED if result == -errno.ECANCELED else Status.FAILED
