@@ -13,14 +13,14 @@ class Headline(NamedTuple):
 
 
 HEADLINES = [
-    Headline("64 B read, same host", "NIXL", "9.8", "benchmarks"),
-    Headline("256 MiB read, same host", "ucxx", "2.5", "benchmarks"),
-    Headline("4096 KV blocks, same host", "NIXL", "5.1", "benchmarks"),
-    Headline("256 MiB read, tcp", "ucxx", "2.1", "benchmarks"),
-    Headline("4096 KV blocks, tcp", "ucxx", "2.9", "benchmarks"),
-    Headline("64 B message, same host", "ucxx", "5.0", "ucxx"),
-    Headline("State dict between Ray actors", "NIXL", "4.7", "ray"),
-    Headline("Loading GPT-2, file cached", "safetensors", "4.8", "storage"),
+    Headline("64 B read, same host", "NIXL", "12", "benchmarks"),
+    Headline("256 MiB read, same host", "ucxx", "1.9", "benchmarks"),
+    Headline("4096 KV blocks, same host", "ucxx", "4.1", "benchmarks"),
+    Headline("256 MiB read, tcp", "NIXL", "2.9", "benchmarks"),
+    Headline("4096 KV blocks, tcp", "ucxx", "3.0", "benchmarks"),
+    Headline("64 B message, same host", "ucxx", "3.6", "ucxx"),
+    Headline("State dict between Ray actors", "NIXL", "5.3", "ray"),
+    Headline("Loading GPT-2, file cached", "safetensors", "4.4", "storage"),
 ]
 
 _ROW, _TOP, _LEFT, _BARS, _WIDTH = 26, 40, 230, 380, 760
