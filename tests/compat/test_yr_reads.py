@@ -88,6 +88,20 @@ def test_a_batch_gathers_from_many_registrations(serve, reader, count):
         assert np.array_equal(buffer, values[source][offset : offset + buffer.size])
 
 
+@pytest.mark.slow
+def test_a_read_above_two_gib(serve, reader):
+    def register(site):
+        site.large = np.zeros(nbytes, np.uint8)
+        site.large[-SIZE:] = pattern(SIZE)
+        assert site.yr.register_memory(site.large.ctypes.data, nbytes).is_ok()
+        return site.large.ctypes.data
+
+    nbytes = (1 << 31) + SIZE // 2
+    (owner, target, _), dst = serve(), np.empty(nbytes, np.uint8)
+    assert reader.transfer_sync_read(target, at(dst), owner.call(register), nbytes).is_ok()
+    assert np.array_equal(dst[-SIZE:], pattern(SIZE)) and not dst[:-SIZE].any()
+
+
 def test_the_last_entry_wins_where_destinations_overlap(serve, reader):
     _, target, remotes = serve(count=3)
     dst = np.zeros(SIZE, np.uint8)

@@ -2,6 +2,7 @@
 
 import os
 
+import numpy as np
 import pytest
 
 from tensorferry.compat import cufile
@@ -26,6 +27,16 @@ def test_a_write_only_file_grows_to_the_exact_byte(path, descriptor, flags):
     src, handle = pattern(20_000, 1), register(descriptor(os.O_WRONLY | flags))
     assert cufile.write(handle, src.ctypes.data, 19_999, BIG - 5, 1) == 19_999
     assert path.read_bytes() == pattern(BIG - 5).tobytes() + src[1:].tobytes()
+
+
+@pytest.mark.slow
+def test_sizes_and_offsets_beyond_31_bits(handle):
+    nbytes, offset, tail = (1 << 31) + 9, (1 << 32) + 1, pattern(99, 1)
+    assert cufile.write(handle, tail.ctypes.data, 99, offset + nbytes - 99, 0) == 99
+    dst = np.empty(nbytes + 1, np.uint8)
+    assert cufile.read(handle, dst.ctypes.data, nbytes + 1, offset, 0) == nbytes
+    assert_same(dst[-100:-1], tail)
+    assert not dst[:-100].any()
 
 
 def test_what_cannot_be_registered(descriptor, tmp_path):
