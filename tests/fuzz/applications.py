@@ -7,7 +7,7 @@ from unittest import mock
 import numpy as np
 
 from tensorferry import apps
-from tests.fuzz.target import Target
+from tests.fuzz.target import RefusedError, Target
 from tests.support.outside import ROOT
 
 GRAPH = (ROOT / "examples/apps/myapp.mlir").read_text()
@@ -32,6 +32,8 @@ class Application(Target):
         self.file.write_bytes(data)
         with apps.AppRunner(self.xclbin) as app:
             repr(app.Signature)
+            if len(app.Signature.parameters) < 4:
+                raise RefusedError("its kernel has no room for two buffers")
             app.call(app.allocate(256), app.allocate(256), timeout=self.patience)
 
 
