@@ -54,9 +54,12 @@ class Original:
 
     async def converse(self, script, **options):
         endpoint = await self.connect(script, **options)
-        await scripts.perform(script, endpoint, True)
-        await endpoint.close()
-        await self.finish()
+        try:
+            await scripts.perform(script, endpoint, True)
+        finally:
+            # If it failed first, its error says more than our lost connection.
+            await endpoint.close()
+            await self.finish()
 
     @contextlib.asynccontextmanager
     async def obeying(self):

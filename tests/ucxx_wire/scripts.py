@@ -74,12 +74,16 @@ async def multi(endpoint, first):
     async def send():
         for tag, sizes in enumerate(batches):
             await endpoint.send_multi([data(nbytes) for nbytes in sizes], tag=tag or None)
+            if first and len(sizes) > 100:
+                await endpoint.send(b".", tag=997)
 
     async def receive():
         for tag, sizes in enumerate(batches):
-            for frame, nbytes in zip(
-                await endpoint.recv_multi(tag=tag or None), sizes, strict=True
-            ):
+            if not first and len(sizes) > 100:
+                # ucxx, which goes second, returns early if only some headers' frames have arrived.
+                await filled(endpoint, 1, tag=997)
+            frames = await endpoint.recv_multi(tag=tag or None)
+            for frame, nbytes in zip(frames, sizes, strict=True):
                 assert frame.dtype == np.uint8
                 check(frame, nbytes)
 
