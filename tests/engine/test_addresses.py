@@ -3,6 +3,7 @@
 import contextlib
 import socket
 
+import psutil
 import pytest
 
 import tensorferry as ferry
@@ -27,28 +28,28 @@ def case():
     return next(case for case in CASES if case.name == "tcp")
 
 
-def accepts(host, port):
-    try:
-        socket.create_connection((host, port), timeout=5).close()
-    except ConnectionRefusedError:
-        return False
-    return True
+def listening():
+    """This process's alone, since another's may have the same port on another address."""
+    sockets = psutil.Process().net_connections("tcp")
+    return {each.laddr for each in sockets if each.status == psutil.CONN_LISTEN}
 
 
-def test_the_default_is_one_loopback_address(engine):
-    host, port = split_address(engine.address)
-    assert host == "127.0.0.1"
-    assert accepts(host, port)
-    assert not accepts("127.0.0.2", port)
+def test_the_default_is_one_loopback_address():
+    before = listening()
+    with ferry.Engine() as engine:
+        host, port = split_address(engine.address)
+        assert host == "127.0.0.1"
+        assert listening() - before == {(host, port)}
 
 
 @pytest.mark.parametrize("host", ["127.0.0.2", pytest.param("[::1]", marks=needs_ipv6)])
 def test_the_given_address_is_the_one_bound(here, new_site, host):
+    before = listening()
     owner = new_site(address=f"{host}:0")
     ticket = owner.serve(BIG)
     assert ticket.address == owner.engine.address
     assert ticket.address.rpartition(":")[0] == host
-    assert not accepts("127.0.0.1", split_address(ticket.address)[1])
+    assert listening() - before == {(host.strip("[]"), split_address(ticket.address)[1])}
     here.check_round_trip(here.engine.open(str(ticket)))
 
 
