@@ -59,6 +59,11 @@ std::shared_ptr<Channel> ChannelListener::accept() {
   return first;
 }
 
+size_t ChannelListener::waiting() {
+  std::lock_guard lock(mutex_);
+  return waiting_.size();
+}
+
 std::shared_ptr<Operation> ChannelListener::arrival() {
   auto arrival = std::make_shared<Operation>();
   std::unique_lock lock(mutex_);

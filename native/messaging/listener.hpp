@@ -19,6 +19,7 @@ class ChannelListener : public std::enable_shared_from_this<ChannelListener> {
 
   // Null if none is waiting.
   std::shared_ptr<Channel> accept();
+  size_t waiting();
   // Ends when one may be waiting, or the listener is closed.
   std::shared_ptr<Operation> arrival();
   // Frees the port. The channels that have opened stay open, and can still be accepted.

@@ -59,6 +59,7 @@ void bind_switchboard(nb::module_& module) {
              return channel ? std::optional<Owned>(std::in_place, std::move(channel))
                             : std::nullopt;
            })
+      .def("waiting", [](Listening self) { return self.inherited() ? 0 : self->waiting(); })
       .def("arrival", [](Listening self) { return Pending(self->arrival(), "", ""); })
       .def("close", [](Listening self) {
         if (!self.inherited()) self->close();

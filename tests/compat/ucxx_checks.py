@@ -300,6 +300,29 @@ def test_a_listener_made_before_its_loop_runs_counts_clients_and_logs_errors(cap
     assert "from the callback" in caplog.text
 
 
+def test_a_client_counts_before_its_callback_starts_and_after_the_listener_closes():
+    received = bytearray(1)
+
+    async def send():
+        endpoint = await ucxx.create_endpoint("127.0.0.1", listener.port)
+        await endpoint.send(b"x")
+        await endpoint.close()
+
+    async def serve():
+        while listener.active_clients:
+            await asyncio.sleep(0.001)
+
+    with asyncio.Runner() as server:
+        server.get_loop()
+        listener = ucxx.create_listener(lambda endpoint: endpoint.recv(received))
+        asyncio.run(send())
+        assert listener.active_clients == 1
+        listener.close()
+        assert listener.active_clients == 1
+        server.run(asyncio.wait_for(serve(), 60))
+    assert received == b"x"
+
+
 @in_loop
 async def test_a_worker_that_has_anothers_port_is_not_taken_for_it():
     packed = bytes(ucxx.get_worker_address())

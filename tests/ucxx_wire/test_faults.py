@@ -227,6 +227,19 @@ def test_a_stranger_on_the_port_ends_only_its_own_connection(run, junk):
     run(test)
 
 
+def test_a_client_counts_from_its_connection_until_its_callback_returns(run):
+    async def test(_):
+        with contextlib.closing(ucxx.create_listener(lambda peer: filled(peer, 8))) as listener:
+            for _ in range(20):
+                client = await ucxx.create_endpoint("127.0.0.1", listener.port)
+                assert listener.active_clients == 1
+                await client.send(data(8))
+                await until(lambda: not listener.active_clients)
+                await client.close()
+
+    run(test)
+
+
 def test_a_frozen_peer_delays_only_its_own_close_and_a_killed_one_raises(run):
     async def test(original):
         victim = Original(original.python)

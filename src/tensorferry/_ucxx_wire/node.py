@@ -46,7 +46,14 @@ async def _greet(connection: Connection, name: str, first: bool, timeout: float)
 class Listener:
     ip = "0.0.0.0"
 
-    def __init__(self, worker: Worker, port: int, on_request: Callable[[int], None]) -> None:
+    def __init__(
+        self,
+        worker: Worker,
+        port: int,
+        on_request: Callable[[int], None],
+        waiting: Callable[[], int],
+    ) -> None:
+        self.waiting = waiting
         self._worker = worker
         self._callback = libucp.OnConnection(lambda request, _: on_request(request))
         params = libucp.ListenerParams(
@@ -95,14 +102,18 @@ class Node:
         timeout: float,
     ) -> Listener:
         name = "a client"
+        waiting: set[Connection] = set()
 
         async def admit(connection: Connection) -> None:
+            waiting.add(connection)
             try:
                 await _greet(connection, name, True, timeout)
             except FerryError as error:
                 _logger.warning("Dropped a connection: %s", error)
             else:
                 on_connection(connection)
+            finally:
+                waiting.remove(connection)
 
         def start_admitting(connection: Connection) -> None:
             task = loop.create_task(admit(connection))
@@ -117,7 +128,7 @@ class Node:
                 _logger.warning("Dropped a connection: %s", error)
 
         with self._worker:
-            listener = Listener(self._worker, port, on_request)
+            listener = Listener(self._worker, port, on_request, lambda: len(waiting))
             self._listeners = [*(other for other in self._listeners if other.handle), listener]
         return listener
 

@@ -56,6 +56,10 @@ class Acceptor(Protocol):
     @property
     def port(self) -> int: ...
 
+    @property
+    def waiting(self) -> Callable[[], int]:
+        """Counts the peers that ``on_connection`` has yet to be given, even after ``close``."""
+
     def close(self) -> None: ...
 
 

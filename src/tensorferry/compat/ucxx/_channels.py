@@ -153,6 +153,7 @@ class _Acceptor:
     def __init__(self, listener: Listener) -> None:
         self._listener = listener
         self.port = listener.port
+        self.waiting = listener._native.waiting
 
     def close(self) -> None:
         self._listener.close()

@@ -39,6 +39,7 @@ class Listener:
             raise translated(error, LISTENING) from error
         self.ip = self._acceptor.ip
         self.port = self._acceptor.port
+        self._waiting = self._acceptor.waiting
         context.users.add(self)
 
     @property
@@ -47,8 +48,8 @@ class Listener:
 
     @property
     def active_clients(self) -> int:
-        """How many calls of the callback have yet to return."""
-        return len(self._handlers)
+        """How many clients have connected whose callback has yet to start, or to return."""
+        return self._waiting() + len(self._handlers)
 
     def close(self) -> None:
         acceptor, self._acceptor = self._acceptor, None
@@ -57,9 +58,9 @@ class Listener:
             self._context.users.discard(self)
 
     def __del__(self) -> None:
-        if not self.closed and self.active_clients:
+        if not self.closed and self._handlers:
             _logger.warning(
                 "Listener object is being destroyed while %d of its callbacks still run",
-                self.active_clients,
+                len(self._handlers),
             )
         self.close()
