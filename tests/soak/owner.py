@@ -90,5 +90,6 @@ class Owner:
         arrays = {served.region: served.array for served in self._served.values()}
         for note in self._engine.notifications():
             if note.region is not None:
+                assert note.region in arrays, "a notification names a closed region"
                 journal = arrays[note.region][-model.JOURNAL_BYTES :].reshape(model.SLOTS, -1)
                 assert_same(journal[note.payload[0]], model.slot_contents(note.payload[0]))
