@@ -1,10 +1,12 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install --quiet
+# Little of torch and Ray is ever imported, and compiling all of it takes a minute.
+PIP := $(BIN)/python -m pip install --quiet --no-compile
 # Builds in place, so that a second build compiles only what has changed.
 BUILD := --no-build-isolation --no-deps -Ccmake.define.FERRY_WERROR=$(if $(CI),ON,OFF)
 NATIVE := $(shell find native -name '*.cpp' -o -name '*.hpp')
+PACKAGE := pyproject.toml CMakeLists.txt $(NATIVE) $(shell find src -name '*.py')
 FORMATTED := $(NATIVE) $(shell find tests -name '*.cpp' -o -name '*.hpp')
 # Other libraries' programs listen on every interface, so they run where there is only loopback.
 CONFINE := $(if $(filter 0,$(shell id -u)),$(wildcard ../shared/bin/loopback-only))
@@ -59,8 +61,7 @@ ASAN := TENSORFERRY_SANITIZED=1 UBSAN_OPTIONS=print_stacktrace=1 \
 OF_NATIVE_CODE := -m "not slow" --spread 10 tests/conformance tests/engine tests/messaging \
 	tests/storage tests/devices tests/fuzz tests/soak/test_one_process.py tests/compat/test_yr_reads.py \
 	tests/collectives/test_reductions.py tests/collectives/test_faults.py
-test-sanitized: setup
-	$(call instrument,sanitized,$(MEMORY_CHECKS))
+test-sanitized: setup build/sanitized/.built
 	$(ASAN) LD_PRELOAD="$(call runtime,asan)" \
 		build/sanitized/env/bin/python -m pytest $(PARALLEL) $(or $(ARGS),$(OF_NATIVE_CODE))
 
@@ -69,8 +70,7 @@ test-sanitized: setup
 # memcpy alone, because a read of users' bytes may overlap their owner's changes by design.
 RACES := tests/soak/test_one_process.py tests/conformance/test_threads.py tests/storage/test_file*.py \
 	-k "one_process or (test_threads.py and mapped) or races_with or threads_share_a_file"
-test-races: setup
-	$(call instrument,races,thread)
+test-races: setup build/races/.built
 	TENSORFERRY_SANITIZED=1 TSAN_OPTIONS=halt_on_error=1:intercept_intrin=0 \
 		setarch -R env LD_PRELOAD="$(call runtime,tsan)" \
 		build/races/env/bin/python -m pytest --capture=sys $(or $(ARGS),$(RACES))
@@ -132,6 +132,14 @@ bench-storage: setup
 
 clean:
 	rm -rf build dist $(VENV) .venv-peers
+
+build/sanitized/.built: $(VENV)/.tools $(PACKAGE)
+	$(call instrument,sanitized,$(MEMORY_CHECKS))
+	touch $@
+
+build/races/.built: $(VENV)/.tools $(PACKAGE)
+	$(call instrument,races,thread)
+	touch $@
 
 .venv-peers/.installed: benchmarks/install-peers.sh
 	PYTHON=$(PYTHON) $<
