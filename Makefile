@@ -17,6 +17,8 @@ PARALLEL ?= --numprocesses 3 --dist loadgroup
 SAMPLE := $(if $(QUICK),-m "not slow" --spread-devices 4)
 
 export PATH := $(abspath $(BIN)):$(PATH)
+# Otherwise each of the tests' many processes would compile all that it imports.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test setup lint format test-sanitized test-install wheel peers bench bench-ray bench-storage clean
 .PHONY: test-races fuzz soak test-gpu bench-messaging bench-collectives bench-limits
