@@ -1,6 +1,7 @@
 #include "storage/residency.hpp"
 
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -43,14 +44,22 @@ std::optional<size_t> count_by_mapping(int fd, uint64_t size, std::span<const ui
   return count;
 }
 
+long blocks_read_by_this_thread() {
+  rusage usage{};
+  getrusage(RUSAGE_THREAD, &usage);
+  return usage.ru_inblock;
+}
+
+// A probe that misses starts a read, which a fast disk can finish in time for the probe to succeed.
 std::optional<size_t> count_by_reading(int fd, std::span<const uint64_t> offsets) {
   size_t count = 0;
   for (uint64_t offset : offsets) {
     char byte;
     iovec into{&byte, 1};
+    long blocks = blocks_read_by_this_thread();
     ssize_t got = preadv2(fd, &into, 1, offset, RWF_NOWAIT);
     if (got < 0 && errno != EAGAIN) return std::nullopt;
-    count += got > 0;
+    count += got > 0 && blocks_read_by_this_thread() == blocks;
   }
   return count;
 }

@@ -110,7 +110,9 @@ def test_an_unprivileged_user_gets_the_same_choice(real_disk, spawn, path, becom
     child.call(read_evicted, path)  # Another user may be unable to import what this needs.
     child.call(lambda site: os.chdir(path.parent))
     child.call(become_nobody)
-    assert child.call(read_twice)[0] == "direct+io_uring"
-    assert child.call(read_twice)[1].startswith("cached+")
+    # Often, because this user's look at the cache races with the disk.
+    for _ in range(50):
+        cold, warm = child.call(read_twice)
+        assert cold == "direct+io_uring" and warm.startswith("cached+")
     with pytest.raises(ferry.AccessDeniedError, match="data failed: Permission denied"):
         child.call(lambda site: site.engine.open_file(path.name, "w"))
