@@ -7,6 +7,7 @@ import numpy as np
 from yr.datasystem import ErrorCode, Result, TransferEngine
 
 answers = {}
+placeholders = []
 
 
 def ask(label, call, *args, **kwargs):
@@ -17,8 +18,11 @@ def ask(label, call, *args, **kwargs):
 
 
 def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return f"127.0.0.1:{probe.getsockname()[1]}"
+    """A bound socket keeps the kernel from handing the port out, and lets a listener have it."""
+    placeholders.append(placeholder := socket.socket())
+    placeholder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    placeholder.bind(("127.0.0.1", 0))
+    return f"127.0.0.1:{placeholder.getsockname()[1]}"
 
 
 def before_initialize(engine, peer):

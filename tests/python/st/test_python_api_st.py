@@ -35,10 +35,13 @@ class Side:
         self.tensors = [torch.zeros(size, dtype=torch.uint8, device=device) for size in SIZES]
         self.addresses = [tensor.data_ptr() for tensor in self.tensors]
         torch.npu.synchronize()
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.hostname = f"127.0.0.1:{probe.getsockname()[1]}"
         self.engine = TransferEngine()
-        result = self.engine.initialize(self.hostname, "ascend", device)
+        # It stays bound meanwhile, so that the kernel gives the port to nobody else.
+        with socket.socket() as placeholder:
+            placeholder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            placeholder.bind(("127.0.0.1", 0))
+            self.hostname = f"127.0.0.1:{placeholder.getsockname()[1]}"
+            result = self.engine.initialize(self.hostname, "ascend", device)
         assert result.is_ok(), result.to_string()
 
     def serve(self):
