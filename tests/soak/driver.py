@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import ctypes
+import gc
 import itertools
 import random
 import time
@@ -16,13 +17,14 @@ from tests.support.hosts import IPV4, ip, launcher
 VETERANS = (0, 1)
 # A link has up to five connections, and a member has one each way with each of the others.
 MOST_CONNECTIONS = 5 * 2 * (member.SEATS - 1)
-# Copying threads start on first use, connections have buffers, and malloc keeps what was freed.
+# Copying threads start on first use, and connections have buffers. A local neighbour, who may not
+# have connected since it was killed, brings two rings and a table.
 SLACK = {
     "descriptors": 2,
     "threads": 8,
-    "shared_mappings": 2,
+    "shared_mappings": 3,
     "heap_bytes": 4 * MiB,
-    "private_bytes": 96 * MiB,
+    "private_bytes": 64 * MiB,
 }
 NOBODY = "02:00:00:00:00:01"
 
@@ -39,8 +41,14 @@ def heap_bytes():
     return counts[4] + counts[7]  # In mappings of its own, and in arenas.
 
 
+def leave(site):
+    del site.member
+    gc.collect()  # Its neighbours keep its arrays mapped for as long as those exist.
+
+
 def at_rest(site):
     """The process's usage, without what its present connections take."""
+    ctypes.CDLL(None).malloc_trim(0)  # It keeps what was freed, up to the busiest moment's need.
     connections, held = site.engine.stats()["connections"], usage()
     assert connections <= MOST_CONNECTIONS
     return {**vars(held), "descriptors": held.descriptors - connections, "heap_bytes": heap_bytes()}
@@ -101,13 +109,14 @@ class Soak(contextlib.ExitStack):
         for fault in itertools.cycle(faults):
             time.sleep(self._dice.uniform(0.2, 1.2))
             self._check(rounds=1)
-            if time.monotonic() > deadline or (operations and self.counts.total() >= operations):
+            over = time.monotonic() > deadline or (operations and self.counts.total() >= operations)
+            if over and len(self.faults) == len(faults):
                 break
             fault()
         self._everywhere(lambda site: site.member.stop_using())
         self._everywhere(lambda site: site.member.stop_serving())
         self._check(rounds=0)
-        self._everywhere(lambda site: delattr(site, "member"))
+        self._everywhere(leave)
 
     def _everywhere(self, function, *arguments):
         for child in self._children.values():
@@ -149,8 +158,7 @@ class Soak(contextlib.ExitStack):
             return not any(grown(before[seat], held[seat]) for seat in VETERANS if before)
 
         # Pipes and mappings are given up by timers.
-        if before is None:
-            time.sleep(1.1)
+        time.sleep(1.1)
         with contextlib.suppress(AssertionError):
             eventually(settled)
         assert settled(), f"resources grew from {before} to {held}"
