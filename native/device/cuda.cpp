@@ -185,10 +185,15 @@ class CudaDriver final : public Driver {
  private:
   void* select(int index) override {
     call(cu_.cuCtxPushCurrent_v2, context(index));
-    return nullptr;
+    // Otherwise our waits and allocations would spoil a graph that any thread is capturing.
+    unsigned mode = kCaptureRelaxed;
+    cu_.cuThreadExchangeStreamCaptureMode(&mode);
+    return reinterpret_cast<void*>(uintptr_t{mode});
   }
 
-  void deselect(void*) override {
+  void deselect(void* before) override {
+    unsigned mode = reinterpret_cast<uintptr_t>(before);
+    cu_.cuThreadExchangeStreamCaptureMode(&mode);
     Context popped;
     cu_.cuCtxPopCurrent_v2(&popped);
   }

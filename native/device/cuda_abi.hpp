@@ -28,6 +28,7 @@ inline constexpr unsigned kPinnedForAllDevices = 1;
 inline constexpr unsigned kStreamNonBlocking = 1;
 inline constexpr unsigned kEventWithoutTiming = 2;
 inline constexpr unsigned kLazyPeerAccess = 1;
+inline constexpr unsigned kCaptureRelaxed = 2;
 
 struct Uuid {
   char bytes[16];
@@ -66,6 +67,7 @@ struct Copy2d {
   X(cuCtxPopCurrent_v2, (Context*))                               \
   X(cuCtxGetDevice, (int*))                                       \
   X(cuCtxEnablePeerAccess, (Context, unsigned))                   \
+  X(cuThreadExchangeStreamCaptureMode, (unsigned*))               \
   X(cuPointerGetAttribute, (void*, unsigned, Pointer))            \
   X(cuMemGetAddressRange_v2, (Pointer*, size_t*, Pointer))        \
   X(cuMemAlloc_v2, (Pointer*, size_t))                            \

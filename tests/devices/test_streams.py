@@ -143,6 +143,17 @@ def test_ctrl_c_ends_the_wait_for_a_stream(owner, double):
     assert owner.call(interrupted)
 
 
+@pytest.mark.parametrize("kind", ["cuda"])
+def test_no_call_of_ours_could_spoil_the_capture_of_a_graph(here, remote, double):
+    array, before = here.blank(BIG), double.count("calls that spoil a capture")
+    remote.start_write(array).wait()
+    remote.read([here.engine.empty(SMALL, "u1", device="cuda"), marked(SMALL)])
+    assert double.count("calls that spoil a capture") == before
+    with double.on(0):
+        double.synchronize()  # The thread has its own mode back.
+    assert double.count("calls that spoil a capture") == before + 1
+
+
 def test_a_stream_is_checked_for_device_memory_only(here, remote, double):
     with pytest.raises(TypeError, match="stream"):
         remote.read(here.blank(SMALL), stream="default")

@@ -55,6 +55,7 @@ static_assert(kPinnedForAllDevices == CU_MEMHOSTALLOC_PORTABLE);
 static_assert(kStreamNonBlocking == CU_STREAM_NON_BLOCKING);
 static_assert(kEventWithoutTiming == CU_EVENT_DISABLE_TIMING);
 static_assert(kLazyPeerAccess == CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
+static_assert(kCaptureRelaxed == CU_STREAM_CAPTURE_MODE_RELAXED);
 #define SAME_PLACE(mine, real) \
   static_assert(offsetof(Copy2d, mine) == offsetof(CUDA_MEMCPY2D, real))
 SAME_PLACE(from.memory_type, srcMemoryType);
@@ -80,6 +81,12 @@ CUctx_st contexts[kDevices] = {{0}, {1}};
 // An array, since a thread may call in while its destructors run.
 thread_local CUcontext context_stack[64];
 thread_local int context_depth = 0;
+thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+
+void note_unsafe_call() {
+  if (capture_mode != CU_STREAM_CAPTURE_MODE_RELAXED)
+    ++machine.counts["calls that spoil a capture"];
+}
 
 int device_now() { return context_stack[context_depth - 1]->device; }
 
@@ -177,6 +184,10 @@ EXPORT CUresult cuCtxEnablePeerAccess(CUcontext peer, unsigned flags) {
   return invalid_unless(flags == 0 && peer->device != device_now());
 }
 
+EXPORT CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
+  return std::swap(*mode, capture_mode), CUDA_SUCCESS;
+}
+
 EXPORT CUresult cuPointerGetAttribute(void* out, CUpointer_attribute attribute,
                                       CUdeviceptr address) {
   STARTED;
@@ -199,6 +210,7 @@ EXPORT CUresult cuMemGetAddressRange(CUdeviceptr* base, size_t* nbytes, CUdevice
 
 EXPORT CUresult cuMemAlloc(CUdeviceptr* address, size_t nbytes) {
   IN_CONTEXT;
+  note_unsafe_call();
   if (nbytes == 0) return CUDA_ERROR_INVALID_VALUE;
   return (*address = allocate(nbytes, device_now())) != 0 ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
 }
@@ -210,6 +222,7 @@ EXPORT CUresult cuMemFree(CUdeviceptr address) {
 
 EXPORT CUresult cuMemHostAlloc(void** memory, size_t nbytes, unsigned) {
   IN_CONTEXT;
+  note_unsafe_call();
   return *memory = allocate_pinned(nbytes), CUDA_SUCCESS;
 }
 
@@ -226,6 +239,7 @@ EXPORT CUresult cuStreamSynchronize(CUstream handle) {
   if (context_depth == 0) return CUDA_ERROR_INVALID_CONTEXT;
   Stream* stream = stream_of(handle, device_now());
   if (stream == nullptr) return CUDA_ERROR_INVALID_HANDLE;
+  note_unsafe_call();
   // A stream that reports a failure has no work left.
   int fault = enter(__func__);
   fault != 0 ? stream->queue.clear() : drain(lock, *stream);
@@ -284,6 +298,7 @@ EXPORT CUresult cuEventQuery(CUevent handle) {
   STARTED;
   auto* event = reinterpret_cast<Event*>(handle);
   if (!machine.events.contains(event)) return CUDA_ERROR_INVALID_HANDLE;
+  note_unsafe_call();
   return has_happened(*event) ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
 }
 
