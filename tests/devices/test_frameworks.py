@@ -1,8 +1,7 @@
-"""The arrays of torch and CuPy, and our own. Only a real GPU can run the last few."""
+"""Our own array and torch's, as far as a double can show them."""
 
 import gc
 import pickle
-import subprocess
 import sys
 import types
 import weakref
@@ -11,11 +10,10 @@ import numpy as np
 import pytest
 
 import tensorferry as ferry
-from tests.support import BIG, assert_same, outside, pattern
+from tests.support import BIG, assert_same, pattern
 from tests.support.device_arrays import Array
-from tests.support.drivers import REAL_GPU, driver_of
+from tests.support.drivers import driver_of
 
-on_gpu = pytest.mark.skipif(not REAL_GPU, reason="needs a GPU: run `make test-gpu` on one")
 cuda_only = pytest.mark.parametrize("kind", ["cuda"])
 
 
@@ -91,67 +89,3 @@ def test_a_torch_without_the_device_is_named(engine, double):
         pytest.skip("this torch has CUDA")
     with pytest.raises(ferry.UnavailableError, match=r"torch\.empty on cuda:0 failed.*; pass a"):
         engine.empty(8, torch.float32, device="cuda:0")
-
-
-@on_gpu
-@cuda_only
-def test_torch_weights_sync_between_processes(engine, owner, tmp_path):
-    torch = pytest.importorskip("torch")
-    if not torch.cuda.is_available():
-        pytest.skip("needs a torch that has CUDA")
-
-    def share(site):
-        import torch
-
-        weight = torch.arange(1 << 22, device="cuda").reshape(2048, -1).bfloat16()
-        site.tree = {"in": weight, "out": weight, "turned": weight.T, "step": torch.tensor(3)}
-        site.shared = site.engine.share(site.tree)
-        return site.shared.ticket
-
-    def train(site):
-        import torch
-
-        with torch.cuda.stream(torch.cuda.Stream()), site.shared.update():
-            torch.cuda._sleep(1 << 28)
-            site.tree["in"].neg_()
-
-    ticket, expected = owner.call(share), torch.arange(1 << 22).reshape(2048, -1).bfloat16()
-    tree = engine.fetch(ticket)
-    assert tree["in"].is_cuda and tree["step"].is_cpu
-    assert tree["out"].data_ptr() == tree["turned"].data_ptr() == tree["in"].data_ptr()
-    assert torch.equal(tree["turned"].cpu(), expected.T)
-    owner.call(train)
-    engine.fetch(ticket, into=tree, min_version=1)
-    ferry.save(tree, tmp_path / "model.safetensors")
-    assert torch.equal(ferry.load(tmp_path, device="cuda")["out"], -expected.cuda())
-
-
-@on_gpu
-@cuda_only
-def test_cupy_arrays_arrive_as_cupy_arrays(engine, owner):
-    cupy = pytest.importorskip("cupy")
-
-    def serve(site):
-        import cupy
-
-        return site.engine.register(cupy.arange(1 << 20).reshape(1024, -1)[::-1]).ticket
-
-    result = engine.open(owner.call(serve)).read()
-    assert isinstance(result, cupy.ndarray)
-    assert_same(result.get(), np.arange(1 << 20).reshape(1024, -1)[::-1])
-
-
-@on_gpu
-@cuda_only
-def test_the_vendors_cupy_programs_run_unchanged(driver):
-    pytest.importorskip("cupy")
-    server, client = (
-        outside.shared(f"programs/ucxx_cupy_{role}.py") for role in ("server", "client")
-    )
-    run = f"{sys.executable} -m tensorferry run"
-    listening = "grep -q ':3419 ' /proc/net/tcp /proc/net/tcp6"  # Port 13337.
-    script = f"{run} {server} & until {listening}; do sleep 0.1; done; {run} {client} && wait $!"
-    done = subprocess.run(
-        [*outside.confined(), "sh", "-c", script], capture_output=True, timeout=150
-    )
-    assert done.returncode == 0, done.stderr.decode()

@@ -1,0 +1,1 @@
+"""What is particular to device memory. The conformance suite has the rest."""
