@@ -19,7 +19,7 @@ find_package(Threads REQUIRED)
 
 if(FERRY_SANITIZE)
   add_compile_options(-fsanitize=${FERRY_SANITIZE} -fno-sanitize-recover=all
-                      -fno-omit-frame-pointer -g1 -O1)
+                      -fno-omit-frame-pointer -g1 -Og)
   add_link_options(-fsanitize=${FERRY_SANITIZE})
 endif()
 if(FERRY_SANITIZE STREQUAL "thread")

@@ -14,7 +14,7 @@ CONFINE := $(if $(filter 0,$(shell id -u)),$(wildcard ../shared/bin/loopback-onl
 # Many tests wait for a timeout or a child, so there is one worker more than a small machine's cores.
 PARALLEL ?= --numprocesses 3 --dist loadgroup
 # QUICK=1 fits the tests into the time that CI has.
-SAMPLE := $(if $(QUICK),-m "not slow" --spread-devices 4)
+SAMPLE := $(if $(QUICK),-m "not slow" --spread 2 --spread-devices 4)
 
 export PATH := $(abspath $(BIN)):$(PATH)
 # Otherwise each of the tests' many processes would compile all that it imports.
@@ -95,10 +95,13 @@ build/fuzz/libfuzzer.so: tests/fuzz/coverage.cpp | $(VENV)/.dev
 soak: setup
 	$(BIN)/python -m tests.soak $(ARGS)
 
-# What otherwise runs against a double of libcuda, on a real GPU. It skips where there is none.
+# The tests that need a GPU, and those that otherwise use a double of libcuda. They skip without one.
+test-gpu: export TEST_GPU := 1
 test-gpu: setup
 	-nvidia-smi --list-gpus && $(PIP) 'cupy-cuda13x[ctk]'
-	TEST_GPU=1 $(BIN)/python -m pytest tests/conformance tests/devices -k cuda $(ARGS)
+	$(BIN)/python -m pytest $(PARALLEL) -k "cuda or gpu" $(ARGS) \
+		tests/gpu tests/devices tests/conformance tests/collectives/test_devices.py
+	$(CONFINE) $(BIN)/python -m pytest tests/cluster/test_gpu.py
 	$(BIN)/python -m benchmarks.devices
 
 # Installs from a wheel built from the sdist, and from a git URL, each in a bare environment.

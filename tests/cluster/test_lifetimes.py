@@ -166,6 +166,7 @@ def receive_batch(_, batch):
         assert receive(shipment)[0] == int(name) % 256
 
 
+@pytest.mark.slow
 def test_memory_is_flat_over_ten_thousand_objects(producer, near, far):
     def run(objects):
         for number, first in enumerate(objects[::BATCH]):

@@ -221,6 +221,7 @@ def test_a_group_has_its_timeout_and_destroying_it_leaves_no_thread(ranks):
         eventually(lambda: usage().threads <= before)
 
 
+@pytest.mark.slow
 def test_ddp_raises_when_a_rank_dies_and_the_others_exit_cleanly(ranks):
     """It has to come last."""
 

@@ -180,6 +180,7 @@ def test_a_frozen_peer_delays_closing_only_while_it_lacks_completed_sends(
 
 
 @pytest.mark.parametrize("transports", [None, ["tcp"]])
+@pytest.mark.slow
 def test_a_thousand_idle_connections_take_no_thread_and_little_memory(new_site, spawn, transports):
     def resident():
         return status_bytes("RssAnon") + status_bytes("RssShmem")
