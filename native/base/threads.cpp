@@ -10,10 +10,6 @@
 
 namespace ferry {
 
-static thread_local bool own_thread = false;
-
-bool on_own_thread() { return own_thread; }
-
 unsigned core_count() {
   cpu_set_t cores;
   if (sched_getaffinity(0, sizeof cores, &cores) == 0) return CPU_COUNT(&cores);
@@ -26,12 +22,7 @@ std::thread start_thread(const char* name, std::function<void()> body) {
   for (int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) sigdelset(&blocked, fault);
   pthread_sigmask(SIG_SETMASK, &blocked, &before);
   std::thread thread;
-  Status started = attempt([&] {
-    thread = std::thread([body = std::move(body)] {
-      own_thread = true;
-      body();
-    });
-  });
+  Status started = attempt([&] { thread = std::thread(std::move(body)); });
   pthread_sigmask(SIG_SETMASK, &before, nullptr);
   if (!started.ok()) throw Error(started.code, "cannot start a thread: " + started.cause);
   pthread_setname_np(thread.native_handle(), name);

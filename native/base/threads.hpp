@@ -18,7 +18,5 @@ unsigned core_count();
 
 // Starts a thread that takes no signals, so that they reach the interpreter's.
 std::thread start_thread(const char* name, std::function<void()> body);
-// Whether `start_thread` started this one.
-bool on_own_thread();
 
 }  // namespace ferry

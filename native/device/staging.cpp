@@ -20,6 +20,7 @@ struct Pools {
 
   std::mutex mutex;
   std::map<Device::Kind, Pool> by_kind;
+  std::multimap<Device, std::byte*> idle_on_devices;
 };
 
 std::byte* page_aligned(std::byte* memory) {
@@ -61,6 +62,20 @@ Staging::~Staging() {
   Pools& pools = per_process<Pools>();
   std::lock_guard lock(pools.mutex);
   pools.by_kind[kind_].idle.push_back(data_);
+}
+
+DeviceStaging::DeviceStaging(Device device) : device_(device) {
+  Pools& pools = per_process<Pools>();
+  std::unique_lock lock(pools.mutex);
+  auto idle = pools.idle_on_devices.extract(device);
+  lock.unlock();
+  data_ = idle ? idle.mapped() : OnDevice(device)->allocate(kBytes);
+}
+
+DeviceStaging::~DeviceStaging() {
+  Pools& pools = per_process<Pools>();
+  std::lock_guard lock(pools.mutex);
+  attempt([&] { pools.idle_on_devices.emplace(device_, data_); });
 }
 
 }  // namespace ferry

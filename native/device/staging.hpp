@@ -27,4 +27,22 @@ class Staging {
   std::unique_ptr<std::byte[]> unpinned_;
 };
 
+// A buffer on a device, from a pool that never shrinks, because freeing device memory waits for
+// all the work on the device.
+class DeviceStaging {
+ public:
+  static constexpr uint64_t kBytes = 32 * MiB;
+
+  explicit DeviceStaging(Device device);
+  DeviceStaging(const DeviceStaging&) = delete;
+  DeviceStaging& operator=(const DeviceStaging&) = delete;
+  ~DeviceStaging();
+
+  Span span() const { return Span::contiguous(data_, kBytes, device_); }
+
+ private:
+  Device device_;
+  std::byte* data_ = nullptr;
+};
+
 }  // namespace ferry

@@ -116,8 +116,6 @@ Routine Lane::send_requests() {
     wire().queue(exchange.body);
     if (exchange.request.op == Op::kWrite) {
       Payload payload = payload_of(exchange);
-      // Safe, since the write succeeds only after the owner has the bytes.
-      payload.options.by_page = bulk_;
       while (!wire().write(payload)) co_await Pause{};
       if (payload.fate == Payload::kUnmapped) exchange.errand->finish(payload.failure);
     }
@@ -150,9 +148,12 @@ Routine Lane::receive_replies() {
     if (reply.code == Code::kOk && in_flight_.front().request.op == Op::kRead) {
       payload = payload_of(in_flight_.front());
       while (!wire().read(payload)) co_await Pause{};
-      // A second reply says whether the region stayed open throughout.
+    }
+    if (payload.cut_short) {
+      // A second reply gives the cause.
       while (!wire().read(reply)) co_await Pause{};
       check(reply);
+      if (reply.code == Code::kOk) throw_malformed("it cut a read short and gave no cause");
     }
     Answer answer;
     while (!wire().read(answer.body, reply.body_bytes)) co_await Pause{};

@@ -96,7 +96,8 @@ void pull_from_writer(Context& context, RingStream& writer, Imports& imports, co
           .gate = &pull.region,
           .check_source = still_wanted,
           .on_end = [ended](Status outcome) { ended->finish(std::move(outcome)); },
-          .source_gate = pull.devices ? pull.devices->gate() : nullptr},
+          .source_gate = pull.devices ? pull.devices->gate() : nullptr,
+          .checks_before_storing = true},
       context.workers);
   copy->start_attended();
   copy->attend(*ended, now() + kForever);

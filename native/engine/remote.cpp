@@ -167,7 +167,13 @@ bool Remote::try_read_directly(const Source& source, Transport transport, const 
     status = source.gate() && !pin
                  ? region_closed()
                  : attempt([&] { copy_range(to, source.layout, offset, source.process); });
-    if (Status after = check_source(); !after.ok()) status = std::move(after);
+    if (Status after = check_source(); !after.ok()) {
+      status = std::move(after);
+      // The copy may have seen what the owner stored after it closed the region.
+      Extent whole{0, to.nbytes()};
+      Cursor copied(to, {&whole, 1});
+      attempt([&] { erase(copied, whole.length); });
+    }
   }
   if (status.code == Code::kPathRefused) return false;
   Stats& stats = link_->context().stats;

@@ -87,7 +87,7 @@ Routine Session::serve() {
       between_frames_ = false;
       reply();
       while (!wire().write(payload_)) co_await Pause{};
-      report_payload();
+      if (payload_.cut_short) report_payload();
     } else if (request_.op == Op::kWrite) {
       report_payload();
     }
@@ -158,12 +158,13 @@ void Session::prepare_payload() {
   payload_.gate = region_.get();
   payload_.cursor = Cursor(region_->layout(), extents_);
   payload_.left = request_.argument;
-  payload_.options = {.by_page = !ring() && (request_.flags & Request::kLarge), .more = true};
 }
 
 void Session::report_payload() {
-  if (payload_.fate == Payload::kIntact) return reply();
-  refuse(payload_.fate == Payload::kWithdrawn ? region_closed() : payload_.failure);
+  if (payload_.fate == Payload::kWithdrawn) return refuse(region_closed());
+  if (payload_.fate == Payload::kUnmapped) return refuse(payload_.failure);
+  if (payload_.cut_short) return refuse({Code::kCancelled, "the writer has cancelled"});
+  reply();
 }
 
 void Session::map_segment() {

@@ -193,8 +193,8 @@ bool Transfer::next(Exchange& exchange, bool on_bulk_lane) {
     deal_data(exchange, on_bulk_lane);
     return !order_->plan.dealt_out();
   }
-  exchange.request.op = stage_ == Stage::kConfirm ? Op::kCheck : Op::kNotify;
-  if (stage_ == Stage::kNotify) exchange.body = *options_.notification;
+  exchange.request.op = Op::kNotify;
+  exchange.body = *options_.notification;
   return false;
 }
 
@@ -214,7 +214,6 @@ void Transfer::deal_data(Exchange& exchange, bool on_bulk_lane) {
   Encoder(exchange.body).put_rest<Extent>(reads ? piece.from : piece.to);
   exchange.layout = &order_->local;
   exchange.extents = std::move(reads ? piece.to : piece.from);
-  from_live_pages_ |= reads && on_bulk_lane;
 }
 
 void Transfer::list_source(Exchange& exchange, const Piece& piece) {
@@ -262,10 +261,6 @@ void Transfer::all_answered() {
     transport_ = choose_write_transport(false);
     order_->plan.rewind();
     link_->resubmit(self(), data_route());
-  } else if (std::exchange(from_live_pages_, false)) {
-    // The socket held the owner's pages, not a copy, until we received them.
-    stage_ = Stage::kConfirm;
-    link_->submit(self(), {}, Link::Start::kByReactor);
   } else {
     data_landed();
   }

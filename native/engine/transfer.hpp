@@ -6,8 +6,8 @@
 
 namespace ferry {
 
-// A read, a write or a notification, from its start to its outcome. Its data moves first, then a
-// read from live pages is confirmed, and last the notification goes.
+// A read, a write or a notification, from its start to its outcome. Its data moves first, and then
+// the notification goes.
 class Transfer final : public Errand {
  public:
   struct Options {
@@ -35,7 +35,7 @@ class Transfer final : public Errand {
   const char* why_stalled() const override;
 
  private:
-  enum class Stage { kData, kConfirm, kNotify };
+  enum class Stage { kData, kNotify };
 
   std::shared_ptr<Transfer> self() {
     return std::static_pointer_cast<Transfer>(shared_from_this());
@@ -62,8 +62,7 @@ class Transfer final : public Errand {
   Stage stage_ = Stage::kData;
   std::atomic<size_t> waiting_for_{0};
 
-  std::shared_ptr<ParallelCopy> attended_copy_;  // It lets go of us when it ends.
-  bool from_live_pages_ = false;
+  std::shared_ptr<ParallelCopy> attended_copy_;     // It lets go of us when it ends.
   std::vector<std::shared_ptr<Segment>> segments_;  // Of each span, in a mapped write.
   std::shared_ptr<DeviceExport> device_export_;     // In a mapped write from a device.
   std::string device_description_;

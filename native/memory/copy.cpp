@@ -131,6 +131,19 @@ void copy_on_host(Cursor& to, Cursor& from, uint64_t nbytes, pid_t source, Store
   }
 }
 
+void erase(Cursor& to, uint64_t nbytes) {
+  static std::byte zeros[kBounceBytes];
+  Axis repeated{nbytes / sizeof zeros + 1, 0};
+  SpanCursor from(Span::strided(zeros, sizeof zeros, {&repeated, 1}));
+  copy(to, from.cursor, nbytes, kHere, Stores::kCached);
+}
+
+void gather_checked(std::byte* to, Cursor& from, uint64_t nbytes) {
+  if (!from.layout().raw()) return from.gather(to, nbytes);
+  SpanCursor out(Span::contiguous(to, nbytes));
+  copy(out.cursor, from, nbytes, kHere, Stores::kCached);
+}
+
 bool scatter_checked(Cursor& to, const std::byte* from, uint64_t nbytes) {
   if (!to.layout().raw() && !to.layout().on_device()) {
     to.scatter(from, nbytes);

@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "base/threads.hpp"
+#include "device/staging.hpp"
+#include "memory/streaming_copy.hpp"
 
 namespace ferry {
 
@@ -16,6 +18,10 @@ constexpr size_t kMaxPieceBlocks = 1024;
 constexpr uint64_t kDevicePieceBytes = 1024 * MiB;
 // Source and destination together no longer fit a core's share of a usual last-level cache.
 constexpr uint64_t kStreamingBytes = 12 * MiB;
+// Bytes that wait for a check stay in the core's cache. A system call or a driver needs more of
+// them to be worth its cost.
+constexpr uint64_t kCheckedBytes = 4 * KiB;
+constexpr uint64_t kCheckedBytesPerCall = 256 * KiB;
 
 Stores ParallelCopy::stores_for(uint64_t nbytes) {
   return nbytes >= kStreamingBytes ? Stores::kStreaming : Stores::kCached;
@@ -26,6 +32,7 @@ ParallelCopy::ParallelCopy(Terms terms, Workers& workers)
   uint64_t nbytes = terms_.plan->nbytes();
   auto direct = [](const Layout* side) { return side->on_device() && !side->fine(); };
   if (direct(terms_.to) && direct(terms_.from)) {
+    between_devices_ = true;
     hands_ = 1;
     piece_bytes_ = kDevicePieceBytes;
     return;
@@ -53,6 +60,39 @@ void ParallelCopy::attend(const Gate& end, Instant deadline) {
   for (Instant until = now() + kLastPieceTime; !end.done() && now() < until;) relax();
 }
 
+void ParallelCopy::copy_and_check(const Piece& piece) {
+  Cursor to(*terms_.to, piece.to), from(*terms_.from, piece.from), copied = to;
+  Status status = attempt([&] { copy(to, from, piece.nbytes, terms_.source, terms_.stores); });
+  if (Status source = terms_.check_source(); !source.ok()) {
+    status = std::move(source);
+    attempt([&] { erase(copied, piece.nbytes); });
+  }
+  if (!status.ok()) throw Error(std::move(status));
+}
+
+void ParallelCopy::copy_through_buffer(const Piece& piece) {
+  thread_local auto on_host = std::make_unique_for_overwrite<std::byte[]>(kCheckedBytesPerCall);
+  std::optional<DeviceStaging> on_device;
+  if (between_devices_) on_device.emplace(terms_.to->device());
+  bool by_calls = terms_.source != kHere || terms_.to->raw() || terms_.to->on_device() ||
+                  terms_.from->on_device();
+  Span room =
+      on_device ? on_device->span()
+                : Span::contiguous(on_host.get(), by_calls ? kCheckedBytesPerCall : kCheckedBytes);
+  SpanCursor buffer(room);
+  Cursor to(*terms_.to, piece.to), from(*terms_.from, piece.from);
+  for (uint64_t left = piece.nbytes, step; left > 0; left -= step) {
+    step = std::min(left, room.nbytes);
+    Cursor in = buffer.cursor, out = in;
+    copy(in, from, step, terms_.source, Stores::kCached);
+    std::atomic_thread_fence(std::memory_order_acquire);
+    if (Status source = terms_.check_source(); !source.ok()) throw Error(std::move(source));
+    by_calls ? copy(to, out, step, kHere, terms_.stores)
+             : to.scatter_on_host(room.base, step, terms_.stores);
+  }
+  finish_streaming();
+}
+
 bool ParallelCopy::step() {
   thread_local Piece piece;
   std::unique_lock lock(mutex_);
@@ -67,10 +107,11 @@ bool ParallelCopy::step() {
     Gate::Pin source_pin(terms_.source_gate);
     if (terms_.source_gate && !source_pin)
       throw Error(Code::kCancelled, "the source was withdrawn");
-    Cursor to(*terms_.to, piece.to), from(*terms_.from, piece.from);
-    copy(to, from, piece.nbytes, terms_.source, terms_.stores);
+    terms_.checks_before_storing ? copy_through_buffer(piece) : copy_and_check(piece);
   });
-  if (Status source = terms_.check_source(); !source.ok()) status = std::move(source);
+  if (!status.ok()) {
+    if (Status source = terms_.check_source(); !source.ok()) status = std::move(source);
+  }
 
   if (!lock) lock.lock();
   if (!status.ok() && outcome_.ok()) {

@@ -20,11 +20,14 @@ class ParallelCopy : public Job, public std::enable_shared_from_this<ParallelCop
     Plan* plan;
     Stores stores;
     Gate* gate;  // Of the destination. The copy ends with kCancelled if it closes.
-    // Asked after each piece, and believed before the piece's own error.
+    // Asked after each piece, and believed before the piece's own error. If it fails, the source
+    // may have been put to another use during the copy, so the piece is erased.
     std::function<Status()> check_source;
     // Called once, when no thread is copying any more.
     std::function<void(Status)> on_end;
     Gate* source_gate = nullptr;  // Of device memory that has been imported.
+    // Bytes wait in a buffer for `check_source`, so a failure leaves each one old or new.
+    bool checks_before_storing = false;
   };
 
   // The stores that suit a transfer of this size.
@@ -41,8 +44,12 @@ class ParallelCopy : public Job, public std::enable_shared_from_this<ParallelCop
   bool step() override;
 
  private:
+  void copy_and_check(const Piece& piece);
+  void copy_through_buffer(const Piece& piece);
+
   Terms terms_;
   Workers& workers_;
+  bool between_devices_ = false;
   unsigned hands_;
   uint64_t piece_bytes_;
 

@@ -43,10 +43,7 @@ void Attention::poll(std::span<Attention> all, Instant deadline) {
   auto done = [](const Attention& each) { return each.post_->done(); };
   for (Instant until = now() + patience; !std::ranges::all_of(all, done);) {
     bool worked = false;
-    for (Attention& each : all) {
-      if (each.channel_.sending_pages_) return;
-      worked |= !done(each) && each.turn();
-    }
+    for (Attention& each : all) worked |= !done(each) && each.turn();
     Instant time = now();
     if (worked) until = time + patience;
     if (time >= std::min(until, deadline)) return;

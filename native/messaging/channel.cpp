@@ -8,6 +8,8 @@ namespace ferry {
 constexpr Duration kGoodbyeTime = std::chrono::milliseconds(250);
 // From here, an idle channel need not look at its clocks at every tick.
 constexpr Duration kLongTimeout = std::chrono::seconds(10);
+// Of the copies of cancelled sends that the peer had begun to receive.
+constexpr uint64_t kMaxCopiedBytes = 1024 * MiB;
 
 Channel::Channel(std::unique_ptr<Stream> stream, std::shared_ptr<Switchboard> switchboard,
                  ChannelTerms terms)
@@ -73,8 +75,22 @@ void Channel::send(std::shared_ptr<Send> send) {
   });
 }
 
-void Channel::withdraw(uint64_t offer) {
-  defer_while_open([=, this] { outbound_.withdraw(offer); });
+void Channel::withdraw(uint64_t offer, std::shared_ptr<Send> copy) {
+  defer_while_open([=, this] { outbound_.withdraw(offer, copy); });
+}
+
+std::shared_ptr<Send> Channel::copy_of(const Send& send) {
+  uint64_t nbytes = send.nbytes();
+  if (stopping_ || nbytes + *copied_bytes_ > kMaxCopiedBytes) return nullptr;
+  std::shared_ptr<Send> copy;
+  attempt([&] {
+    std::shared_ptr<std::byte> bytes = copy_of_bytes(send.terms().layout);
+    copy = std::make_shared<Send>(nullptr, Post::Terms{{}, layout_of(bytes.get(), nbytes)}, 0, "");
+    *copied_bytes_ += nbytes;
+    std::shared_ptr<void> charge(nullptr, [nbytes, all = copied_bytes_](void*) { *all -= nbytes; });
+    copy->when_done([bytes, charge] {});
+  });
+  return copy;
 }
 
 void Channel::fetch(std::shared_ptr<Message> message, std::shared_ptr<Receive> receive) {

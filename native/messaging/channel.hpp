@@ -75,7 +75,10 @@ class Channel final : public Connection {
     if (timed) timed_ += change;
   }
   void send(std::shared_ptr<Send> send);
-  void withdraw(uint64_t offer);
+  // `copy`, if set, has the same bytes in memory of its own.
+  void withdraw(uint64_t offer, std::shared_ptr<Send> copy);
+  // Null if the channel has stopped, or holds as many such copies as it may.
+  std::shared_ptr<Send> copy_of(const Send& send);
   void fetch(std::shared_ptr<Message> message, std::shared_ptr<Receive> receive);
   void pause(uint64_t offer, std::shared_ptr<Receive> receive);
   void drop(uint64_t offer);
@@ -145,6 +148,8 @@ class Channel final : public Connection {
   std::atomic<int> timed_{0};  // Those with a timeout of their own.
   std::atomic<uint64_t> credit_due_{0};
   std::atomic<uint64_t> eager_held_{0};
+  const std::shared_ptr<std::atomic<uint64_t>> copied_bytes_ =
+      std::make_shared<std::atomic<uint64_t>>(0);
   std::atomic<bool> progressed_{false};
   std::atomic<bool> tick_due_{false};
   // While a user's thread polls, or has just done so and left nothing pending, the reactor does
@@ -153,7 +158,6 @@ class Channel final : public Connection {
   std::atomic<int> attendants_{0};
   std::atomic<bool> busy_{true};  // The last turn left work.
   std::atomic<bool> lingers_{false};
-  std::atomic<bool> sending_pages_{false};  // Which only the reactor can do.
   // Polls that found nothing make an event loop skip the next ones, more each time.
   std::atomic<uint32_t> polls_to_skip_{0};
   std::atomic<uint32_t> backoff_{0};

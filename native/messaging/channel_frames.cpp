@@ -47,12 +47,13 @@ Routine Channel::read_frames() {
       }
       note_progress();
       if (receive && payload.fate == Payload::kUnmapped) receive->finish(payload.failure);
-      inbound_.chunk_read(frame);
+      inbound_.chunk_read(frame, payload.left);
     } else {
       handle(frame, body);
     }
     // Asking the stream again would mostly find nothing, and delay what this frame has completed.
-    if (!wire().has_input() && frame.kind != ChannelFrame::kChunk) co_await Pause{};
+    if (!wire().has_input() && (frame.kind != ChannelFrame::kChunk || inbound_.has_completed()))
+      co_await Pause{};
   }
 }
 
@@ -100,14 +101,11 @@ void Channel::handle(const ChannelFrame& frame, const std::string& body) {
       return;
     }
     case ChannelFrame::kWithdraw:
-      return inbound_.withdrawn(frame.id);
-    case ChannelFrame::kIntact:
-      return inbound_.intact(frame);
+      return inbound_.withdrawn(frame.id, frame.flags & ChannelFrame::kCopied);
     case ChannelFrame::kCredit:
     case ChannelFrame::kFetch:
     case ChannelFrame::kPulling:
     case ChannelFrame::kPause:
-    case ChannelFrame::kCheck:
     case ChannelFrame::kDone:
       return outbound_.hear(frame);
     default:
@@ -133,15 +131,13 @@ Routine Channel::write_frames() {
     if (last) break;
 
     std::optional<Outbound::Chunk> chunk = outbound_.next_chunk();
-    sending_pages_ = chunk && (chunk->frame.flags & ChannelFrame::kLive);
     if (chunk) {
       wire().queue(bytes_of(chunk->frame));
       Payload payload{.gate = chunk->send.get(),
                       .cursor = Cursor(chunk->send->terms().layout, {&chunk->extent, 1}),
-                      .left = chunk->extent.length,
-                      .options = {.by_page = sending_pages_, .more = !sending_pages_}};
+                      .left = chunk->extent.length};
       while (!wire().write(payload)) co_await Pause{};
-      outbound_.chunk_written(*chunk, payload);
+      if (payload.fate == Payload::kUnmapped) chunk->send->finish(payload.failure);
     } else if (line_.outbox.empty() && (taken == 0 || !outbound_.has_waiting())) {
       flushed_ = true;
       co_await Pause{};

@@ -93,7 +93,6 @@ Routine Channel::read_opening() {
   peer_.transports = theirs.transports;
   peer_.stream = wire().stream().transport();
   line_.transports.bits = theirs.transports.bits & context_.settings.transports.bits;
-  line_.over_tcp = peer_.stream == Transport::kTcp;
   if (!ring()) co_return;
   if (!ring()->peer().same_user) {
     peer_.why_not_pulled = "the peer is another user";

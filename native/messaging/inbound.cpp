@@ -51,16 +51,26 @@ void Inbound::add_offer(std::shared_ptr<Message> message, uint64_t body_bytes) {
   offer_room_ -= charge;
 }
 
-void Inbound::withdrawn(uint64_t id) {
+void Inbound::withdrawn(uint64_t id, bool copied) {
   ++withdrawals_;
-  auto offer = offers_.extract(id);
-  if (!offer) return;
-  offer_room_ += offer.mapped().charge;
-  Message& message = *offer.mapped().message;
-  channel_.mailbox_for(message.label)->withdraw(message);
+  auto offer = offers_.find(id);
+  if (offer == offers_.end()) return;
+  std::shared_ptr<Message> message = offer->second.message;
+  auto fetch = fetches_.find(id);
+  if (copied && fetch != fetches_.end() && !fetch->second.absorbing &&
+      fetch->second.receive->touched() > 0) {
+    message->runs.clear();
+    // A pull notices the withdrawal, and then turns to the stream by itself.
+    if (!fetch->second.pulling) stream(fetch->second);
+    return;
+  }
+  offer_room_ += offer->second.charge;
+  offers_.erase(offer);
+  if (copied) line_.queue({.kind = ChannelFrame::kDone, .id = id});
+  channel_.mailbox_for(message->label)->withdraw(*message);
   // A pull may still be writing, so its receive waits for `pull_ended`.
-  if (auto fetch = fetches_.extract(id); fetch && !fetch.mapped().pulling) {
-    fetch.mapped().receive->match_again();
+  if (auto ended = fetches_.extract(id); ended && !ended.mapped().pulling) {
+    ended.mapped().receive->match_again();
   }
 }
 
@@ -106,7 +116,11 @@ void Inbound::begin(Fetch fresh) {
 
 void Inbound::stream(Fetch& fetch) {
   streaming_ = true;
-  line_.queue({.kind = ChannelFrame::kFetch, .id = fetch.message->offer, .tag = fetch.number});
+  fetch.number = ++last_fetch_;
+  line_.queue({.kind = ChannelFrame::kFetch,
+               .id = fetch.message->offer,
+               .tag = fetch.number,
+               .nbytes = fetch.landed});
 }
 
 void Inbound::pull(Fetch& fetch) {
@@ -114,6 +128,15 @@ void Inbound::pull(Fetch& fetch) {
   std::shared_ptr<Receive> receive = fetch.receive;
   bool from_device = !message->device_export.empty();
   bool mapped = from_device || message->runs.front().segment != 0;
+  std::shared_ptr<OfferCounters> counters = line_.trusted_ring->peer_offers();
+  counters->highest_pulled = std::max(counters->highest_pulled.load(), message->offer);
+  // A sender counts a withdrawal before it reuses the memory. The count does not say of which
+  // message, so any withdrawal that we have yet to read of ends the pull.
+  auto check_source = [counters, known = withdrawals_] {
+    std::atomic_thread_fence(std::memory_order_acquire);
+    return counters->withdrawn == known ? Status{} : Status{Code::kStale, "withdrawn"};
+  };
+  if (!check_source().ok()) return stream(fetch);
   auto job = std::make_shared<PullJob>();
   Status listed = attempt([&] {
     if (from_device)
@@ -137,9 +160,9 @@ void Inbound::pull(Fetch& fetch) {
                           .stores = ParallelCopy::stores_for(message->nbytes),
                           .gate = receive.get(),
                           .check_source =
-                              [channel, message] {
+                              [channel, check_source] {
                                 channel->note_progress();
-                                return message->gone ? Status{Code::kStale, "withdrawn"} : Status{};
+                                return check_source();
                               },
                           .on_end =
                               [=, number = fetch.number](Status outcome) {
@@ -151,6 +174,7 @@ void Inbound::pull(Fetch& fetch) {
                           .source_gate = from_device ? job->devices->gate() : nullptr},
       context_.workers);
   fetch.pulling = true;
+  receive->note_touched(message->nbytes);
   streaming_ = false;
   if (!attended) {
     line_.queue({.kind = ChannelFrame::kPulling, .id = message->offer});
@@ -168,20 +192,14 @@ void Inbound::pull_ended(uint64_t id, uint64_t number, Receive& receive, const S
   if (fetch == nullptr) return receive.match_again();
   fetch->pulling = false;
   if (receive.closed()) return;
-  if (!outcome.ok()) {
-    if (outcome.code == Code::kPathRefused && fetch->message->device_export.empty()) {
-      may_use_cma_ = false;
-      lost_cma_ = true;
-    }
-    // The stream shows whose fault it was, if it was anyone's.
-    return stream(*fetch);
+  // The pid of a sender that has died can be another process's.
+  if (outcome.ok() && line_.trusted_ring->peer_is_connected()) return complete(*fetch);
+  if (outcome.code == Code::kPathRefused && fetch->message->device_export.empty()) {
+    may_use_cma_ = false;
+    lost_cma_ = true;
   }
-  fetch->landed = fetch->message->nbytes;
-  // A sender counts a withdrawal before it reuses the memory, and a dead one's pid can be reused.
-  std::atomic_thread_fence(std::memory_order_acquire);
-  RingStream& ring = *line_.trusted_ring;
-  if (ring.peer_withdrawals() == withdrawals_ && ring.peer_is_connected()) return complete(*fetch);
-  line_.queue({.kind = ChannelFrame::kCheck, .id = id, .tag = number});
+  // The stream shows whose fault it was, if it was anyone's.
+  stream(*fetch);
 }
 
 Inbound::Fetch* Inbound::find(uint64_t id, uint64_t number) {
@@ -203,22 +221,15 @@ std::shared_ptr<Receive> Inbound::place_chunk(const ChannelFrame& frame, Extent&
     throw_malformed("it sent more than it had offered");
   }
   extent = {fetch->landed, frame.nbytes};
-  fetch->landed += frame.nbytes;
   return fetch->receive;
 }
 
-void Inbound::chunk_read(const ChannelFrame& frame) {
-  Fetch* fetch = find(frame.id, frame.tag);
-  if (fetch && fetch->landed == fetch->message->nbytes && (frame.flags & ChannelFrame::kLive)) {
-    line_.queue({.kind = ChannelFrame::kCheck, .id = frame.id, .tag = frame.tag});
-  }
-}
-
-void Inbound::intact(const ChannelFrame& frame) {
+void Inbound::chunk_read(const ChannelFrame& frame, uint64_t missing) {
   Fetch* fetch = find(frame.id, frame.tag);
   if (fetch == nullptr) return;
-  if (fetch->landed != fetch->message->nbytes) throw_malformed("it sent less than it had offered");
-  complete(*fetch);
+  fetch->landed += frame.nbytes - missing;
+  fetch->receive->note_touched(fetch->landed);
+  if (fetch->landed == fetch->message->nbytes) complete(*fetch);
 }
 
 void Inbound::complete(Fetch& fetch) {

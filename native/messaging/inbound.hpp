@@ -22,7 +22,8 @@ class Inbound {
   bool lost_cma() const { return lost_cma_; }
   void map_segment(const ChannelFrame& frame);
   void add_offer(std::shared_ptr<Message> message, uint64_t body_bytes);
-  void withdrawn(uint64_t id);
+  // `copied`: the sender can still deliver the message, through the stream.
+  void withdrawn(uint64_t id, bool copied);
 
   void fetch(const std::shared_ptr<Message>& message, const std::shared_ptr<Receive>& receive);
   // Fetches it into memory of our own, unless a receive comes first or there is no room.
@@ -35,8 +36,8 @@ class Inbound {
 
   // Where a chunk goes: `extent` of the result, or nowhere if that is null.
   std::shared_ptr<Receive> place_chunk(const ChannelFrame& frame, Extent& extent);
-  void chunk_read(const ChannelFrame& frame);
-  void intact(const ChannelFrame& frame);
+  // `missing` bytes at its end never came, because its sender cut it short.
+  void chunk_read(const ChannelFrame& frame, uint64_t missing);
 
   void begin_turn() { pulled_in_turn_ = 0; }
   // A receive is done only from here, when its sender has been told: its process may exit next.

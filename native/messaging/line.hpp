@@ -19,7 +19,6 @@ struct Line {
   bool owes = false;
   // Set if the peer is local and the same user, so that either end may pull.
   RingStream* trusted_ring = nullptr;
-  bool over_tcp = false;
   TransportSet transports;  // Those that both ends allow.
 };
 

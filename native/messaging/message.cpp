@@ -8,12 +8,6 @@
 namespace ferry {
 namespace {
 
-Layout layout_of(void* bytes, uint64_t nbytes) {
-  Layout layout;
-  layout.append(Span::contiguous(bytes, nbytes));
-  return layout;
-}
-
 void copy_head(const Layout& to, const Layout& from, uint64_t nbytes) {
   if (nbytes == 0) return;
   Extent head{0, nbytes};
@@ -24,6 +18,18 @@ void copy_head(const Layout& to, const Layout& from, uint64_t nbytes) {
 Status withdrawn() { return {Code::kStale, "its sender has withdrawn the message"}; }
 
 }  // namespace
+
+Layout layout_of(void* bytes, uint64_t nbytes) {
+  Layout layout;
+  layout.append(Span::contiguous(bytes, nbytes));
+  return layout;
+}
+
+std::shared_ptr<std::byte> copy_of_bytes(const Layout& from) {
+  std::shared_ptr<std::byte> bytes = allocate_private(from.nbytes());
+  copy_head(layout_of(bytes.get(), from.nbytes()), from, from.nbytes());
+  return bytes;
+}
 
 void append_bytes(std::string& out, const Layout& from, uint64_t nbytes) {
   size_t start = out.size();
@@ -74,9 +80,9 @@ Send::Send(std::shared_ptr<Channel> channel, Terms terms, uint8_t form, std::str
 
 void Send::start() { channel()->send(shared_from_this()); }
 
-void Send::note_offer(uint64_t id, std::shared_ptr<std::atomic<uint64_t>> withdrawals) {
+void Send::note_offer(uint64_t id, std::shared_ptr<OfferCounters> counters) {
   offer_ = id;
-  withdrawals_ = std::move(withdrawals);
+  counters_ = std::move(counters);
 }
 
 std::string Send::export_devices() {
@@ -86,10 +92,11 @@ std::string Send::export_devices() {
 
 void Send::settle() {
   if (offer_ != 0 && !outcome().ok()) {
-    if (withdrawals_) ++*withdrawals_;
-    channel()->withdraw(offer_);
+    if (counters_) ++counters_->withdrawn;
+    bool begun = streaming_ || (counters_ && counters_->highest_pulled >= offer_);
+    channel()->withdraw(offer_, begun ? channel()->copy_of(*this) : nullptr);
   }
-  withdrawals_.reset();
+  counters_.reset();
   if (device_export_) device_export_->withdraw();
   Post::settle();
 }
@@ -120,6 +127,11 @@ Status Receive::objection(const Message& message) const {
   if (mode_ == Mode::kClaim) return {};
   if (message.form != 0 && !was_claimed_) {
     return {Code::kInvalid, "the next message holds many buffers or a tree, and not one buffer"};
+  }
+  if (message.nbytes < touched_) {
+    return {Code::kCancelled,
+            "a longer message was withdrawn after it had begun to arrive, and has changed the "
+            "buffer past the end of the next one: receive again"};
   }
   return mode_ == Mode::kFill ? shortfall(message) : Status{};
 }

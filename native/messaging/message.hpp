@@ -6,6 +6,7 @@
 #include "base/gate.hpp"
 #include "device/sharing.hpp"
 #include "memory/cursor.hpp"
+#include "transport/ring_stream.hpp"
 #include "wire/channel_frames.hpp"
 
 namespace ferry {
@@ -74,7 +75,8 @@ class Post : public Operation {
   std::atomic<bool> helped_{false};
 };
 
-// One that fails is delivered whole or not at all.
+// A send that fails is delivered whole or not at all. If the peer has begun to receive it, it is
+// delivered from a copy, since that receive could not take a shorter message in its place.
 class Send final : public Post, public std::enable_shared_from_this<Send> {
  public:
   Send(std::shared_ptr<Channel> channel, Terms terms, uint8_t form, std::string note);
@@ -82,8 +84,9 @@ class Send final : public Post, public std::enable_shared_from_this<Send> {
   void start() override;
   uint8_t form() const { return form_; }
   const std::string& note() const { return note_; }
-  // Call it under a pin. If the send fails from now on, `withdrawals` goes up before it is done.
-  void note_offer(uint64_t id, std::shared_ptr<std::atomic<uint64_t>> withdrawals);
+  // Call it under a pin. If the send fails from now on, `counters` show that before it is done.
+  void note_offer(uint64_t id, std::shared_ptr<OfferCounters> counters);
+  void note_streaming() { streaming_ = true; }
   // Call it under a pin. The export lasts as long as the send.
   std::string export_devices();
 
@@ -93,7 +96,8 @@ class Send final : public Post, public std::enable_shared_from_this<Send> {
   const uint8_t form_;
   const std::string note_;
   uint64_t offer_ = 0;
-  std::shared_ptr<std::atomic<uint64_t>> withdrawals_;
+  std::shared_ptr<OfferCounters> counters_;
+  std::atomic<bool> streaming_{false};
   std::shared_ptr<DeviceExport> device_export_;
 };
 
@@ -123,6 +127,9 @@ class Receive final : public Post, public std::enable_shared_from_this<Receive> 
   bool take(const std::shared_ptr<Message>& message);
   // The sender has withdrawn the message that it took.
   void match_again();
+  // How far into the destination the bytes of any message may have come.
+  uint64_t touched() const { return touched_; }
+  void note_touched(uint64_t nbytes) { touched_ = std::max(touched(), nbytes); }
 
  private:
   friend class Mailbox;
@@ -136,9 +143,12 @@ class Receive final : public Post, public std::enable_shared_from_this<Receive> 
   const bool was_claimed_;
   std::shared_ptr<Message> message_;  // Changed only under a pin.
   uint64_t order_ = 0;                // The mailbox's lock guards it.
+  std::atomic<uint64_t> touched_{0};
 };
 
-// Throws for an unmapped address.
+Layout layout_of(void* bytes, uint64_t nbytes);
+// These two throw for an unmapped address.
+std::shared_ptr<std::byte> copy_of_bytes(const Layout& from);
 void append_bytes(std::string& out, const Layout& from, uint64_t nbytes);
 
 }  // namespace ferry

@@ -4,8 +4,6 @@ namespace ferry {
 namespace {
 
 constexpr uint64_t kChunkBytes = 4 * MiB;
-// From here, sending the pages themselves pays for the round trip that checks them.
-constexpr uint64_t kByPageBytes = 4 * MiB;
 // Below this, the ring's second copy costs less than listing a run.
 constexpr uint64_t kMinPullRunBytes = 512;
 // Withdrawn offers free their room at once, so they could pile up before a frozen peer.
@@ -62,7 +60,7 @@ bool Outbound::try_offer(const std::shared_ptr<Send>& send) {
   uint64_t id = ++last_offer_, charge = kMessageCharge + body.size();
   offers_.emplace(id, Offer{send, charge, send->since()});
   offer_room_ -= charge;
-  send->note_offer(id, line_.trusted_ring ? line_.trusted_ring->own_withdrawals() : nullptr);
+  send->note_offer(id, line_.trusted_ring ? line_.trusted_ring->own_offers() : nullptr);
   Label label = send->terms().label;
   line_.queue({.kind = ChannelFrame::kOffer,
                .flags = from_device ? ChannelFrame::kFromDevice : uint8_t{0},
@@ -118,10 +116,17 @@ std::shared_ptr<Send> Outbound::retire(uint64_t id) {
   return std::move(offer.mapped().send);
 }
 
-void Outbound::withdraw(uint64_t id) {
-  retire(id);
+void Outbound::withdraw(uint64_t id, std::shared_ptr<Send> copy) {
+  ChannelFrame frame{.kind = ChannelFrame::kWithdraw, .id = id};
+  if (auto found = offers_.find(id); copy && found != offers_.end()) {
+    found->second.send = std::move(copy);
+    found->second.fetch = 0;
+    frame.flags = ChannelFrame::kCopied;
+  } else {
+    retire(id);
+  }
   // Even if the peer is done with it, because the peer counts these.
-  line_.queue({.kind = ChannelFrame::kWithdraw, .id = id});
+  line_.queue(frame);
 }
 
 void Outbound::hear(const ChannelFrame& frame) {
@@ -135,15 +140,12 @@ void Outbound::hear(const ChannelFrame& frame) {
   Offer& offer = found->second;
   if (frame.kind == ChannelFrame::kDone) {
     retire(frame.id)->finish({});
-  } else if (frame.kind == ChannelFrame::kCheck) {
-    if (!offer.send->closed()) {
-      line_.queue({.kind = ChannelFrame::kIntact, .id = frame.id, .tag = frame.tag});
-    }
   } else {
     offer.matched = frame.kind != ChannelFrame::kPause;
     offer.since = now();
     offer.fetch = frame.kind == ChannelFrame::kFetch ? frame.tag : 0;
-    offer.streamed = 0;
+    offer.streamed = frame.nbytes;
+    if (offer.streamed > offer.send->nbytes()) throw_malformed("it fetches past a message's end");
     if (offer.fetch != 0) streams_.emplace_back(frame.id, offer.fetch);
     if (streams_.size() > 2 * kOfferWindow / kMessageCharge) throw_malformed("it fetches no end");
   }
@@ -163,17 +165,10 @@ std::optional<Outbound::Chunk> Outbound::next_chunk() {
     if (offer.streamed < nbytes) streams_.emplace_back(id, fetch);
     ChannelFrame frame{
         .kind = ChannelFrame::kChunk, .id = id, .tag = fetch, .nbytes = extent.length};
-    if (line_.over_tcp && nbytes >= kByPageBytes) frame.flags = ChannelFrame::kLive;
-    return Chunk{offer.send, frame, extent, offer.streamed == nbytes};
+    offer.send->note_streaming();
+    return Chunk{offer.send, frame, extent};
   }
   return std::nullopt;
-}
-
-void Outbound::chunk_written(const Chunk& chunk, const Payload& payload) {
-  if (payload.fate == Payload::kUnmapped) chunk.send->finish(payload.failure);
-  if (chunk.last && !(chunk.frame.flags & ChannelFrame::kLive) && !chunk.send->closed()) {
-    line_.queue({.kind = ChannelFrame::kIntact, .id = chunk.frame.id, .tag = chunk.frame.tag});
-  }
 }
 
 void Outbound::expire(const Watch& watch, Instant time) {
@@ -181,7 +176,10 @@ void Outbound::expire(const Watch& watch, Instant time) {
     auto stage = matched ? Watch::Stage::kMoving : Watch::Stage::kAwaitingReceive;
     if (Status why = watch.verdict(send, stage, since, time); !why.ok()) send.finish(why);
   };
-  for (auto& [_, offer] : offers_) judge(*offer.send, offer.matched, offer.since);
+  for (auto& [_, offer] : offers_) {
+    // The copy of a withdrawn message has no channel, and no caller to time out.
+    if (offer.send->channel()) judge(*offer.send, offer.matched, offer.since);
+  }
   for (const auto& send : waiting_) judge(*send, false, send->since());
 }
 

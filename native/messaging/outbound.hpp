@@ -16,7 +16,6 @@ class Outbound {
     std::shared_ptr<Send> send;
     ChannelFrame frame;
     Extent extent;
-    bool last;
   };
 
   explicit Outbound(Line& line) : line_(line) {}
@@ -25,13 +24,13 @@ class Outbound {
   // Puts the waiting sends in the outbox, in order, as far as the windows allow.
   void announce();
   bool has_waiting() const { return !waiting_.empty(); }
-  void withdraw(uint64_t id);
+  // With a `copy`, the offer stands until the peer says that it is done with it.
+  void withdraw(uint64_t id, std::shared_ptr<Send> copy);
   // For the frames that come from the receiver of a message.
   void hear(const ChannelFrame& frame);
 
   // The messages take turns, so that a large one holds up no other.
   std::optional<Chunk> next_chunk();
-  void chunk_written(const Chunk& chunk, const Payload& payload);
 
   void expire(const Watch& watch, Instant time);
   void tidy();

@@ -49,7 +49,7 @@ struct RingStream::Ring {
   alignas(64) std::atomic<uint64_t> read;
   alignas(64) std::atomic<uint32_t> reader_sleeping;
   std::atomic<uint32_t> writer_sleeping;
-  std::atomic<uint64_t> withdrawals;
+  OfferCounters offers;
 };
 
 struct RingStream::Header {
@@ -84,11 +84,13 @@ std::shared_ptr<std::atomic<uint64_t>> RingStream::wanted_pull() const {
   return {shared_, &header().wanted_pull};
 }
 
-std::shared_ptr<std::atomic<uint64_t>> RingStream::own_withdrawals() const {
-  return {shared_, &ring_from(side_).withdrawals};
+std::shared_ptr<OfferCounters> RingStream::own_offers() const {
+  return {shared_, &ring_from(side_).offers};
 }
 
-uint64_t RingStream::peer_withdrawals() const { return ring_from(other()).withdrawals.load(); }
+std::shared_ptr<OfferCounters> RingStream::peer_offers() const {
+  return {shared_, &ring_from(other()).offers};
+}
 
 void RingStream::tidy() {
   bool idle = std::exchange(sent_at_tidy_, sent_) == sent_;
@@ -114,30 +116,31 @@ void RingStream::wake_if(std::atomic<uint32_t>& sleeping) {
   if (sleeping.load() && sleeping.exchange(0)) ::send(fd(), "", 1, MSG_NOSIGNAL);
 }
 
-size_t RingStream::send(std::span<const iovec> runs, Options options) {
+size_t RingStream::send_hint() {
+  return std::min({writable(), kStepBytes, kRingBytes - sent_ % kRingBytes});
+}
+
+size_t RingStream::send(std::span<const iovec> runs) {
   if (hung_up_ && readable() == 0) throw connection_error(0);
   uint64_t limit = std::min(writable(), kStepBytes);
   if (limit == 0) {
     if (hung_up_) throw connection_error(0);
     return 0;
   }
-  size_t moved =
-      copy_runs(runs, kIntoBuffer, stretch(bytes_from(side_), sent_, limit), options.raw);
-  if (moved == kUnmapped) return moved;
+  size_t moved = copy_runs(runs, kIntoBuffer, stretch(bytes_from(side_), sent_, limit));
   Ring& ring = ring_from(side_);
   ring.written.store(sent_ += moved);
   wake_if(ring.reader_sleeping);
   return moved;
 }
 
-size_t RingStream::receive(std::span<const iovec> runs, Options options) {
+size_t RingStream::receive(std::span<const iovec> runs, bool raw) {
   uint64_t limit = std::min(readable(), kStepBytes);
   if (limit == 0) {
     if (hung_up_) throw connection_error(0);
     return 0;
   }
-  size_t moved =
-      copy_runs(runs, kOutOfBuffer, stretch(bytes_from(other()), received_, limit), options.raw);
+  size_t moved = copy_runs(runs, kOutOfBuffer, stretch(bytes_from(other()), received_, limit), raw);
   if (moved == kUnmapped) return moved;
   Ring& ring = ring_from(other());
   ring.read.store(received_ += moved);

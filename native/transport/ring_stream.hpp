@@ -10,6 +10,13 @@
 
 namespace ferry {
 
+// How a sender that withdraws a message and a receiver that pulls it see each other. Each side
+// stores its own number before it loads the other, so at least one of them notices.
+struct OfferCounters {
+  std::atomic<uint64_t> withdrawn;       // How many offers the sender has withdrawn.
+  std::atomic<uint64_t> highest_pulled;  // The highest offer that the receiver has begun to pull.
+};
+
 // Bytes travel through two rings in shared memory. A local socket beside them wakes a sleeper,
 // carries descriptors and shows the peer's death. The peer can scribble on all that is shared, so
 // nothing read from there is used as an address unchecked.
@@ -21,8 +28,9 @@ class RingStream final : public Stream {
   RingStream(Descriptor socket, Side side);
 
   Transport transport() const override { return Transport::kRing; }
-  size_t send(std::span<const iovec> runs, Options options) override;
-  size_t receive(std::span<const iovec> runs, Options options) override;
+  size_t send(std::span<const iovec> runs) override;
+  size_t receive(std::span<const iovec> runs, bool raw) override;
+  size_t send_hint() override;
   void on_signal() override;
   std::optional<uint32_t> prepare_to_sleep(Wants wants) override;
   void tidy() override;
@@ -38,9 +46,10 @@ class RingStream final : public Stream {
 
   // The pull that the client still wants. The result keeps the rings mapped.
   std::shared_ptr<std::atomic<uint64_t>> wanted_pull() const;
-  // How many of its offers each end of a channel has withdrawn. Ours keeps the rings mapped.
-  std::shared_ptr<std::atomic<uint64_t>> own_withdrawals() const;
-  uint64_t peer_withdrawals() const;
+  // For the messages that this end of a channel sends, and for the peer's. Both keep the rings
+  // mapped.
+  std::shared_ptr<OfferCounters> own_offers() const;
+  std::shared_ptr<OfferCounters> peer_offers() const;
 
  private:
   struct Header;

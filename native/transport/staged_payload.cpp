@@ -31,28 +31,41 @@ bool Wire::write_carried(Payload& payload, DeviceCarrier& carrier) {
   if (!out_.empty() && !flush()) return false;
   while (payload.left > 0) {
     Span room = out_budget_ > 0 ? carrier.room_on_device() : Span{};
-    uint64_t step = std::min(room.nbytes, payload.left);
-    if (step == 0) return count_sent(0);
+    if (room.nbytes == 0) return count_sent(0);
+    Payload::Length length = std::min(room.nbytes - sizeof length, payload.left);
     SpanCursor to(room);
-    if (!payload.guard([&] { copy(to.cursor, payload.cursor, step, kHere, Stores::kCached); }))
-      break;
-    carrier.send_from_room(step);
-    payload.left -= count_sent(step);
+    bool copied = payload.guard([&] {
+      to.cursor.scatter(reinterpret_cast<const std::byte*>(&length), sizeof length);
+      copy(to.cursor, payload.cursor, length, kHere, Stores::kCached);
+    });
+    if (!copied) break;
+    carrier.send_from_room(count_sent(sizeof length + length));
+    payload.left -= length;
   }
   return true;
 }
 
 bool Wire::read_carried(Payload& payload, DeviceCarrier& carrier) {
   while (payload.left > 0) {
+    if (payload.left_in_fragment == 0 && !has_input()) {
+      // Reading the length through the stream would take the bytes behind it to the host too.
+      Span bytes = in_budget_ > 0 ? carrier.arrived_anywhere() : Span{};
+      if (bytes.nbytes == 0) return count_received(0);
+      in_begin_ = 0;
+      in_end_ = std::min(bytes.nbytes, sizeof(Payload::Length));
+      SpanCursor(bytes).cursor.gather(in_.get(), in_end_);
+      carrier.consume_arrived(count_received(in_end_));
+    }
+    if (!enter_fragment(payload)) return false;
     Span bytes = has_input()      ? Span::contiguous(in_.get() + in_begin_, in_end_ - in_begin_)
                  : in_budget_ > 0 ? carrier.arrived_anywhere()
                                   : Span{};
-    uint64_t step = std::min(bytes.nbytes, payload.left);
+    uint64_t step = std::min<uint64_t>(bytes.nbytes, payload.left_in_fragment);
     if (step == 0) return count_received(0);
     SpanCursor from(bytes);
     if (!payload.guard([&] { copy(payload.cursor, from.cursor, step, kHere, Stores::kCached); }))
       break;
-    payload.left -= step;
+    payload.count_received(step);
     if (has_input()) {
       in_begin_ += step;
     } else {
@@ -60,6 +73,14 @@ bool Wire::read_carried(Payload& payload, DeviceCarrier& carrier) {
     }
   }
   return true;
+}
+
+// Finishes the fragment that is being sent, whose bytes have already left the user's memory.
+void Wire::queue_staged(Payload& payload) {
+  auto out = std::exchange(payload.outflow, nullptr);
+  if (!out) return;
+  queue({reinterpret_cast<char*>(out->staging.data()) + out->sending.offset, out->sending.length});
+  payload.left -= out->sending.length;
 }
 
 bool Wire::write_staged(Payload& payload) {
@@ -78,11 +99,11 @@ bool Wire::write_staged(Payload& payload) {
       if (out->next.length == 0 && !payload.guard([&] { download(0); })) return true;
       if (!payload.guard([&] { copies.finish(); })) return true;
       out->sending = out->next;
+      queue(bytes_of(static_cast<Payload::Length>(out->sending.length)));
       if (!payload.guard([&] { download(kHalf - out->sending.offset); })) return true;
     }
     iovec runs[] = {queued(), {out->staging.data() + out->sending.offset, out->sending.length}};
-    // The buffer is reused at once, so it must not be sent by page.
-    size_t moved = send(std::span(runs).subspan(out_.empty()), {.more = payload.options.more});
+    size_t moved = send(std::span(runs).subspan(out_.empty()));
     if (moved == 0) return !payload.guard([&] { copies.finish(); });
     size_t staged = dequeue(moved);
     out->sending = {out->sending.offset + staged, out->sending.length - staged};
@@ -99,17 +120,18 @@ bool Wire::read_staged(Payload& payload) {
   DeviceCopies copies;
   bool flowing = true;
   for (uint64_t half = 0; flowing && payload.left > 0; half = kHalf - half) {
-    uint64_t wanted = std::min(payload.left, kHalf);
-    uint64_t filled = std::min<uint64_t>(wanted, in_end_ - in_begin_);
-    std::memcpy(staging.data() + half, in_.get() + in_begin_, filled);
-    in_begin_ += filled;
-    while (flowing && filled < wanted) {
-      iovec room{staging.data() + half + filled, wanted - filled};
-      size_t moved = receive({&room, 1}, {});
+    uint64_t filled = 0;
+    while (flowing && filled < kHalf && payload.left > 0 && (flowing = enter_fragment(payload))) {
+      iovec room{staging.data() + half + filled,
+                 std::min<uint64_t>(payload.left_in_fragment, kHalf - filled)};
+      size_t moved = std::min(room.iov_len, in_end_ - in_begin_);
+      std::memcpy(room.iov_base, in_.get() + in_begin_, moved);
+      in_begin_ += moved;
+      if (moved == 0) moved = receive({&room, 1});
+      payload.count_received(moved);
       filled += moved;
       flowing = moved > 0;
     }
-    payload.left -= filled;
     bool intact = payload.guard([&] {
       copies.finish();
       start_upload(copies, payload.cursor, staging, half, filled);

@@ -36,12 +36,6 @@ class DeviceCarrier {
 // peer is gone throws, once what had arrived has been received.
 class Stream {
  public:
-  struct Options {
-    bool raw = false;      // The addresses may be unmapped.
-    bool by_page = false;  // May send the pages themselves, which then show later changes.
-    bool more = false;     // Another send follows at once.
-  };
-
   // A stream that another replaces, with the bytes that were still on their way through its wire.
   struct Handover {
     std::unique_ptr<Stream> stream;
@@ -60,9 +54,12 @@ class Stream {
   virtual Transport transport() const = 0;
   virtual void take_over(Handover) {}
 
-  // Both return the bytes moved: 0 if the call would block.
-  virtual size_t send(std::span<const iovec> runs, Options options) = 0;
-  virtual size_t receive(std::span<const iovec> runs, Options options) = 0;
+  // Both return the bytes moved: 0 if the call would block. `send` copies the bytes that it takes,
+  // so that nothing stored there later can reach the peer. `raw`: the addresses may be unmapped.
+  virtual size_t send(std::span<const iovec> runs) = 0;
+  virtual size_t receive(std::span<const iovec> runs, bool raw) = 0;
+  // How many bytes the next `send` is likely to take whole.
+  virtual size_t send_hint() = 0;
   // Passes on bytes that `send` accepted and kept. True when there are none left.
   virtual bool drain() { return true; }
   // How many of the bytes that `send` accepted have yet to reach the peer.
@@ -83,7 +80,7 @@ class Stream {
 
   // For streams with a buffer of their own. Returns what `send` and `receive` do.
   static size_t copy_runs(std::span<const iovec> runs, Flow flow, std::span<std::byte> buffer,
-                          bool raw);
+                          bool raw = false);
 
  private:
   Descriptor socket_;

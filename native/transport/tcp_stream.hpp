@@ -1,7 +1,5 @@
 #pragma once
 
-#include <memory>
-
 #include "transport/stream.hpp"
 
 namespace ferry {
@@ -9,26 +7,16 @@ namespace ferry {
 class TcpStream final : public Stream {
  public:
   explicit TcpStream(Descriptor socket);
-  ~TcpStream() override;
 
   Transport transport() const override { return Transport::kTcp; }
-  size_t send(std::span<const iovec> runs, Options options) override;
-  size_t receive(std::span<const iovec> runs, Options options) override;
-  bool drain() override;
+  size_t send(std::span<const iovec> runs) override;
+  size_t receive(std::span<const iovec> runs, bool raw) override;
+  size_t send_hint() override { return 512 * KiB; }
   uint64_t undelivered() override;
   std::optional<uint32_t> prepare_to_sleep(Wants wants) override;
-  void tidy() override;
 
  private:
-  struct PagePipe;
-
-  size_t send_pages(std::span<const iovec> runs);
-
   bool connected_ = false;
-  std::unique_ptr<PagePipe> pipe_;
-  size_t in_pipe_ = 0;
-  bool pipe_used_ = false;
-  bool pipe_refused_ = false;
 };
 
 }  // namespace ferry

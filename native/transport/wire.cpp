@@ -14,6 +14,7 @@ constexpr int64_t kTurnBytes = 2 * MiB;
 constexpr int64_t kCallCost = 16 * KiB;
 // Up to here, copying a payload in with its frames is cheaper than a call of its own.
 constexpr uint64_t kSmallPayload = 8 * KiB;
+constexpr size_t kReadAheadBytes = 4 * KiB;
 constexpr size_t kMaxRuns = 512;
 
 bool goes_through_buffer(const Payload& payload) {
@@ -53,8 +54,8 @@ void Wire::tidy() {
   if (out_.empty()) out_.shrink_to_fit();
 }
 
-size_t Wire::receive(std::span<const iovec> runs, Stream::Options options) {
-  size_t moved = in_budget_ > 0 ? stream_->receive(runs, options) : 0;
+size_t Wire::receive(std::span<const iovec> runs, bool raw) {
+  size_t moved = in_budget_ > 0 ? stream_->receive(runs, raw) : 0;
   return moved == Stream::kUnmapped ? moved : count_received(moved);
 }
 
@@ -65,18 +66,18 @@ size_t Wire::count_received(size_t moved) {
   return moved;
 }
 
-bool Wire::fill() {
+bool Wire::fill(size_t limit) {
   std::memmove(in_.get(), in_.get() + in_begin_, in_end_ - in_begin_);
   in_end_ -= std::exchange(in_begin_, 0);
-  iovec room{in_.get() + in_end_, kInputBytes - in_end_};
-  size_t moved = receive({&room, 1}, {});
+  iovec room{in_.get() + in_end_, std::min(limit, kInputBytes - in_end_)};
+  size_t moved = receive({&room, 1});
   in_end_ += moved;
   return moved > 0;
 }
 
-bool Wire::read_exactly(void* out, size_t size) {
+bool Wire::read_exactly(void* out, size_t size, size_t read_ahead) {
   while (in_end_ - in_begin_ < size) {
-    if (!fill()) return false;
+    if (!fill(read_ahead)) return false;
   }
   std::memcpy(out, in_.get() + in_begin_, size);
   in_begin_ += size;
@@ -93,19 +94,30 @@ bool Wire::read(std::string& body, size_t size) {
   return true;
 }
 
+bool Wire::enter_fragment(Payload& payload) {
+  Payload::Length& length = payload.left_in_fragment;
+  if (length > 0) return true;
+  if (payload.cut_short || !read_exactly(&length, sizeof length, kReadAheadBytes)) return false;
+  if (length > payload.left) throw_malformed("a fragment is longer than the rest of its payload");
+  payload.cut_short = length == 0;
+  return !payload.cut_short;
+}
+
 bool Wire::read(Payload& payload) {
   while (payload.left > 0) {
     Gate::Pin pin(gate_of(payload));
     note_pin(payload, pin);
     if (pin && payload.cursor.layout().on_device()) {
-      if (!read_staged(payload)) return false;
+      if (!read_staged(payload)) return payload.cut_short;
+    } else if (!enter_fragment(payload)) {
+      return payload.cut_short;
     } else if (has_input()) {
-      size_t step = std::min<uint64_t>(payload.left, in_end_ - in_begin_);
+      size_t step = std::min<uint64_t>(payload.left_in_fragment, in_end_ - in_begin_);
       if (pin && !scatter_checked(payload.cursor, in_.get() + in_begin_, step)) {
         payload.fail(unmapped_address());
       }
       in_begin_ += step;
-      payload.left -= step;
+      payload.count_received(step);
     } else if (!(goes_through_buffer(payload) ? fill() : receive_directly(payload))) {
       return false;
     }
@@ -115,26 +127,26 @@ bool Wire::read(Payload& payload) {
 
 bool Wire::receive_directly(Payload& payload) {
   std::array<iovec, kMaxRuns + 1> runs;
-  uint64_t listed = std::min<uint64_t>(payload.left, kTurnBytes);
+  uint64_t listed = std::min<uint64_t>(payload.left_in_fragment, kTurnBytes);
   size_t count = payload.cursor.peek({runs.data(), kMaxRuns}, listed);
-  // The frames behind the payload come with the same call.
-  if (listed == payload.left) runs[count++] = {in_.get(), 4 * KiB};
-  size_t moved = receive({runs.data(), count}, {.raw = payload.cursor.layout().raw()});
+  // The next fragment's length, or the frames behind the payload, come with the same call.
+  if (listed == payload.left_in_fragment)
+    runs[count++] = {in_.get(), listed == payload.left ? kReadAheadBytes : sizeof(Payload::Length)};
+  size_t moved = receive({runs.data(), count}, payload.cursor.layout().raw());
   if (moved == Stream::kUnmapped) {
     payload.fail(unmapped_address());
     return true;
   }
   uint64_t landed = std::min<uint64_t>(moved, listed);
   payload.cursor.skip(landed);
-  payload.left -= landed;
+  payload.count_received(landed);
   in_begin_ = 0;
   in_end_ = moved - landed;
   return moved > 0;
 }
 
-size_t Wire::send(std::span<const iovec> runs, Stream::Options options) {
-  size_t moved = out_budget_ > 0 ? stream_->send(runs, options) : 0;
-  return moved == Stream::kUnmapped ? moved : count_sent(moved);
+size_t Wire::send(std::span<const iovec> runs) {
+  return count_sent(out_budget_ > 0 ? stream_->send(runs) : 0);
 }
 
 size_t Wire::count_sent(size_t moved) {
@@ -160,7 +172,7 @@ bool Wire::congested() const { return out_.size() >= kQueueBytes; }
 bool Wire::flush() {
   while (!out_.empty()) {
     iovec run = queued();
-    size_t moved = send({&run, 1}, {});
+    size_t moved = send({&run, 1});
     if (moved == 0) return false;
     dequeue(moved);
   }
@@ -170,43 +182,69 @@ bool Wire::flush() {
 }
 
 bool Wire::write(Payload& payload) {
-  while (payload.left > 0) {
+  while (payload.left > 0 && !payload.cut_short) {
     if (congested() && !flush()) return false;
     Gate::Pin pin(gate_of(payload));
     note_pin(payload, pin);
-    if (pin && payload.cursor.layout().on_device()) {
+    if (!pin) {
+      cut_short(payload);
+    } else if (payload.cursor.layout().on_device()) {
       if (!write_staged(payload)) return false;
-    } else if (goes_through_buffer(payload)) {
-      size_t step = std::min<uint64_t>(payload.left, kQueueBytes), start = out_.size();
-      out_.resize(start + step);
-      if (pin) payload.cursor.gather(reinterpret_cast<std::byte*>(&out_[start]), step);
-      payload.left -= step;
-    } else if (!send_directly(payload)) {
+    } else if (payload.cursor.layout().raw() || goes_through_buffer(payload)) {
+      // Raw memory could vanish in the middle of a fragment that was sent from it directly.
+      queue_fragment(payload);
+    } else if (!send_fragment(payload)) {
       return false;
     }
   }
   return true;
 }
 
-bool Wire::send_directly(Payload& payload) {
-  // The queue is reused at once, so it must not be sent by page.
-  if (payload.options.by_page && !out_.empty() && !flush()) return false;
-  std::array<iovec, kMaxRuns + 1> runs;
-  size_t count = 0;
-  if (!out_.empty()) runs[count++] = queued();
-  uint64_t listed = std::min<uint64_t>(payload.left, kTurnBytes);
-  count += payload.cursor.peek({runs.data() + count, kMaxRuns}, listed);
-  Stream::Options options = payload.options;
-  options.raw = payload.cursor.layout().raw();
-  size_t moved = send({runs.data(), count}, options);
-  if (moved == Stream::kUnmapped) {
-    payload.fail(unmapped_address());
-    return true;
+void Wire::cut_short(Payload& payload) {
+  queue_staged(payload);
+  payload.cut_short = payload.left > 0;
+  if (payload.cut_short) queue(bytes_of(Payload::Length{0}));
+}
+
+void Wire::queue_from(Payload& payload, size_t nbytes) {
+  size_t start = out_.size();
+  out_.resize(start + nbytes);
+  auto* bytes = reinterpret_cast<std::byte*>(&out_[start]);
+  if (payload.guard([&] { gather_checked(bytes, payload.cursor, nbytes); })) {
+    payload.left -= nbytes;
+  } else {
+    out_.resize(start);
   }
-  size_t from_payload = dequeue(moved);
-  payload.cursor.skip(from_payload);
-  payload.left -= from_payload;
-  return moved > 0;
+}
+
+void Wire::queue_fragment(Payload& payload) {
+  Payload::Length length = std::min<uint64_t>(payload.left, kQueueBytes);
+  queue(bytes_of(length));
+  queue_from(payload, length);
+  if (payload.fate != Payload::kIntact) out_.resize(out_.size() - sizeof length);
+}
+
+bool Wire::send_fragment(Payload& payload) {
+  size_t ahead = queued().iov_len + sizeof(Payload::Length);
+  uint64_t listed =
+      std::min(payload.left, std::max(stream_->send_hint(), ahead + kSmallPayload) - ahead);
+  std::array<iovec, kMaxRuns + 1> runs;
+  size_t count = payload.cursor.peek({runs.data() + 1, kMaxRuns}, listed);
+  queue(bytes_of(static_cast<Payload::Length>(listed)));
+  runs[0] = queued();
+  size_t moved = send({runs.data(), count + 1});
+  if (moved + sizeof(Payload::Length) <= ahead) {
+    // No byte of the fragment has gone, so it can be taken back.
+    out_.resize(out_.size() - sizeof(Payload::Length));
+    dequeue(moved);
+    return moved > 0;
+  }
+  size_t sent = dequeue(moved);
+  payload.cursor.skip(sent);
+  payload.left -= sent;
+  // The user may have the memory back before the stream takes more.
+  if (sent < listed) queue_from(payload, listed - sent);
+  return true;
 }
 
 }  // namespace ferry

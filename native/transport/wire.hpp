@@ -10,20 +10,29 @@
 
 namespace ferry {
 
-// A user's bytes on their way to or from a stream. If their memory is withdrawn or cannot be
-// reached, the rest is sent as zeros or dropped, which keeps the stream in step.
+// A user's bytes on their way to or from a stream. They travel in fragments, each a length and that
+// many bytes, and a length of 0 cuts the payload short. A sender starts only a fragment that it can
+// finish without the user's memory, so no byte that it sends is made up or stored after a cancel.
 struct Payload {
+  using Length = uint32_t;
+  // Of our own memory. Once that is lost, a sender cuts the payload short and a receiver drops the
+  // rest.
   enum Fate { kIntact, kWithdrawn, kUnmapped };
   struct Outflow;
 
   Gate* gate = nullptr;
   Cursor cursor;
   uint64_t left = 0;
-  Stream::Options options;
+  Length left_in_fragment = 0;  // Only a receiver uses it.
+  bool cut_short = false;
   Fate fate = kIntact;
-  Status failure;  // Why it is kUnmapped: a bad raw address, or a device's error.
+  Status failure;  // Why it is kUnmapped: a bad address, or a device's error.
   std::shared_ptr<Outflow> outflow;
 
+  void count_received(uint64_t nbytes) {
+    left -= nbytes;
+    left_in_fragment -= nbytes;
+  }
   void fail(Status why) {
     fate = kUnmapped;
     failure = std::move(why);
@@ -74,14 +83,21 @@ class Wire {
   void tidy();
 
  private:
-  bool read_exactly(void* out, size_t size);
-  bool fill();
-  size_t receive(std::span<const iovec> runs, Stream::Options options);
+  bool read_exactly(void* out, size_t size, size_t read_ahead = SIZE_MAX);
+  bool fill(size_t limit = SIZE_MAX);
+  size_t receive(std::span<const iovec> runs, bool raw = false);
+  // Whether a fragment has bytes to come. If not, the call would block or the payload is cut short.
+  bool enter_fragment(Payload& payload);
   bool receive_directly(Payload& payload);
-  size_t send(std::span<const iovec> runs, Stream::Options options);
+  size_t send(std::span<const iovec> runs);
   size_t count_received(size_t moved);
   size_t count_sent(size_t moved);
-  bool send_directly(Payload& payload);
+  // Appends the payload's next bytes to the queue, or fails the payload and appends nothing.
+  void queue_from(Payload& payload, size_t nbytes);
+  void queue_fragment(Payload& payload);
+  bool send_fragment(Payload& payload);
+  void cut_short(Payload& payload);
+  void queue_staged(Payload& payload);
   // These four also return true when the payload has failed, for the caller to go on with.
   bool read_staged(Payload& payload);
   bool write_staged(Payload& payload);

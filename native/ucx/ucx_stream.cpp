@@ -39,13 +39,13 @@ void UcxStream::take_over(Handover handover) {
 void UcxStream::exchange_addresses() {
   if (!socket_.unsent.empty()) {
     iovec run{socket_.unsent.data(), socket_.unsent.size()};
-    socket_.unsent.erase(0, socket_.stream->send({&run, 1}, {}));
+    socket_.unsent.erase(0, socket_.stream->send({&run, 1}));
     watch(socket_.stream->fd(), EPOLL_CTL_MOD,
           socket_.unsent.empty() ? EPOLLIN : EPOLLIN | EPOLLOUT);
   }
   char bytes[4 * KiB];
   iovec room{bytes, sizeof bytes};
-  socket_.unread.append(bytes, socket_.stream->receive({&room, 1}, {}));
+  socket_.unread.append(bytes, socket_.stream->receive({&room, 1}, false));
   if (worker_.connected()) {
     if (!socket_.unread.empty()) throw_malformed("it sent on the socket after changing to UCX");
     return;
@@ -97,11 +97,13 @@ void UcxStream::send_from_room(size_t nbytes) {
   last_event_ = now();
 }
 
-size_t UcxStream::send(std::span<const iovec> runs, Options options) {
+size_t UcxStream::send_hint() { return ucx::Worker::kChunkBytes; }
+
+size_t UcxStream::send(std::span<const iovec> runs) {
   Span buffer = room(false);
   if (buffer.nbytes == 0) return 0;
-  size_t moved = copy_runs(runs, kIntoBuffer, {buffer.base, buffer.nbytes}, options.raw);
-  if (moved != kUnmapped) send_from_room(moved);
+  size_t moved = copy_runs(runs, kIntoBuffer, {buffer.base, buffer.nbytes});
+  send_from_room(moved);
   return moved;
 }
 
@@ -112,10 +114,10 @@ Span UcxStream::arrived_anywhere() {
   return bytes;
 }
 
-size_t UcxStream::receive(std::span<const iovec> runs, Options options) {
+size_t UcxStream::receive(std::span<const iovec> runs, bool raw) {
   if (arrived_anywhere().nbytes == 0) return 0;
   Span bytes = worker_.arrived_on_host();
-  size_t moved = copy_runs(runs, kOutOfBuffer, {bytes.base, bytes.nbytes}, options.raw);
+  size_t moved = copy_runs(runs, kOutOfBuffer, {bytes.base, bytes.nbytes}, raw);
   if (moved != kUnmapped) worker_.consume(moved);
   return moved;
 }

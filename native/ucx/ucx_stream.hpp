@@ -18,8 +18,9 @@ class UcxStream final : public Stream, private DeviceCarrier {
   void take_over(Handover handover) override;
   Transport transport() const override { return Transport::kUcx; }
 
-  size_t send(std::span<const iovec> runs, Options options) override;
-  size_t receive(std::span<const iovec> runs, Options options) override;
+  size_t send(std::span<const iovec> runs) override;
+  size_t receive(std::span<const iovec> runs, bool raw) override;
+  size_t send_hint() override;
   bool drain() override;
   uint64_t undelivered() override { return worker_.undelivered(); }
   DeviceCarrier* carrier_for(Device device) override {

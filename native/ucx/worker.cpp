@@ -11,7 +11,6 @@
 
 namespace ferry::ucx {
 
-constexpr size_t kChunkBytes = 256 * KiB;
 constexpr Duration kCloseTime = std::chrono::milliseconds(100);
 
 Worker::Worker(bool loopback)

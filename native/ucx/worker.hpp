@@ -17,6 +17,8 @@ namespace ferry::ucx {
 // Chunks are tagged with their receiver's id, as another worker may come to have its port.
 class Worker {
  public:
+  static constexpr size_t kChunkBytes = 256 * KiB;
+
   explicit Worker(bool loopback);
   Worker(const Worker&) = delete;
   Worker& operator=(const Worker&) = delete;

@@ -44,19 +44,17 @@ struct ChannelFrame {
     kOffer,
     kWithdraw,
     kChunk,
-    kIntact,
     // From its receiver.
     kCredit,
     kFetch,
     kPulling,
     kPause,
-    kCheck,
     kDone,
     kProgress,
   };
 
-  // The chunk was sent from live pages, so the receiver must ask whether they stayed intact.
-  static constexpr uint8_t kLive = 1;
+  // The sender of a withdrawn offer has a copy, from which a receive that has begun can finish.
+  static constexpr uint8_t kCopied = 1;
   // The offer's runs lie in a `DeviceExport`, whose description follows them.
   static constexpr uint8_t kFromDevice = 2;
 

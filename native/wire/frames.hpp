@@ -27,7 +27,7 @@ struct TransportSet {
 };
 
 inline constexpr uint32_t kMagic = 0x59524654;  // "TFRY"
-inline constexpr uint32_t kWireVersion = 1;
+inline constexpr uint32_t kWireVersion = 2;
 
 inline constexpr size_t kMaxRequestBlocks = 4096;
 inline constexpr uint64_t kMaxNotificationBytes = 64 * KiB;
@@ -98,8 +98,7 @@ struct RegionKey {
 };
 
 struct Request {
-  // A read may be answered from live pages, since a check will follow. A pull is part of a
-  // transfer too large for the cache.
+  // The request is part of a transfer that is too large for the cache.
   static constexpr uint16_t kLarge = 1;
   // A pull's body starts with the description of a `DeviceExport`, in which its runs lie.
   static constexpr uint16_t kFromDevice = 2;

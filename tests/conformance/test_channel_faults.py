@@ -68,6 +68,7 @@ def test_a_cancelled_send_arrives_whole_or_not_at_all(here, ends, nbytes):
     source, buffer, values = here.blank(nbytes), here.blank(nbytes), pattern(nbytes)
     for _ in range(25):
         here.store(source, values)
+        here.store(buffer, MARK)
         receiving = ends[1].start_recv(buffer)
         sending = ends[0].start_send(source)
         pause_at_random(nbytes / 3e9)
@@ -79,6 +80,7 @@ def test_a_cancelled_send_arrives_whole_or_not_at_all(here, ends, nbytes):
             assert ends[1].recv(buffer) == 3
         else:
             assert cancelled
+            assert_marked(here.load(buffer)[3:])
 
 
 def test_a_send_cancelled_before_a_frozen_peer_never_delivers_later_bytes(here, owner):

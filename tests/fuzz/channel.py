@@ -9,14 +9,13 @@ import numpy as np
 import tensorferry as ferry
 from tensorferry._messaging import contents
 from tests.fuzz import frames
-from tests.fuzz.frames import TURN, words
+from tests.fuzz.frames import TURN, fragment, words
 from tests.fuzz.owner import connected, drain
 from tests.fuzz.target import Target
 from tests.support import MARK, PATIENCE, KiB, marked, pattern
 from tests.support.relay import split_address
 
-OPEN, GOODBYE, PING, _, EAGER, _, OFFER, WITHDRAW, CHUNK, INTACT, CREDIT, FETCH = range(12)
-PAUSE, CHECK, DONE = 13, 14, 15
+OPEN, GOODBYE, PING, _, EAGER, _, OFFER, WITHDRAW, CHUNK, CREDIT, FETCH, _, PAUSE, DONE = range(14)
 PLAIN, MANY, TREE = range(3)
 
 
@@ -33,6 +32,7 @@ OPENING = frames.greeting(b"", purpose=1) + frame(OPEN, body=words(frames.ALL_TR
 OPENED_BYTES = frames.CHALLENGE_BYTES + frames.WELCOME_BYTES + 64 + 40
 GREETED = eager(PLAIN, b"hello")
 OFFERED = frame(OFFER, 5, PLAIN, 12, words(0)) + TURN
+CUT_SHORT = frame(CHUNK, 5, 2, 12) + fragment(b"four") + fragment(b"")
 
 
 class Frames(Target):
@@ -42,9 +42,14 @@ class Frames(Target):
         GREETED + frame(PING) + frame(CREDIT) + frame(GOODBYE, body=b"why"),
         GREETED + eager(MANY, b"abcde", contents.pack_many([b"abc", b"de"]).note),
         GREETED + eager(TREE, bytes(16), contents.pack_tree({"a": [np.zeros(2), 1]}).note),
-        OFFERED + frame(CHUNK, 5, 1, 12, flags=1) + b"twelve bytes" + frame(INTACT, 5, 1),
-        OFFERED + frame(CHUNK, 5, 1, 4) + b"four" + frame(WITHDRAW, 5) + GREETED,
-        GREETED + frame(FETCH, 1, 1) + frame(PAUSE, 1) + frame(FETCH, 1, 2) + frame(CHECK, 1, 2),
+        OFFERED + frame(CHUNK, 5, 2, 12) + fragment(b"twelve bytes"),
+        OFFERED + frame(CHUNK, 5, 2, 4) + fragment(b"four") + frame(WITHDRAW, 5) + GREETED,
+        OFFERED
+        + CUT_SHORT
+        + frame(WITHDRAW, 5, flags=1)
+        + frame(CHUNK, 5, 3, 8)
+        + fragment(bytes(8)),
+        GREETED + frame(FETCH, 1, 1) + frame(PAUSE, 1) + frame(FETCH, 1, 2),
         GREETED + frame(FETCH, 1, 1) + frame(DONE, 1),
     )
 

@@ -24,7 +24,7 @@ SPAN = frames.span(1 << 20, 2, [(2, 64), (4, 8)], (1, 0, 4096))
 
 def script(listing, *rest):
     handshake = [frames.PREAMBLE + bytes(24), frames.welcome(OWNER)]
-    return TURN.join([*handshake, reply(listing), reply() + bytes(16) + reply(), *rest])
+    return TURN.join([*handshake, reply(listing), reply() + frames.fragment(bytes(16)), *rest])
 
 
 class Replies(Target):

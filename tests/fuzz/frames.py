@@ -3,7 +3,7 @@
 import struct
 
 OPEN, LOOK_UP, MAP, READ, WRITE, OFFER, PULL, NOTIFY, CHECK, HOLD, RELEASE = range(11)
-PREAMBLE = b"TFRY" + struct.pack("<I", 1)
+PREAMBLE = b"TFRY" + struct.pack("<I", 2)
 # From the owner: the preamble and the challenge, then the welcome.
 CHALLENGE_BYTES, WELCOME_BYTES = 32, 64
 ALL_TRANSPORTS = 0b11111
@@ -35,6 +35,11 @@ def request(op, key, argument=0, body=b"", flags=0):
 
 def reply(body=b"", code=0):
     return struct.pack("<HHIQ", code, 0, len(body), 0) + body
+
+
+def fragment(payload):
+    """An empty one cuts its payload short."""
+    return struct.pack("<I", len(payload)) + payload
 
 
 def key_of(ticket):

@@ -14,7 +14,7 @@ import numpy as np
 
 import tensorferry as ferry
 from tests.fuzz import frames
-from tests.fuzz.frames import request, words
+from tests.fuzz.frames import fragment, request, words
 from tests.fuzz.target import RefusedError, Target
 from tests.support import MARK, PATIENCE, KiB, pattern
 from tests.support.relay import split_address
@@ -27,8 +27,12 @@ CONVERSATIONS = [
     request(frames.OPEN, STRIDED) + request(frames.LOOK_UP, b"", 5),
     request(frames.READ, READ_ONLY, 30, words(0, 10, 500, 20)),
     request(frames.READ, WRITABLE, SIZE, words(0, SIZE), flags=1) + request(frames.CHECK, WRITABLE),
-    request(frames.WRITE, WRITABLE, 12, words(SIZE - 4, 4, 0, 8)) + b"twelve bytes",
-    request(frames.WRITE, STRIDED, 9, words(3, 9)) + b"some more",
+    request(frames.WRITE, WRITABLE, 12, words(SIZE - 4, 4, 0, 8)) + fragment(b"twelve") * 2,
+    request(frames.WRITE, STRIDED, 9, words(3, 9)) + fragment(b"some more"),
+    request(frames.CHECK, STRIDED)
+    + request(frames.WRITE, STRIDED, 9, words(3, 9))
+    + fragment(b"some")
+    + fragment(b""),
     request(frames.READ, STRIDED, 100, words(7, 100)) + request(frames.NOTIFY, STRIDED, 0, b"hi"),
     request(frames.HOLD, READ_ONLY, 9) + request(frames.RELEASE, READ_ONLY, 9),
 ]

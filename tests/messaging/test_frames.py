@@ -8,21 +8,11 @@ import struct
 import pytest
 
 import tensorferry as ferry
+from tests.fuzz.frames import fragment
 from tests.support import BRIEF, PROMPT, KiB, MiB, pattern, promptly
 from tests.support.relay import Relay, split_address
 
-OPEN, GOODBYE, EAGER, SEGMENT, OFFER, CHUNK, INTACT, CREDIT, FETCH, DONE = (
-    0,
-    1,
-    4,
-    5,
-    6,
-    8,
-    9,
-    10,
-    11,
-    15,
-)
+OPEN, GOODBYE, _, _, EAGER, SEGMENT, OFFER, WITHDRAW, CHUNK, CREDIT, FETCH, _, _, DONE = range(14)
 FRAME = struct.Struct("<BBBBIQQQ")
 NO_RUNS = bytes(8)
 
@@ -41,7 +31,7 @@ def raw(listener):
     """A socket that has opened a channel, a function that reads a frame, and the other end."""
     with socket.create_connection(split_address(listener.address), PROMPT) as peer:
         replies = peer.makefile("rb")
-        peer.sendall(struct.pack("<4sI48xIHH", b"TFRY", 1, 1, 0, 0) + bytes(32 + 288))
+        peer.sendall(struct.pack("<4sI48xIHH", b"TFRY", 2, 1, 0, 0) + bytes(32 + 288))
         peer.sendall(frame(OPEN, struct.pack("<I28x", 1 << 4)))
         replies.read(8 + 24 + 64 + 32 + 32)
         yield peer, lambda: FRAME.unpack(replies.read(FRAME.size)), listener.accept(PROMPT)
@@ -60,7 +50,7 @@ def test_the_documented_frames_carry_messages(raw):
     receiving = channel.start_recv(large := bytearray(4))
     kind, *_, offer, fetch, _ = read_frame()
     assert (kind, offer) == (FETCH, 1)
-    peer.sendall(frame(CHUNK, id=1, tag=fetch, size=4) + b"wide" + frame(INTACT, id=1, tag=fetch))
+    peer.sendall(frame(CHUNK, id=1, tag=fetch, size=4) + fragment(b"wide"))
     assert (receiving.wait(), small, large, read_frame()[0]) == (4, b"hello", b"wide", DONE)
     peer.sendall(frame(GOODBYE))
     with pytest.raises(ferry.PeerClosedError):
@@ -94,19 +84,27 @@ def test_a_broken_frame_ends_that_channel_alone(engine, listener, raw, name):
     assert_still_serves(engine, listener)
 
 
-@pytest.mark.parametrize("sent", [3, 5])
-def test_a_fetch_of_the_wrong_length_fails_and_stays_in_its_buffer(raw, sent):
+@pytest.mark.parametrize("stated", [4, 5])
+def test_a_fetch_that_is_too_long_fails_and_stays_in_its_buffer(raw, stated):
     peer, read_frame, channel = raw
     memory = bytearray(8)
     receiving = channel.start_recv(memory)
     peer.sendall(frame(OFFER, NO_RUNS, id=1, size=4))
-    fetch = read_frame()[6]
-    peer.sendall(
-        frame(CHUNK, id=1, tag=fetch, size=sent) + b"x" * sent + frame(INTACT, id=1, tag=fetch)
-    )
-    with pytest.raises(ferry.PeerLostError, match="than it had offered"):
+    peer.sendall(frame(CHUNK, id=1, tag=read_frame()[6], size=stated) + fragment(b"xxxxx"))
+    with pytest.raises(ferry.PeerLostError, match=r"more than it had offered|fragment is longer"):
         receiving.wait()
     assert memory[4:] == bytes(4)
+
+
+def test_a_receive_that_a_lost_message_has_touched_refuses_a_shorter_one(raw):
+    peer, read_frame, channel = raw
+    receiving = channel.start_recv(bytearray(8))
+    peer.sendall(frame(OFFER, NO_RUNS, id=1, size=8))
+    peer.sendall(frame(CHUNK, id=1, tag=read_frame()[6], size=8) + fragment(b"xxxxx"))
+    peer.sendall(fragment(b"") + frame(WITHDRAW, id=1) + frame(EAGER, size=3) + b"end")
+    with pytest.raises(ferry.TransferCancelledError, match="receive again"):
+        receiving.wait()
+    assert (channel.recv(memory := bytearray(8)), memory) == (3, b"end" + bytes(5))
 
 
 @pytest.mark.parametrize(
@@ -128,7 +126,7 @@ def test_a_false_description_allocates_nothing(raw, form, fields):
 
 
 @pytest.mark.parametrize(
-    "words", [b"GET / HTTP/1.1\r\n\r\n", b"TFRY\1\0\0\0" + bytes(MiB), b"TF"], ids=len
+    "words", [b"GET / HTTP/1.1\r\n\r\n", b"TFRY\2\0\0\0" + bytes(MiB), b"TF"], ids=len
 )
 def test_a_strangers_bytes_reach_no_handler(engine, listener, words):
     with socket.create_connection(split_address(listener.address), PROMPT) as stranger:
