@@ -31,7 +31,7 @@ if(FERRY_COVERAGE)
 endif()
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS native/*.cpp)
-nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN tensorferry ${sources})
 target_include_directories(_native PRIVATE native)
 target_link_libraries(_native PRIVATE Threads::Threads)
 target_compile_options(_native PRIVATE -Wall -Wextra -Wno-missing-field-initializers

@@ -40,6 +40,7 @@ void Gate::become_done() {
   std::vector<std::function<void()>> callbacks;
   {
     std::lock_guard lock(mutex_);
+    if (before_done_) attempt(std::exchange(before_done_, nullptr));
     done_.store(true, std::memory_order_release);
     callbacks.swap(callbacks_);
   }
@@ -64,9 +65,14 @@ void Gate::when_done(std::function<void()> callback) {
   callback();
 }
 
+void Gate::before_done(std::function<void()> callback) {
+  std::lock_guard lock(mutex_);
+  done() ? callback() : void(before_done_ = std::move(callback));
+}
+
 bool Operation::finish(Status outcome) {
   if (decided_.exchange(true, std::memory_order_acq_rel)) return false;
-  outcome_ = std::move(outcome);
+  outcome_ = outcome.ok() ? confirm() : std::move(outcome);
   close();
   return true;
 }

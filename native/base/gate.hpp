@@ -38,6 +38,9 @@ class Gate {
   void wait() { wait_until(now() + kForever); }
   // Runs on the thread that makes the gate done, or here if it is. It must not block.
   void when_done(std::function<void()> callback);
+  // The same for one callback at most, which runs before anyone can see `done()`. It runs
+  // under the gate's lock.
+  void before_done(std::function<void()> callback);
 
  protected:
   void close();
@@ -56,17 +59,22 @@ class Gate {
   std::mutex mutex_;
   std::condition_variable became_done_;
   std::vector<std::function<void()>> callbacks_;
+  std::function<void()> before_done_;
 };
 
 // Work that ends once, with the first outcome that anyone gives it.
 class Operation : public Gate {
  public:
-  // Says whether this outcome was the first. Never blocks.
+  // Says whether this outcome was the first. A success stands only if `confirm` agrees. Never
+  // blocks.
   bool finish(Status outcome);
   // Valid once `done()`.
   const Status& outcome() const { return outcome_; }
   // Lets a waiting thread do the work itself, for as long as that beats sleeping.
   virtual void help(Instant /*deadline*/) {}
+
+ protected:
+  virtual Status confirm() const { return {}; }
 
  private:
   std::atomic<bool> decided_{false};

@@ -25,6 +25,11 @@ void Order::check_range(int64_t offset, uint64_t nbytes, uint64_t remote_size, c
   if (!fits(offset, nbytes, remote_size)) throw_outside("", offset, nbytes, what, remote_size);
 }
 
+void Order::note_written() const {
+  if (direction != Direction::kRead) return;
+  for (const Plan::Block& block : plan.blocks()) local.note_written({block.to, block.length});
+}
+
 Order Order::of_range(Direction direction, Layout local, int64_t offset, uint64_t remote_size,
                       const char* what) {
   check_range(offset, local.nbytes(), remote_size, what);

@@ -25,6 +25,9 @@ struct Order {
   static Order of_blocks(Direction direction, Layout local, const Blocks& blocks,
                          uint64_t remote_size, const char* what = "region");
 
+  // Tells autograd which of the local tensors a read changes.
+  void note_written() const;
+
   Direction direction = Direction::kWrite;
   Layout local;
   Plan plan;

@@ -61,7 +61,11 @@ Status RegionTable::check(uint32_t slot, uint64_t region_id) const {
   return open ? Status{} : region_closed();
 }
 
-Status region_closed() { return {Code::kStale, "the ticket is stale: its region is closed"}; }
+Status region_closed() {
+  return {Code::kStale,
+          "the ticket is stale: its region is closed, or torch has moved its tensor "
+          "to shared memory"};
+}
 
 Status engine_gone() { return {Code::kOwnerGone, "the owner has closed its engine"}; }
 

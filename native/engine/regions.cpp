@@ -1,6 +1,21 @@
 #include "engine/regions.hpp"
 
 namespace ferry {
+namespace {
+
+struct OwnRegions {
+  std::mutex mutex;
+  std::map<Token, std::weak_ptr<const Region>> by_secret;
+};
+
+}  // namespace
+
+std::weak_ptr<const Region> Region::in_this_process(const RegionKey& key) {
+  OwnRegions& own = per_process<OwnRegions>();
+  std::lock_guard lock(own.mutex);
+  auto found = own.by_secret.find(key.secret);
+  return found == own.by_secret.end() ? std::weak_ptr<const Region>() : found->second;
+}
 
 Region::Region(Layout layout, bool writable, std::string description)
     : key_{0, random_token()},
@@ -25,11 +40,23 @@ Listing Region::listing(bool with_addresses) {
   listing.writable = writable_;
   listing.slot = slot_;
   std::tie(listing.sequence, listing.description) = versions_.snapshot();
+  const std::string* previous = nullptr;
+  for (size_t i = 0; i < layout_.size(); previous = layout_[i++].dtype) {
+    const Span& span = layout_[i];
+    if (span.dtype == nullptr) continue;
+    if (span.dtype != previous) listing.types.push_back({{layout_.start_of(i), 0}, *span.dtype});
+    listing.types.back().range.length += span.nbytes;
+  }
   for (size_t i = 0; with_addresses && i < layout_.size(); ++i) {
     listing.parts.push_back({layout_[i], places_[i]});
   }
   if (with_addresses && device_export_) listing.device_export = device_export_->description();
   return listing;
+}
+
+void Region::note_written(std::span<const Extent> extents) {
+  Pin pin(this);
+  for (size_t i = 0; pin && i < extents.size(); ++i) layout_.note_written(extents[i]);
 }
 
 const Segment* Region::segment(uint64_t id) const {
@@ -49,6 +76,9 @@ void Regions::add(const std::shared_ptr<Region>& region) {
   by_id_[last_id_] = region;
   if (!free_slots_.empty()) free_slots_.pop_back();
   table_->set(region->slot_, last_id_);
+  OwnRegions& own = per_process<OwnRegions>();
+  std::lock_guard own_lock(own.mutex);
+  own.by_secret[region->key_.secret] = region;
 }
 
 void Regions::close(Region& region) {
@@ -60,6 +90,10 @@ void Regions::close(Region& region) {
       if (region.published_at_) by_position_.erase(*region.published_at_);
     }
   }
+  OwnRegions& own = per_process<OwnRegions>();
+  std::unique_lock own_lock(own.mutex);
+  own.by_secret.erase(region.key_.secret);
+  own_lock.unlock();
   region.close();
   region.wait();
   if (region.device_export_) region.device_export_->withdraw();

@@ -18,6 +18,8 @@ namespace ferry {
 class Region : public Gate {
  public:
   Region(Layout layout, bool writable, std::string description);
+  // Empty unless an engine of this process serves the region.
+  static std::weak_ptr<const Region> in_this_process(const RegionKey& key);
 
   const RegionKey& key() const { return key_; }
   const Layout& layout() const { return layout_; }
@@ -25,6 +27,8 @@ class Region : public Gate {
   Versions& versions() { return versions_; }
 
   Listing listing(bool with_addresses);
+  // Tells autograd that a peer changes these bytes.
+  void note_written(std::span<const Extent> extents);
   // Needs a pin.
   const Segment* segment(uint64_t id) const;
 

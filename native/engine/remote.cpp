@@ -1,6 +1,7 @@
 #include "engine/remote.hpp"
 
 #include "engine/transfer.hpp"
+#include "memory/overlap.hpp"
 
 namespace ferry {
 namespace {
@@ -22,6 +23,26 @@ void probe_cma(const Link::Owner& owner) {
       [&] { copy(here.cursor, there.cursor, seen.size(), owner.process.pid, Stores::kCached); });
   if (!status.ok()) pass_over(status.cause);
   if (seen != owner.id) pass_over("the owner's pid names another process here");
+}
+
+void require_type(const std::string& dtype, Extent in_region, const Listing& listing) {
+  auto typed = std::ranges::partition_point(listing.types, [&](const auto& each) {
+    return each.range.offset + each.range.length <= in_region.offset;
+  });
+  for (; typed != listing.types.end() && typed->range.offset < in_region.offset + in_region.length;
+       ++typed) {
+    if (typed->dtype != dtype) throw Error(type_mismatch("region", printable(typed->dtype), dtype));
+  }
+}
+
+void require_same_types(const Layout& local, uint64_t offset, Extent in_region,
+                        const Listing& listing) {
+  for (size_t i = local.index_at(offset); in_region.length > 0; ++i) {
+    uint64_t step = std::min(in_region.length, local.start_of(i) + local[i].nbytes - offset);
+    if (local[i].dtype) require_type(*local[i].dtype, {in_region.offset, step}, listing);
+    offset += step;
+    in_region = {in_region.offset + step, in_region.length - step};
+  }
 }
 
 }  // namespace
@@ -140,6 +161,22 @@ std::map<Transport, std::string> Remote::passed_over() {
   return passed_over_;
 }
 
+void Remote::check_blocks(Direction direction, const Layout& local,
+                          std::span<const Plan::Block> blocks) const {
+  bool reads = direction == Direction::kRead;
+  const auto& types = listing_.types;
+  if (local.typed() && !types.empty() &&
+      !(types.size() == 1 && local.dtype() && *local.dtype() == types[0].dtype)) {
+    for (auto [from, to, length] : blocks)
+      require_same_types(local, reads ? to : from, {reads ? from : to, length}, listing_);
+  }
+  auto own = own_region_.lock();
+  if (own && !own->closed() && own->layout().nbytes() == listing_.nbytes &&
+      overwrites_source(reads ? local : own->layout(), reads ? own->layout() : local, blocks)) {
+    throw Error(Code::kInvalid, "the source and the destination overlap: go through a copy");
+  }
+}
+
 Remote::Path Remote::read_path() {
   std::lock_guard lock(mutex_);
   if (closed_) throw Error(Code::kClosed, "the remote is closed");
@@ -161,8 +198,11 @@ Status Remote::check_source() {
 
 bool Remote::try_read_directly(const Source& source, Transport transport, const Layout& to,
                                uint64_t offset) {
+  Plan::Block block{offset, 0, to.nbytes()};
+  check_blocks(Direction::kRead, to, {&block, 1});
   Status status = check_source();
   if (status.ok()) {
+    to.note_written({0, to.nbytes()});
     Gate::Pin pin(source.gate());
     status = source.gate() && !pin
                  ? region_closed()
@@ -176,6 +216,7 @@ bool Remote::try_read_directly(const Source& source, Transport transport, const 
     }
   }
   if (status.code == Code::kPathRefused) return false;
+  if (status.ok()) status = to.check_in_place();
   Stats& stats = link_->context().stats;
   if (!status.ok()) {
     ++stats.failed;

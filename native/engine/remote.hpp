@@ -5,6 +5,7 @@
 
 #include "engine/link.hpp"
 #include "memory/copy.hpp"
+#include "memory/plan.hpp"
 
 namespace ferry {
 
@@ -48,6 +49,9 @@ class Remote : public std::enable_shared_from_this<Remote> {
   std::optional<Transport> transport();
   std::map<Transport, std::string> passed_over();
 
+  // Throws if these blocks mix two element types, or overwrite their own source.
+  void check_blocks(Direction direction, const Layout& local,
+                    std::span<const Plan::Block> blocks) const;
   // Throws if the remote or its link is closed.
   Path read_path();
   // Whether what was copied from the `Source` up to now was the region's.
@@ -79,6 +83,7 @@ class Remote : public std::enable_shared_from_this<Remote> {
   const std::shared_ptr<Link> link_;
   const RegionKey key_;
   Listing listing_;
+  const std::weak_ptr<const Region> own_region_ = Region::in_this_process(key_);
   const bool on_device_ = !listing_.device_export.empty();
   std::atomic<bool> owner_may_use_cma_{true};
 

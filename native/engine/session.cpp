@@ -155,6 +155,7 @@ void Session::prepare_payload() {
   if (check_access(reads ? Direction::kRead : Direction::kWrite) != request_.argument) {
     throw Error(Code::kInvalid, "the ranges do not add up to the payload");
   }
+  if (!reads) region_->note_written(extents_);
   payload_.gate = region_.get();
   payload_.cursor = Cursor(region_->layout(), extents_);
   payload_.left = request_.argument;
@@ -196,6 +197,7 @@ void Session::pull() {
   body.get_list(extents_);
   body.get_rest(runs);
   check_access(Direction::kWrite);
+  region_->note_written(extents_);
   std::unique_ptr<DeviceImport> devices;
   if (!device_export.empty())
     devices = device_imports_.open(device_export, region_->layout().device());

@@ -39,6 +39,8 @@ void Transfer::start() {
   if (!order_) {
     transport_ = link_->transport();
   } else {
+    remote_->check_blocks(order_->direction, order_->local, order_->plan.blocks());
+    order_->note_written();
     transport_ = writes ? choose_write_transport(true) : path.transport;
   }
 
@@ -266,11 +268,15 @@ void Transfer::all_answered() {
   }
 }
 
+Status Transfer::confirm() const {
+  return order_ && stage_ == Stage::kData ? order_->local.check_in_place() : Status{};
+}
+
 void Transfer::data_landed() {
-  if (!options_.notification || stage_ == Stage::kNotify) {
-    finish({});
-    return;
-  }
+  if (!options_.notification || stage_ == Stage::kNotify) return void(finish({}));
+  Pin pin(this);
+  if (!pin) return;
+  if (Status status = confirm(); !status.ok()) return void(finish(std::move(status)));
   stage_ = Stage::kNotify;
   link_->submit(self(), {}, Link::Start::kByReactor);
 }

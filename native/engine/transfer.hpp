@@ -53,6 +53,7 @@ class Transfer final : public Errand {
   void deal_data(Exchange& exchange, bool on_bulk_lane);
   void list_source(Exchange& exchange, const Piece& piece);
   void data_landed();
+  Status confirm() const override;
   void settle() override;
 
   const std::shared_ptr<Remote> remote_;

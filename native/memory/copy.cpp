@@ -35,7 +35,7 @@ size_t copy_through_pipe(std::byte* to, const std::byte* from, size_t nbytes) {
   return copied;
 }
 
-// One system call's worth. Returns 0 where the call is forbidden, with errno set.
+// One system call's worth. Returns 0 where the call is forbidden or faults, with errno set.
 uint64_t read_some(Cursor& to, Cursor& from, uint64_t nbytes, pid_t source) {
   std::array<iovec, kMaxRuns> to_runs, from_runs;
   size_t from_count = from.peek(from_runs, nbytes);
@@ -46,7 +46,7 @@ uint64_t read_some(Cursor& to, Cursor& from, uint64_t nbytes, pid_t source) {
     from.skip(copied);
     return copied;
   }
-  if (copied == 0 || errno == EFAULT) throw Error(unmapped_address());
+  if (copied == 0) errno = EFAULT;
   if (errno == ESRCH) throw Error(Code::kPeerLost, "the peer has exited");
   if (errno == ENOMEM) throw_errno("process_vm_readv");
   return 0;
@@ -55,6 +55,7 @@ uint64_t read_some(Cursor& to, Cursor& from, uint64_t nbytes, pid_t source) {
 void copy_from_process(Cursor& to, Cursor& from, uint64_t nbytes, pid_t source) {
   while (nbytes > 0) {
     uint64_t copied = read_some(to, from, nbytes, source);
+    if (copied == 0 && errno == EFAULT) throw Error(unmapped_address());
     if (copied == 0) {
       throw Error(Code::kPathRefused, "the kernel refuses process_vm_readv: " + errno_text());
     }
@@ -113,7 +114,8 @@ void copy_packed(Cursor& to, Cursor& from, uint64_t nbytes, pid_t source) {
 }  // namespace
 
 Status unmapped_address() {
-  return {Code::kOutOfRange, "a raw address is not mapped, or its memory is protected"};
+  return {Code::kOutOfRange,
+          "an address is not mapped, is protected, or lies past the end of a file that has shrunk"};
 }
 
 void copy(Cursor& to, Cursor& from, uint64_t nbytes, pid_t source, Stores stores) {
@@ -156,8 +158,8 @@ bool scatter_checked(Cursor& to, const std::byte* from, uint64_t nbytes) {
 size_t guarded_copy(void* to, const void* from, size_t nbytes) {
   iovec out{to, nbytes}, in{const_cast<void*>(from), nbytes};
   ssize_t copied = read_process(getpid(), &out, 1, &in, 1);
-  if (copied >= 0) return copied;
-  if (errno == EFAULT) return 0;
+  if (copied > 0 || nbytes == 0) return std::max<ssize_t>(copied, 0);
+  // A pipe also reaches what process_vm_readv cannot, such as a device's mapped memory.
   return copy_through_pipe(static_cast<std::byte*>(to), static_cast<const std::byte*>(from),
                            nbytes);
 }

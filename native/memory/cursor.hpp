@@ -8,12 +8,6 @@
 
 namespace ferry {
 
-// A range of a layout's bytes.
-struct Extent {
-  uint64_t offset;
-  uint64_t length;
-};
-
 enum class Stores { kCached, kStreaming };
 
 // Walks the memory under some extents of a layout. Both must outlive it, the extents must lie

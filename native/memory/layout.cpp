@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "base/status.hpp"
 #include "memory/plan.hpp"
 
 namespace ferry {
@@ -67,6 +66,9 @@ void Layout::append(Span span) {
   }
   raw_ |= span.raw;
   fine_ |= span.fine();
+  typed_ |= span.dtype != nullptr;
+  dtype_ = parts_.empty() || dtype_ == span.dtype ? span.dtype : nullptr;
+  writes_tensors_ |= span.moved != nullptr;
   on_host_ |= !span.on_device();
   if (span.on_device()) device_ = span.device;
   uint64_t start = std::exchange(nbytes_, nbytes_ + span.nbytes);
@@ -75,6 +77,30 @@ void Layout::append(Span span) {
 
 size_t Layout::index_at(uint64_t offset) const {
   return std::ranges::upper_bound(parts_, offset, {}, &Part::start) - parts_.begin() - 1;
+}
+
+Status storage_moved() {
+  return {Code::kInvalid,
+          "torch moved the tensor's storage while it was in use, as share_memory_() and a "
+          "multiprocessing queue do: move it to shared memory first"};
+}
+
+Status type_mismatch(const char* what, const std::string& theirs, const std::string& ours) {
+  return {Code::kInvalid, std::string("the ") + what + " holds " + theirs + " and the buffer " +
+                              ours + ": convert the buffer, or view it as uint8 to move its bytes"};
+}
+
+void Layout::note_written(Extent range) const {
+  if (!writes_tensors_ || range.length == 0) return;
+  for (size_t i = index_at(range.offset); i < size() && start_of(i) < range.offset + range.length;
+       ++i) {
+    if (std::atomic<uint32_t>* version = parts_[i].span.version) ++*version;
+  }
+}
+
+Status Layout::check_in_place() const {
+  auto moved = [](const Part& part) { return part.span.moved && *part.span.moved; };
+  return writes_tensors_ && std::ranges::any_of(parts_, moved) ? storage_moved() : Status{};
 }
 
 void Layout::require_disjoint() const {

@@ -1,11 +1,14 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <span>
 #include <string>
 #include <vector>
+
+#include "base/status.hpp"
 
 namespace ferry {
 
@@ -34,7 +37,13 @@ struct Span {
   uint64_t run = 0;
   std::vector<Axis> axes;  // Outermost first; none if the span is one run.
   Device device;
-  bool raw = false;  // A bare address that may be unmapped: only the kernel may touch it.
+  // A bare address or a mapped file, whose pages may be gone: only the kernel may touch it.
+  bool raw = false;
+  const std::string* dtype = nullptr;  // The name of its element type. Null for plain bytes.
+  // These two are set for a torch tensor that is written to: whether torch has moved its storage
+  // elsewhere, and the counter by which autograd notices changes.
+  const std::atomic<bool>* moved = nullptr;
+  std::atomic<uint32_t>* version = nullptr;
 
   static Span contiguous(const void* base, uint64_t nbytes, Device device = {});
   // Strides are in bytes.
@@ -48,6 +57,16 @@ struct Span {
   // May be true of exotic interleavings that do not overlap; never false of one that does.
   bool may_overlap_itself() const;
 };
+
+// A range of a layout's bytes.
+struct Extent {
+  uint64_t offset;
+  uint64_t length;
+};
+
+Status storage_moved();
+// `what` holds elements of the type `theirs`, and the caller's buffer of the type `ours`.
+Status type_mismatch(const char* what, const std::string& theirs, const std::string& ours);
 
 // Spans laid end to end. It describes memory and keeps none alive.
 class Layout {
@@ -71,6 +90,15 @@ class Layout {
   // Of the last span that is on one.
   Device device() const { return device_; }
 
+  // The element type of all its spans. Null if they are bytes or differ.
+  const std::string* dtype() const { return dtype_; }
+  // True if at least one span has an element type.
+  bool typed() const { return typed_; }
+
+  // Tells autograd that these bytes change.
+  void note_written(Extent range) const;
+  // Fails if what was written to it has gone into a block that its tensor no longer uses.
+  Status check_in_place() const;
   // Throws if two offsets name one byte.
   void require_disjoint() const;
 
@@ -85,6 +113,9 @@ class Layout {
   bool raw_ = false;
   bool fine_ = false;
   bool on_host_ = false;
+  bool typed_ = false;
+  bool writes_tensors_ = false;
+  const std::string* dtype_ = nullptr;
   Device device_;
 };
 

@@ -1,10 +1,14 @@
 #include "memory/mapping.hpp"
 
 #include <fcntl.h>
+#include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/sysinfo.h>
 #include <unistd.h>
+
+#include <climits>
+#include <string_view>
 
 #include "base/status.hpp"
 
@@ -58,6 +62,26 @@ Descriptor make_memfd(const char* name, uint64_t nbytes) {
 void seal_writes(const Descriptor& memfd) {
   // Kernels before 5.1 lack this seal. It only stops mistakes, as the peer is trusted.
   fcntl(memfd.get(), F_ADD_SEALS, F_SEAL_FUTURE_WRITE);
+}
+
+bool may_be_mapped_file(uintptr_t low, uintptr_t high) {
+  // The kernel's procmap_query, which older headers lack.
+  struct Query {
+    uint64_t size, flags, address, start, end, permissions, page_size, offset, inode;
+    uint32_t device_major, device_minor, name_size, build_id_size;
+    char *name, *build_id;
+  };
+  auto maps = Descriptor::open([] { return open("/proc/self/maps", O_RDONLY | O_CLOEXEC); });
+  while (low < high) {
+    char name[PATH_MAX] = {};
+    Query query{.size = sizeof query, .address = low, .name_size = sizeof name, .name = name};
+    if (ioctl(maps.get(), _IOWR('f', 17, Query), &query) != 0) return true;
+    std::string_view path = name;
+    bool device = path.starts_with("/dev/") && !path.starts_with("/dev/shm/");
+    if (query.inode != 0 && !device) return true;
+    low = query.end;
+  }
+  return false;
 }
 
 void require_fits_in_memory(uint64_t nbytes) {

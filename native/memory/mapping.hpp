@@ -46,6 +46,9 @@ class Mapping {
 Descriptor make_memfd(const char* name, uint64_t nbytes);
 // Whoever maps the file from now on can only read it.
 void seal_writes(const Descriptor& memfd);
+// Whether the range may lie in a mapped file, whose pages vanish if the file shrinks. Linux cannot
+// be asked cheaply before 6.11, and the answer is then yes.
+bool may_be_mapped_file(uintptr_t low, uintptr_t high);
 // Throws kNoMemory for more than the machine has, where the kernel would kill us on first touch.
 void require_fits_in_memory(uint64_t nbytes);
 

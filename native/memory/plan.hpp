@@ -29,6 +29,7 @@ class Plan {
   void add(Block block);
 
   uint64_t nbytes() const { return nbytes_; }
+  std::span<const Block> blocks() const { return blocks_; }
   size_t block_count() const { return blocks_.size(); }
   // A destination offset that two blocks have in common.
   std::optional<uint64_t> find_overlap() const;

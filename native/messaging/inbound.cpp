@@ -241,7 +241,8 @@ void Inbound::complete(Fetch& fetch) {
     return kept ? retire(id) : pause(id, *fetch.receive);
   }
   Completed& completed = completed_.emplace_back(fetch.receive);
-  if (completed.pin && completed.receive->finish({})) retire(id);
+  if (completed.pin && completed.receive->finish({}) && completed.receive->outcome().ok())
+    retire(id);
 }
 
 void Inbound::retire(uint64_t id) {

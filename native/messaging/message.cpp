@@ -76,7 +76,9 @@ void Post::help(Instant deadline) {
 }
 
 Send::Send(std::shared_ptr<Channel> channel, Terms terms, uint8_t form, std::string note)
-    : Post(std::move(channel), std::move(terms)), form_(form), note_(std::move(note)) {}
+    : Post(std::move(channel), std::move(terms)), form_(form), note_(std::move(note)) {
+  if (const std::string* dtype = this->terms().layout.dtype(); dtype && form == 0) note_ = *dtype;
+}
 
 void Send::start() { channel()->send(shared_from_this()); }
 
@@ -123,6 +125,16 @@ Status Receive::shortfall(const Message& message) const {
                                  " bytes and the buffer only " + std::to_string(room)};
 }
 
+Status Receive::type_objection(const Message& message) const {
+  const Layout& layout = terms().layout;
+  if (message.form != 0 || message.note.empty()) return {};
+  for (size_t i = 0; i < layout.size() && layout.start_of(i) < message.nbytes; ++i) {
+    if (layout[i].dtype && *layout[i].dtype != message.note)
+      return type_mismatch("message", printable(message.note), *layout[i].dtype);
+  }
+  return {};
+}
+
 Status Receive::objection(const Message& message) const {
   if (mode_ == Mode::kClaim) return {};
   if (message.form != 0 && !was_claimed_) {
@@ -133,13 +145,16 @@ Status Receive::objection(const Message& message) const {
             "a longer message was withdrawn after it had begun to arrive, and has changed the "
             "buffer past the end of the next one: receive again"};
   }
-  return mode_ == Mode::kFill ? shortfall(message) : Status{};
+  if (mode_ != Mode::kFill) return {};
+  Status status = type_objection(message);
+  return status.ok() ? shortfall(message) : status;
 }
 
 bool Receive::take(const std::shared_ptr<Message>& message) {
   Pin pin(this);
   if (!pin) return false;
   message_ = message;
+  if (message->nbytes <= terms().layout.nbytes()) terms().layout.note_written({0, message->nbytes});
   if (mode_ == Mode::kClaim) {
     finish({});
   } else if (Status status = shortfall(*message); !status.ok()) {

@@ -27,7 +27,7 @@ struct Message {
   Label label;
   uint8_t form = 0;
   uint64_t nbytes = 0;
-  std::string note;
+  std::string note;  // For form 0, the name of its element type, if it has one.
   std::weak_ptr<Channel> origin;
   uint64_t order = 0;  // Its place in the mailbox, which it keeps if it is put back.
 
@@ -94,7 +94,7 @@ class Send final : public Post, public std::enable_shared_from_this<Send> {
   void settle() override;
 
   const uint8_t form_;
-  const std::string note_;
+  std::string note_;
   uint64_t offer_ = 0;
   std::shared_ptr<OfferCounters> counters_;
   std::atomic<bool> streaming_{false};
@@ -106,7 +106,7 @@ class Receive final : public Post, public std::enable_shared_from_this<Receive> 
  public:
   enum class Mode {
     kFill,
-    kFillOrDrop,  // A message that is too long is consumed.
+    kFillOrDrop,  // As UCX: types are ignored, and a message that is too long is consumed.
     kClaim,       // Takes the message out of the mailbox, for a receive that knows its size.
   };
 
@@ -134,7 +134,9 @@ class Receive final : public Post, public std::enable_shared_from_this<Receive> 
  private:
   friend class Mailbox;
 
+  Status confirm() const override { return terms().layout.check_in_place(); }
   void settle() override;
+  Status type_objection(const Message& message) const;
   Status shortfall(const Message& message) const;
 
   const std::shared_ptr<Mailbox> mailbox_;

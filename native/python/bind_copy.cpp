@@ -29,6 +29,8 @@ class LocalCopy final : public Operation {
   void help(Instant deadline) override { copy_->attend(*this, deadline); }
 
  private:
+  Status confirm() const override { return to_.check_in_place(); }
+
   Layout to_, from_;
   Plan plan_;
   std::shared_ptr<ParallelCopy> copy_;
@@ -40,6 +42,7 @@ void copy_buffers(nb::handle dst, nb::handle src) {
   if (to.nbytes() != from.nbytes()) throw Error(Code::kOutOfRange, "the sizes of a copy differ");
   if (to.nbytes() == 0) return;
   to.require_disjoint();
+  to.note_written({0, to.nbytes()});
   auto copy = std::make_shared<LocalCopy>(std::move(to), std::move(from));
   LocalCopy::start(copy);
   await(*copy);

@@ -16,9 +16,13 @@ class Registration {
  public:
   Registration(Self engine, nb::handle buffers, bool writable, nb::bytes description)
       : context_(engine->context()),
-        region_(std::make_shared<Region>(
-            loan_->borrow(buffers, {.writable = writable, .lasting = true}), writable,
-            as_string(description))) {
+        region_(std::make_shared<Region>(loan_->borrow(buffers, {.writable = writable}), writable,
+                                         as_string(description))) {
+    loan_->on_move([this] {
+      if (region_.inherited() || !loan_) return;
+      context_->regions.close(*region_);
+      Loan::end_after(*region_, std::move(loan_));
+    });
     context_->regions.add(region_.shared());
   }
   ~Registration() {
@@ -26,11 +30,13 @@ class Registration {
   }
 
   Region& region() const { return *region_; }
+  bool closed() const { return !loan_ || (!region_.inherited() && region_->closed()); }
   void publish(uint64_t position) { context_->regions.publish(*region_, position); }
 
   void close() {
     if (!region_.inherited()) without_gil([this] { context_->regions.close(*region_); });
     loan_.reset();
+    Loan::collect();
   }
 
  private:
@@ -130,6 +136,7 @@ void bind_engine(nb::module_& module) {
       .def(nb::init<Self, nb::handle, bool, nb::bytes>())
       .def_prop_ro("id", [](It it) { return it.region().key().id; })
       .def_prop_ro("secret", [](It it) { return as_bytes(bytes_of(it.region().key().secret)); })
+      .def_prop_ro("closed", &Registration::closed)
       .def_prop_ro("nbytes", [](It it) { return it.region().layout().nbytes(); })
       .def_prop_ro("sequence", [](It it) { return it.region().versions().sequence(); })
       .def("holds_so_far", [](It it) { return it.region().versions().holds_so_far(); })

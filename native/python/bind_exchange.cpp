@@ -1,3 +1,4 @@
+#include "memory/overlap.hpp"
 #include "messaging/attention.hpp"
 #include "python/posts.hpp"
 
@@ -15,10 +16,21 @@ class Exchange {
     for (const auto& post : posts_) post->finish({Code::kCancelled, "it never started"});
   }
 
-  void add(const Owned& channel, nb::handle buffers, bool receives) {
-    Post::Terms terms = titled(receives ? kReceiving : kSending, channel->peer().name, [&] {
+  Post::Terms borrow(const Owned& channel, nb::handle buffers, bool receives) {
+    return titled(receives ? kReceiving : kSending, channel->peer().name, [&] {
       return terms_for(&*channel, loan_, buffers, {.writable = receives}, label_, timeout_);
     });
+  }
+
+  // Has the terms name a private copy of their bytes.
+  void stage(Post::Terms& terms) {
+    without_gil([&] { staged_ = copy_of_bytes(terms.layout); });
+    Span copy = Span::contiguous(staged_.get(), terms.layout.nbytes());
+    copy.dtype = terms.layout.dtype();
+    (terms.layout = {}).append(std::move(copy));
+  }
+
+  void add(const Owned& channel, Post::Terms terms, bool receives) {
     if (receives) {
       posts_.push_back(std::make_shared<Receive>(channel.shared(), channel->mailbox_for(label_),
                                                  std::move(terms), Receive::Mode::kFill));
@@ -72,6 +84,7 @@ class Exchange {
   const Label label_;
   const nb::handle timeout_;
   Loan loan_;
+  std::shared_ptr<std::byte> staged_;
   std::vector<std::shared_ptr<Post>> posts_;
   std::optional<size_t> culprit_;
   bool started_ = false;
@@ -80,8 +93,11 @@ class Exchange {
 uint64_t exchange(const Owned& channel, nb::handle source, const Owned& other,
                   nb::handle destination, uint8_t space, uint64_t tag, nb::handle timeout) {
   Exchange both({space, tag}, timeout);
-  both.add(channel, source, false);
-  both.add(other, destination, true);
+  Post::Terms sending = both.borrow(channel, source, false);
+  Post::Terms receiving = both.borrow(other, destination, true);
+  if (overlap(sending.layout, receiving.layout)) both.stage(sending);
+  both.add(channel, std::move(sending), false);
+  both.add(other, std::move(receiving), true);
   auto& receive = static_cast<Receive&>(*both.posts().back());
   try {
     both.run();
@@ -104,7 +120,8 @@ nb::list exchange_all(nb::handle channels, const nb::list& sends, const nb::list
     for (bool receiving : {false, true}) {
       for (nb::handle message : receiving ? receives : sends) {
         nb::object channel = channels[keys.emplace_back(message[0])], buffers = message[1];
-        all.add(nb::cast<const Owned&>(channel), buffers, receiving);
+        const auto& owned = nb::cast<const Owned&>(channel);
+        all.add(owned, all.borrow(owned, buffers, receiving), receiving);
       }
     }
     all.run();

@@ -1,4 +1,5 @@
 #include "memory/allocate.hpp"
+#include "memory/segment.hpp"
 #include "python/arrays.hpp"
 #include "python/loan.hpp"
 
@@ -36,6 +37,13 @@ nb::object import_dlpack(nb::handle object) {
 
 void bind_memory(nb::module_& module) {
   module.def("set_viewer", Loan::set_viewer);
+  module.def("memory_owner", [](nb::handle buffer) {
+    nb::handle owner = Loan::memory_owner(buffer);
+    return owner ? nb::borrow(owner) : nb::none();
+  });
+  module.def("may_be_mapped_file", [](uintptr_t low, uintptr_t high) {
+    return !Segment::holding(low, high) && may_be_mapped_file(low, high);
+  });
   module.def("allocate_shared", new_bytes<allocate_shared>);
   module.def("allocate_private", new_bytes<allocate_private>);
   module.def("trim_private_pool", [] { without_gil(trim_private_pool); });

@@ -52,8 +52,7 @@ nb::object send(const Owned& self, nb::handle buffers, uint8_t space, uint64_t t
       throw Error(Code::kInvalid, "describing these buffers takes more than 8 MiB");
     }
     auto loan = std::make_unique<Loan>();
-    Loan::Terms borrowing{.lasting = Manner(manner) != Manner::kBlock};
-    Post::Terms terms = terms_for(&*self, *loan, buffers, borrowing, {space, tag}, timeout);
+    Post::Terms terms = terms_for(&*self, *loan, buffers, {}, {space, tag}, timeout);
     auto post = std::make_shared<Send>(self.shared(), std::move(terms), form, as_string(note));
     return run(post, kSending, std::move(loan), Manner(manner));
   });
@@ -64,8 +63,7 @@ nb::object receive(const Owned& self, nb::handle buffers, uint8_t space, uint64_
   return titled(kReceiving, self->peer().name, [&] {
     auto loan = std::make_unique<Loan>();
     Label label = claim ? claim->message().label : Label{space, tag};
-    Loan::Terms borrowing{.writable = true, .lasting = Manner(manner) != Manner::kBlock};
-    Post::Terms terms = terms_for(&*self, *loan, buffers, borrowing, label, timeout);
+    Post::Terms terms = terms_for(&*self, *loan, buffers, {.writable = true}, label, timeout);
     auto post = std::make_shared<Receive>(self.shared(), self->mailbox_for(label), std::move(terms),
                                           drops ? Receive::Mode::kFillOrDrop : Receive::Mode::kFill,
                                           claim ? claim->spend() : nullptr);

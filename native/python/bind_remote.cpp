@@ -55,9 +55,8 @@ class Verb {
 
   Layout borrow(nb::handle buffers, Direction direction) {
     Loan& loan = background_ ? *lasting_loan_ : loan_;
-    return loan.borrow(buffers, {.writable = direction == Direction::kRead,
-                                 .lasting = background_,
-                                 .ready = &options_.ready});
+    return loan.borrow(buffers,
+                       {.writable = direction == Direction::kRead, .ready = &options_.ready});
   }
 
   bool try_read_directly(const Layout& to, int64_t offset) {

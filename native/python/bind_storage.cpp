@@ -85,7 +85,7 @@ class OpenFile {
     return titled(action, name_, [&]() -> nb::object {
       FileTransfer::Options options{timeout_from(timeout, timeout_), !background, may_end_early};
       auto loan = std::make_unique<Loan>();
-      Layout local = loan->borrow(buffers, {.writable = !writes, .lasting = background});
+      Layout local = loan->borrow(buffers, {.writable = !writes});
       std::shared_ptr<FileTransfer> transfer;
       bool done = false;
       without_gil([&] {

@@ -27,8 +27,8 @@ std::optional<Owned> dial(Board self, std::optional<std::pair<std::string, uint1
 
 Posted receive_pooled(Board self, nb::handle buffers, uint64_t tag) {
   auto loan = std::make_unique<Loan>();
-  Post::Terms terms = terms_for(nullptr, *loan, buffers, {.writable = true, .lasting = true},
-                                {Label::kPooled, tag}, nb::none());
+  Post::Terms terms =
+      terms_for(nullptr, *loan, buffers, {.writable = true}, {Label::kPooled, tag}, nb::none());
   auto post = std::make_shared<Receive>(nullptr, self->pool(), std::move(terms),
                                         Receive::Mode::kFillOrDrop);
   post->start();

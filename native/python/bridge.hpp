@@ -107,6 +107,7 @@ bool cancel(Operation& operation);
 
 void bind_errors(nb::module_& module);
 void bind_memory(nb::module_& module);
+void bind_torch(nb::module_& module);
 void bind_copy(nb::module_& module);
 void bind_devices(nb::module_& module);
 void bind_ucx(nb::module_& module);

@@ -1,44 +1,98 @@
 #include "python/loan.hpp"
 
+#include <array>
 #include <atomic>
 #include <cstring>
+#include <unordered_set>
+
+#include "python/arrays.hpp"
 
 namespace ferry::python {
 namespace {
 
+// The start of PyArrayObject, which is part of NumPy's stable ABI.
+struct NumpyArray {
+  PyObject head;
+  char* data;
+  int ndim;
+  Py_ssize_t *shape, *strides;
+  PyObject *base, *dtype;
+  int flags;
+
+  bool owns_data() const { return flags & 4; }
+};
+
 // Never released.
 struct {
   PyObject* view_of = nullptr;
-  PyObject* ndarray = nullptr;
-  PyObject* dtype_name = nullptr;
-  PyObject* last_plain_dtype = nullptr;
+  PyObject* type_name = nullptr;
+  PyTypeObject* ndarray = nullptr;
+  PyTypeObject* own_memory = nullptr;  // What the arrays of `bytes_held_by` rest on.
 } known;
 
 struct Ended {
   std::mutex mutex;
-  std::vector<Loan*> loans;
+  std::vector<Loan::Shared> loans;
 };
 
 std::atomic<bool> any_ended{false};
 
 [[noreturn]] void throw_read_only() { throw Error(Code::kInvalid, "the destination is read-only"); }
 
-// Its format need not be asked for, which NumPy would spell out anew for each export.
-bool is_plain_ndarray(nb::handle object) {
-  if (object.type().ptr() != known.ndarray) return false;
-  nb::object dtype = nb::getattr(object, nb::handle(known.dtype_name));
-  if (dtype.ptr() == known.last_plain_dtype) return true;
-  if (nb::cast<bool>(dtype.attr("hasobject"))) return false;
-  Py_XSETREF(known.last_plain_dtype, dtype.release().ptr());
-  return true;
+// Equal names have one address. Takes None for plain bytes.
+const std::string* interned(nb::handle name) {
+  static auto* names = new std::unordered_set<std::string>();
+  return name.is_none() ? nullptr : &*names->emplace(nb::str(name).c_str()).first;
+}
+
+nb::object call_python(PyObject* function, nb::handle argument) {
+  nb::object result =
+      nb::steal(surviving_exit([&] { return PyObject_CallOneArg(function, argument.ptr()); }));
+  if (!result.is_valid()) throw nb::python_error();
+  return result;
+}
+
+// Throws for a NumPy dtype that holds pointers.
+const std::string* name_of_type(nb::handle dtype) {
+  static std::array<std::pair<PyObject*, const std::string*>, 16> recent{};
+  static size_t misses = 0;
+  for (const auto& [type, name] : recent) {
+    if (type == dtype.ptr()) return name;
+  }
+  const std::string* name = interned(call_python(known.type_name, dtype));
+  auto& slot = recent[misses++ % recent.size()];
+  Py_XDECREF(std::exchange(slot, {dtype.inc_ref().ptr(), name}).first);
+  return name;
 }
 
 }  // namespace
 
-void Loan::set_viewer(nb::object view_of) {
+void Loan::set_viewer(nb::object view_of, nb::object type_name) {
   known.view_of = view_of.release().ptr();
-  known.ndarray = nb::object(nb::module_::import_("numpy").attr("ndarray")).release().ptr();
-  known.dtype_name = PyUnicode_InternFromString("dtype");
+  known.type_name = type_name.release().ptr();
+  nb::object ndarray = nb::module_::import_("numpy").attr("ndarray");
+  known.ndarray = reinterpret_cast<PyTypeObject*>(ndarray.release().ptr());
+  static std::byte sample;
+  nb::object array = nb::cast(bytes_held_by(0, &sample, 1));
+  known.own_memory = Py_TYPE(memory_owner(array).ptr());
+}
+
+nb::handle Loan::memory_owner(nb::handle buffer) {
+  for (PyObject* object = buffer.ptr(); object != nullptr;) {
+    PyTypeObject* type = Py_TYPE(object);
+    if (type == known.own_memory || type == &PyBytes_Type || type == &PyByteArray_Type) break;
+    if (type == &PyMemoryView_Type) {
+      object = PyMemoryView_GET_BASE(object);
+    } else if (PyObject_TypeCheck(object, known.ndarray)) {
+      auto* array = reinterpret_cast<NumpyArray*>(object);
+      if (array->owns_data()) break;
+      if (array->base == nullptr) return object;
+      object = array->base;
+    } else {
+      return object;
+    }
+  }
+  return {};
 }
 
 Loan::~Loan() {
@@ -71,32 +125,36 @@ Layout Loan::borrow(nb::handle buffers, Terms terms) {
   return layout;
 }
 
+// The common buffers are described here, and the rest by `view_of`.
 Span Loan::borrow_one(nb::handle object, Terms terms) {
-  Py_buffer* view = nullptr;
-  if (PyObject_CheckBuffer(object.ptr())) {
-    view = export_buffer(object, is_plain_ndarray(object) ? PyBUF_STRIDED_RO : PyBUF_RECORDS_RO);
-  }
-  // "O" may mean Python objects, whose bytes must not travel.
-  if (view == nullptr || (view->format != nullptr && std::strchr(view->format, 'O'))) {
+  PyTypeObject* type = Py_TYPE(object.ptr());
+  bool is_array = type == known.ndarray;
+  bool is_bytes = type == &PyBytes_Type || type == &PyByteArray_Type ||
+                  (type == &PyMemoryView_Type &&
+                   std::strcmp(PyMemoryView_GET_BUFFER(object.ptr())->format, "B") == 0);
+  if (!is_array && !is_bytes) return borrow_described(object, terms);
+  const std::string* dtype =
+      is_array ? name_of_type(reinterpret_cast<NumpyArray*>(object.ptr())->dtype) : nullptr;
+  Py_buffer* view = export_buffer(object, PyBUF_STRIDED_RO);
+  if (view == nullptr || memory_owner(object)) {
     PyErr_Clear();
     return borrow_described(object, terms);
   }
   if (terms.writable && view->readonly) throw_read_only();
-  if (view->strides == nullptr || PyBuffer_IsContiguous(view, 'C'))
-    return Span::contiguous(view->buf, view->len);
-  std::vector<Axis> axes;
-  for (int i = 0; i < view->ndim; ++i)
-    axes.push_back({static_cast<uint64_t>(view->shape[i]), view->strides[i]});
-  return Span::strided(view->buf, view->itemsize, axes);
+  Span span = Span::contiguous(view->buf, view->len);
+  if (view->strides != nullptr && !PyBuffer_IsContiguous(view, 'C')) {
+    std::vector<Axis> axes;
+    for (int i = 0; i < view->ndim; ++i)
+      axes.push_back({static_cast<uint64_t>(view->shape[i]), view->strides[i]});
+    span = Span::strided(view->buf, view->itemsize, axes);
+  }
+  span.dtype = dtype;
+  return span;
 }
 
 Span Loan::borrow_described(nb::handle object, Terms terms) {
-  nb::object view = nb::steal(surviving_exit([&] {
-    return PyObject_CallFunctionObjArgs(known.view_of, object.ptr(),
-                                        terms.lasting ? Py_True : Py_False, nullptr);
-  }));
-  if (!view.is_valid()) throw nb::python_error();
-  keepers_.push_back(view);
+  nb::object view = call_python(known.view_of, object);
+  keepers_.push_back(view.attr("keeper"));
   if (terms.writable && nb::cast<bool>(view.attr("readonly"))) throw_read_only();
   nb::tuple shape(view.attr("shape")), strides(view.attr("strides"));
   std::vector<Axis> axes;
@@ -105,9 +163,21 @@ Span Loan::borrow_described(nb::handle object, Terms terms) {
   }
   Span span = Span::strided(reinterpret_cast<void*>(nb::cast<uintptr_t>(view.attr("address"))),
                             nb::cast<uint64_t>(view.attr("itemsize")), axes);
+  span.dtype = name_of_type(view.attr("spec").attr("dtype"));
+  if (nb::object held = view.attr("hold"); !held.is_none()) {
+    StorageHold& hold = *holds_.emplace_back(nb::cast<StorageHold*>(held));
+    keepers_.push_back(std::move(held));
+    if (terms.writable) {
+      hold.expect_writes();
+      span.moved = &hold.moved();
+      // A detached tensor has the same counter, and nobody else can take it away.
+      span.version =
+          version_counter_of(keepers_.emplace_back(view.attr("tensor").attr("detach")()));
+    }
+  }
   nb::object residence = view.attr("residence");
   if (residence.is_none()) {
-    span.raw = nb::cast<bool>(view.attr("raw"));
+    span.raw = nb::cast<bool>(view.attr("may_fault"));
     return span;
   }
   span.device = {static_cast<Device::Kind>(nb::cast<int32_t>(residence[0])),
@@ -116,22 +186,32 @@ Span Loan::borrow_described(nb::handle object, Terms terms) {
   return span;
 }
 
-void Loan::end_after(Gate& gate, std::unique_ptr<Loan> loan) {
-  gate.when_done([loan = loan.release()] {
-    Ended& ended = per_process<Ended>();
+void Loan::on_move(std::function<void()> listener) {
+  if (holds_.empty()) return;
+  on_move_ = std::make_shared<std::function<void()>>(std::move(listener));
+  for (StorageHold* hold : holds_) {
+    if (hold->moved()) throw Error(storage_moved());
+    hold->on_move(on_move_);
+  }
+}
+
+Loan::Shared Loan::end_after(Gate& gate, std::unique_ptr<Loan> loan) {
+  Shared shared = std::make_shared<std::unique_ptr<Loan>>(std::move(loan));
+  gate.before_done([shared, &ended = per_process<Ended>()]() mutable {
     std::lock_guard lock(ended.mutex);
-    ended.loans.push_back(loan);
+    ended.loans.push_back(std::move(shared));
     any_ended = true;
   });
+  return shared;
 }
 
 void Loan::collect() {
   if (!any_ended.load(std::memory_order_relaxed) || !any_ended.exchange(false)) return;
   Ended& ended = per_process<Ended>();
   std::unique_lock lock(ended.mutex);
-  std::vector<Loan*> loans = std::exchange(ended.loans, {});
+  std::vector<Shared> loans = std::exchange(ended.loans, {});
   lock.unlock();
-  for (Loan* loan : loans) delete loan;
+  for (const Shared& loan : loans) loan->reset();
 }
 
 }  // namespace ferry::python

@@ -5,7 +5,7 @@
 
 #include "device/producers.hpp"
 #include "memory/layout.hpp"
-#include "python/bridge.hpp"
+#include "python/torch_storage.hpp"
 
 namespace ferry::python {
 
@@ -14,14 +14,17 @@ class Loan {
  public:
   struct Terms {
     bool writable = false;
-    bool lasting = false;  // Python code runs before the loan ends.
     // Device memory may be touched only after the work queued on its stream. Without this,
     // `borrow` waits for that. With it, the wait is left here, and is null if there is none.
     std::shared_ptr<Operation>* ready = nullptr;
   };
 
   // It turns what the buffer protocol cannot describe into a `View`.
-  static void set_viewer(nb::object view_of);
+  // `type_name` names a NumPy dtype or a view's, and gives None for plain bytes.
+  static void set_viewer(nb::object view_of, nb::object type_name);
+  // The object that the memory of an array or a memoryview belongs to. Null if that memory is known
+  // to stay for as long as the array does.
+  static nb::handle memory_owner(nb::handle buffer);
 
   Loan() = default;
   Loan(const Loan&) = delete;
@@ -38,9 +41,13 @@ class Loan {
     return {static_cast<const T*>(view->buf), view->len / sizeof(T)};
   }
   void keep_alive(nb::handle object) { keepers_.push_back(nb::borrow(object)); }
+  // Calls `listener` if torch moves one of the tensors. Throws if it already has.
+  void on_move(std::function<void()> listener);
 
-  // Ends the loan when the gate is done, at the next call of `collect` after that.
-  static void end_after(Gate& gate, std::unique_ptr<Loan> loan);
+  // Ends the loan when the gate is done, at the next call of `collect` after that. Resetting the
+  // result ends it sooner.
+  using Shared = std::shared_ptr<std::unique_ptr<Loan>>;
+  static Shared end_after(Gate& gate, std::unique_ptr<Loan> loan);
   static void collect();
 
  private:
@@ -51,6 +58,8 @@ class Loan {
   Py_buffer first_view_{};
   std::forward_list<Py_buffer> further_views_;
   std::vector<nb::object> keepers_;
+  std::vector<StorageHold*> holds_;  // Each is among the keepers.
+  std::shared_ptr<std::function<void()>> on_move_;
   std::set<Producer> producers_;  // Of the buffers being borrowed.
 };
 

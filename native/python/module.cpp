@@ -6,6 +6,7 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);
   bind_errors(module);
   bind_memory(module);
+  bind_torch(module);
   bind_copy(module);
   bind_devices(module);
   bind_ucx(module);

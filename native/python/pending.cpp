@@ -7,19 +7,19 @@
 namespace ferry::python {
 
 Pending::~Pending() {
-  if (loan_ && !operation_.inherited() && !operation_->done())
-    Loan::end_after(*operation_, std::move(loan_));
+  if (loan_ && !operation_.inherited()) done();
 }
 
 bool Pending::done() {
   if (!operation_->done()) return false;
-  loan_.reset();
+  if (loan_) std::exchange(loan_, nullptr)->reset();
   return true;
 }
 
 bool Pending::ends_within(nb::handle timeout) {
   Instant deadline = now() + timeout_from(timeout, kForever);
   if (!done()) wait_until(*operation_, deadline);
+  Loan::collect();
   return done();
 }
 
@@ -33,7 +33,7 @@ void Pending::wait(nb::handle timeout) {
 
 bool Pending::cancel() {
   bool first = !done() && python::cancel(*operation_);
-  loan_.reset();
+  done();
   return first;
 }
 

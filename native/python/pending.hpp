@@ -5,6 +5,7 @@
 namespace ferry::python {
 
 // Python's handle on an operation that goes on in the background, with the memory that it uses.
+// If the handle is dropped, the operation goes on and keeps its memory.
 class Pending {
  public:
   Pending(std::shared_ptr<Operation> operation, const char* action, std::string subject,
@@ -12,9 +13,8 @@ class Pending {
       : operation_(std::move(operation)),
         action_(action),
         subject_(std::move(subject)),
-        loan_(std::move(loan)) {}
+        loan_(loan ? Loan::end_after(*operation_, std::move(loan)) : nullptr) {}
   Pending(Pending&&) = default;
-  // The operation goes on, and keeps its memory.
   ~Pending();
 
   Operation& operation() const { return *operation_; }
@@ -28,7 +28,7 @@ class Pending {
   Handle<Operation> operation_;
   const char* action_;
   std::string subject_;
-  std::unique_ptr<Loan> loan_;
+  Loan::Shared loan_;
 };
 
 }  // namespace ferry::python

@@ -130,6 +130,7 @@ Disk::Launch File::route(const std::shared_ptr<FileTransfer>& transfer) {
 std::shared_ptr<FileTransfer> File::start(Order order, FileTransfer::Options options) {
   Use use(*this);
   options.insists_on_direct = direct_ == true;
+  order.note_written();
   auto transfer = std::make_shared<FileTransfer>(std::move(order), options);
   if (transfer->nbytes() == 0) {
     transfer->finish({});

@@ -66,6 +66,7 @@ class FileTransfer final : public Operation,
   void help(Instant deadline) override;
 
  private:
+  Status confirm() const override { return local_.check_in_place(); }
   void settle() override { open_to_caller(); }
   void cut(Chunk& chunk);
   void conclude(Chunk& chunk, int64_t result);

@@ -39,6 +39,11 @@ std::string Listing::encode() const {
   out.put(slot);
   out.put(sequence);
   out.put_list<char>(description);
+  out.put<uint64_t>(types.size());
+  for (const auto& [range, dtype] : types) {
+    out.put(range);
+    out.put_list<char>(dtype);
+  }
   out.put_list<char>(device_export);
   out.put<uint64_t>(parts.size());
   for (const auto& [span, place] : parts) {
@@ -60,6 +65,10 @@ Listing Listing::decode(std::string_view body) {
   listing.slot = in.get<uint32_t>();
   listing.sequence = in.get<uint64_t>();
   in.get_list(listing.description);
+  for (auto count = in.get<uint64_t>(); count > 0; --count) {
+    auto range = in.get<Extent>();
+    in.get_list(listing.types.emplace_back(range).dtype);
+  }
   in.get_list(listing.device_export);
   auto count = in.get<uint64_t>();
   if (count > Layout::kMaxSpans) throw_malformed("a region has too many spans");

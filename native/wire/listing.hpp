@@ -20,11 +20,18 @@ struct Listing {
     Place place;
   };
 
+  // A stretch of the region whose elements have one type.
+  struct TypedRange {
+    Extent range;
+    std::string dtype;
+  };
+
   uint64_t nbytes = 0;
   bool writable = false;
   uint32_t slot = 0;      // In the region table.
   uint64_t sequence = 0;  // At which `description` was current.
   std::string description;
+  std::vector<TypedRange> types;  // In order. Plain bytes have none.
   // These two are only for trusted peers.
   std::vector<Part> parts;
   std::string device_export;  // Empty if all spans are on the host.

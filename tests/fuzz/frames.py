@@ -47,7 +47,13 @@ def key_of(ticket):
 
 
 def listing(nbytes, description, spans=()):
-    head = struct.pack("<QBIQ", nbytes, 1, 0, 0) + counted(description) + counted(b"")
+    head = (
+        struct.pack("<QBIQ", nbytes, 1, 0, 0)
+        + counted(description)
+        + words(1, 8, 8)
+        + counted(b"int8")
+        + counted(b"")
+    )
     return head + words(len(spans)) + b"".join(spans)
 
 

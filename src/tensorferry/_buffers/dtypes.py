@@ -40,6 +40,7 @@ def is_torch_dtype(dtype: object) -> bool:
     return torch is not None and isinstance(dtype, torch.dtype)
 
 
+@functools.cache
 def name_of_torch(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
 
@@ -52,6 +53,12 @@ def name_of_numpy(dtype: np.dtype[Any]) -> TypeName:
         return dtype.name
     described: TypeName = np.lib.format.dtype_to_descr(dtype)
     return described
+
+
+def name_unless_bytes(dtype: np.dtype[Any] | TypeName) -> str | None:
+    """What both sides of a transfer must agree on. Plain bytes go with any type."""
+    name = str(name_of_numpy(dtype) if isinstance(dtype, np.dtype) else dtype)
+    return None if name in ("uint8", "|S1") or name.startswith("|V") else name
 
 
 def name_of_dlpack(code: int, bits: int, lanes: int) -> str:

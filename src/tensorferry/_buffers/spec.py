@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorferry import _native
-from tensorferry._buffers import devices, dtypes, emulated
+from tensorferry._buffers import devices, dtypes, emulated, torch_storage
 from tensorferry._buffers.device_array import DeviceArray
 from tensorferry._errors import InvalidArgumentError, OutOfMemoryError, UnavailableError
 
@@ -116,7 +116,7 @@ class Spec:
                 memory = memory.reshape(-1).view(dtypes.to_torch("uint8")).numpy()
             return np.ndarray(self.shape, dtype, _flat_bytes(memory), offset, strides)
         if isinstance(memory, np.ndarray):
-            memory = torch.from_numpy(_flat_bytes(memory))
+            memory = torch_storage.tensor_over(torch, _flat_bytes(memory))
         if self.device != "cpu" and memory.is_cpu:
             whole = torch.empty(0, dtype=torch.uint8, device="cpu").set_(memory.untyped_storage())
             memory = emulated.labelled(whole, self.device)

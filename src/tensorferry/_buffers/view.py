@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorferry import _native
-from tensorferry._buffers import devices, dtypes
+from tensorferry._buffers import devices, dtypes, subclasses, torch_storage
 from tensorferry._buffers.device_array import DeviceArray, dense_strides
 from tensorferry._buffers.devices import Residence
 from tensorferry._buffers.raw import Buffer
@@ -33,6 +33,9 @@ class View:
     readonly: bool = False
     raw: bool = False
     residence: Residence | None = None  # None on the host, and on the emulated NPU.
+    may_fault: bool = False  # A raw address or a mapped file, which only the kernel may touch.
+    hold: _native.StorageHold | None = None  # Set if the memory is a torch storage's.
+    tensor: Any = None  # The tensor that has that storage.
 
     @property
     def device(self) -> str:
@@ -73,6 +76,15 @@ class View:
             raise InvalidArgumentError(f"the CPU cannot touch memory on {self.device}")
         return np.asarray(_Elements(self))
 
+    def begin_write(self) -> None:
+        """Call this before, and ``end_write`` after, code that stores at ``address`` itself."""
+        if self.hold is not None:
+            self.hold.begin_write(self.tensor)
+
+    def end_write(self) -> None:
+        if self.hold is not None:
+            self.hold.end_write()
+
     def overlaps(self, other: "View") -> bool:
         # NumPy only does arithmetic on the addresses.
         return np.shares_memory(np.asarray(_Elements(self)), np.asarray(_Elements(other)))
@@ -102,16 +114,17 @@ def is_buffer(candidate: object) -> bool:
     return True
 
 
-def view_of(source: Any, lasting: bool = True) -> View:
-    """Describe one buffer. ``lasting``: other Python code will run while the view is in use."""
+def view_of(source: Any) -> View:
+    """Describe one buffer."""
     if isinstance(source, View):
         return source
     if isinstance(source, np.ndarray | np.generic):
+        subclasses.require_plain_array(source)
         # The second array makes NumPy refuse to resize the first.
         return _view_of_numpy(np.asarray(source).view(), isinstance(source, np.generic))
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(source, torch.Tensor):
-        return _view_of_torch(torch, source, lasting)
+        return _view_of_torch(torch, source)
     if isinstance(source, Buffer):
         return _view_of_address(source)
     if isinstance(source, DeviceArray):
@@ -142,14 +155,16 @@ def on_stream(buffers: Any, stream: object) -> Any:
 
 
 def _on_stream(buffer: object, stream: object) -> object:
-    view = view_of(buffer, lasting=False)
+    view = view_of(buffer)
     if view.residence is None:
         return buffer
     return replace(view, residence=view.residence._replace(stream=devices.stream_handle(stream)))
 
 
 def _view_of_address(buffer: Buffer) -> View:
-    view = View(Spec((buffer.nbytes,), "uint8", 1), buffer.address, (1,), buffer, raw=True)
+    view = View(
+        Spec((buffer.nbytes,), "uint8", 1), buffer.address, (1,), buffer, raw=True, may_fault=True
+    )
     return _placed(view, buffer.device) if devices.is_real(buffer.device) else view
 
 
@@ -164,33 +179,42 @@ def _placed(view: View, device: str, stream: int = devices.DEFAULT_STREAM) -> Vi
 def _view_of_numpy(array: NDArray[Any], readonly: bool = False) -> View:
     spec = Spec(array.shape, dtypes.name_of_numpy(array.dtype), array.itemsize)
     address, frozen = array.__array_interface__["data"]
-    return View(spec, address, array.strides, array, readonly or frozen)
+    view = View(spec, address, array.strides, array, readonly or frozen)
+    owner, torch = _native.memory_owner(array), sys.modules.get("torch")
+    if torch is not None and isinstance(owner, torch.Tensor):
+        view.hold, view.tensor = torch_storage.hold(torch, owner), owner
+        low, high = view.reach()
+        if low < high and not view.hold.address <= low <= view.hold.address + view.hold.nbytes:
+            raise InvalidArgumentError(
+                "the array's memory has been freed: torch has moved the tensor that it came from"
+            )
+    return view if owner is None else _on_host(view)
 
 
-def _view_of_torch(torch: Any, tensor: Any, lasting: bool) -> View:
+def _on_host(view: View) -> View:
+    """Note whether memory that some other library has allocated may be a mapped file."""
+    if view.hold is None or not view.hold.anonymous:
+        view.may_fault = _native.may_be_mapped_file(*view.reach())
+    return view
+
+
+def _view_of_torch(torch: Any, tensor: Any) -> View:
     device = "cpu" if tensor.is_cpu else str(tensor.device)
     residence = devices.residence_on(device) if devices.is_real(device) else None
-    if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
-        raise InvalidArgumentError("a sparse, quantized or nested tensor cannot be moved")
+    subclasses.require_plain_tensor(torch, tensor)
     if tensor.is_conj() or tensor.is_neg():
         raise InvalidArgumentError("call resolve_conj() and resolve_neg() on a lazy tensor first")
     spec, strides, reach = _layout_of_torch(tensor.shape, tensor.stride(), tensor.dtype, device)
-    try:
-        storage = tensor.untyped_storage()
-        start, size = storage.data_ptr(), storage.nbytes()
-    except RuntimeError:
-        raise InvalidArgumentError(
-            f"a {type(tensor).__name__} has no memory of its own: pass the tensor that it wraps"
-        ) from None
-    view = View(spec, start + tensor.storage_offset() * spec.itemsize, strides, storage)
-    if reach > 0 and (start == 0 or view.address + reach > start + size):
+    hold = torch_storage.hold(torch, tensor)
+    start, offset = hold.address, tensor.storage_offset() * spec.itemsize
+    if reach > 0 and (start == 0 or offset + reach > hold.nbytes):
+        del hold  # The traceback must not keep the storage from being given memory again.
         raise InvalidArgumentError("the tensor's storage has been freed, or it never had any")
-    if residence is not None:
-        current = getattr(torch, tensor.device.type).current_stream(tensor.device)
-        view.residence = residence._replace(stream=devices.stream_handle(current))
-    if lasting and size > 0 and device == "cpu":
-        # A NumPy view is the only thing that stops storage.resize_(0) from freeing the memory.
-        view.keeper = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy()
+    view = View(spec, start + offset, strides, hold, hold=hold, tensor=tensor)
+    if residence is None:
+        return _on_host(view)
+    current = getattr(torch, tensor.device.type).current_stream(tensor.device)
+    view.residence = residence._replace(stream=devices.stream_handle(current))
     return view
 
 
@@ -216,7 +240,7 @@ def _view_of_dlpack(source: Any) -> View:
     view = View(spec, address, tuple([step * spec.itemsize for step in steps]), keeper, readonly)
     if kind in _DLPACK_DEVICES and devices.is_real(_DLPACK_DEVICES[kind]):
         return _placed(view, f"{_DLPACK_DEVICES[kind]}:{index}")
-    return view
+    return _on_host(view)
 
 
 def _view_of_cuda_array(source: Any) -> View:
@@ -233,4 +257,4 @@ def _view_of_cuda_array(source: Any) -> View:
     return _placed(view, "cuda", fields.get("stream") or devices.DEFAULT_STREAM)
 
 
-_native.set_viewer(view_of)
+_native.set_viewer(view_of, dtypes.name_unless_bytes)

@@ -173,7 +173,7 @@ class HcclGroup(Group):
 def _eligible(tensors: Sequence[Any], op: str | None) -> View | None:
     """The first tensor, if the library can take them all. The staged path reports any error."""
     try:
-        own, *others = [view_of(tensor, lasting=False) for tensor in tensors]
+        own, *others = [view_of(tensor) for tensor in tensors]
     except (FerryError, TypeError, ValueError):
         return None
     fits = own.on_device and own.device.startswith("npu") and own.contiguous and own.spec.nbytes

@@ -28,15 +28,16 @@ class Operand:
     __slots__ = ("_staged", "_view", "dtype", "itemsize", "memory", "shape")
 
     def __init__(self, tensor: object, *, reads: bool = True, writes: bool = False) -> None:
-        # Not lasting: that would forbid resizing the storage for good, which FSDP does.
-        self._view = view = view_of(tensor, lasting=False)
+        self._view = view = view_of(tensor)
         spec = view.spec
         self.shape, self.dtype, self.itemsize = spec.shape, str(spec.dtype), spec.itemsize
         if writes and view.readonly:
             raise InvalidArgumentError("the destination is read-only")
         nbytes, contiguous = _measure(spec.shape, view.strides, spec.itemsize)
-        self._staged = view.residence is not None or view.raw or not contiguous
+        self._staged = view.residence is not None or view.may_fault or not contiguous
         if not self._staged:
+            if writes:
+                view.begin_write()
             self.memory = _native.bytes_at(view.address, nbytes)
             return
         if writes and not contiguous:
@@ -46,6 +47,8 @@ class Operand:
     def store(self) -> None:
         if self._staged:
             copy(self._view, self.memory)
+        else:
+            self._view.end_write()
 
     def keep_clear_of(self, parts: "Parts", rank: int, *, reads: bool) -> None:
         """Stage it if it overlaps them. Being exactly the part of ``rank`` does no harm."""

@@ -102,7 +102,7 @@ class CoreEngine(Closing):
     def register(self, array: object, *, writable: bool = False, stream: object = None) -> Region:
         """Open an array, or a list of them, to the holders of the region's ticket.
 
-        The region keeps the array alive. A CPU tensor's storage can never be resized afterwards.
+        The region keeps the array alive, and a tensor's storage cannot be resized until it closes.
         For device memory, this waits for the work queued on its stream.
         """
         self._require_open()

@@ -66,7 +66,7 @@ class Landing:
         if part not in self._targets:
             spec = self._manifest.parts[part]
             self._arrays[part] = (replace(spec, device=device) if device else spec).allocate()
-            self._targets[part] = view_of(self._arrays[part], lasting=False)
+            self._targets[part] = view_of(self._arrays[part])
 
     def _build(self, node: Node, path: Path) -> Any:
         if isinstance(node, Leaf):

@@ -19,7 +19,6 @@ class Region(Closing):
         self._ticket = Ticket._make(engine._address, engine._native.id, native.id, native.secret)
         self._nbytes = native.nbytes
         self._writable = writable
-        self._closed = False
 
     @property
     def ticket(self) -> Ticket:
@@ -36,7 +35,7 @@ class Region(Closing):
 
     @property
     def closed(self) -> bool:
-        return self._closed
+        return self._native.closed
 
     def close(self) -> None:
         """Make the ticket stale and let go of the memory.
@@ -45,9 +44,8 @@ class Region(Closing):
         No peer can delay it.
         """
         self._native.close()
-        self._closed = True
         self._engine._forget(self._ticket._region)
 
     def __repr__(self) -> str:
-        state = "closed" if self._closed else "writable" if self._writable else "read-only"
+        state = "closed" if self.closed else "writable" if self._writable else "read-only"
         return f"<Region {self._ticket._region} of {self._nbytes} bytes, {state}>"

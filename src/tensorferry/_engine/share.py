@@ -95,7 +95,7 @@ class Share(Closing):
         fields, parts = manifest.describe(self._tree)
         places: list[object] = [(part.address, part.strides, part.spec) for part in parts]
         parts = on_stream(parts, stream)
-        if self._data is None or places != self._places:
+        if self._data is None or self._data.closed or places != self._places:
             data = self._engine._register(parts, False, description.encode())
             self._close_data()
             self._data, self._places = data, places

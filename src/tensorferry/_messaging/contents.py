@@ -81,7 +81,7 @@ def _kind_of(buffer: object) -> int | list[Any]:
     """Its size or, if it is on a device, the spec of as many bytes there."""
     if type(buffer) is bytes or type(buffer) is bytearray:
         return len(buffer)
-    spec = view_of(buffer, lasting=False).spec
+    spec = view_of(buffer).spec
     if spec.device == "cpu":
         return spec.nbytes
     return _as_bytes(spec).to_json()

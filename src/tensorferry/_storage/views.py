@@ -7,7 +7,6 @@ from tensorferry._errors import FerryError
 def view_of_named(tensor: object, complaint: str) -> View:
     """An error begins with ``complaint``, which says which of many tensors is at fault."""
     try:
-        # Not lasting, since that would keep a torch storage from ever being resized.
-        return view_of(tensor, lasting=False)
+        return view_of(tensor)
     except (TypeError, FerryError) as error:
         raise type(error)(f"{complaint}: {error}") from None

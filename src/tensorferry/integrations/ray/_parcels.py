@@ -14,6 +14,8 @@ import torch
 
 from tensorferry import _native
 from tensorferry._buffers.spec import Bytes
+from tensorferry._buffers.subclasses import require_plain_tensor
+from tensorferry._buffers.torch_storage import tensor_over
 from tensorferry._errors import InvalidArgumentError, UnavailableError
 from tensorferry.integrations.ray._source import Source
 
@@ -51,7 +53,7 @@ class Parcel:
     def cut(self, memory: Bytes) -> list[Tensor]:
         """The spans, as tensors of bytes on the parcel's memory."""
         spans = zip(self.offsets, self.sizes, strict=True)
-        return [torch.from_numpy(memory[start : start + size]) for start, size in spans]
+        return [tensor_over(torch, memory[start : start + size]) for start, size in spans]
 
 
 class _Reach(NamedTuple):
@@ -126,11 +128,12 @@ def device_here(name: str) -> Any:
 
 
 def _reach_of(position: int, tensor: Tensor) -> _Reach:
-    if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
+    try:
+        require_plain_tensor(torch, tensor)
+    except InvalidArgumentError as error:
         raise InvalidArgumentError(
-            f"tensor {position} of the result is sparse, quantized or nested: "
-            "send its dense parts, or use Ray's object store"
-        )
+            f"tensor {position} of the result needs Ray's object store: {error}"
+        ) from None
     if tensor.is_conj() or tensor.is_neg():
         tensor = tensor.resolve_conj().resolve_neg()
     if tensor.nbytes == 0:

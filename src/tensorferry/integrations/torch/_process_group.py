@@ -160,7 +160,7 @@ def _with_its_stream(argument: Any) -> Any:
     if isinstance(argument, Slices):
         return Slices(_with_its_stream(argument.tensor), argument.rows)
     on_device = hasattr(argument, "device") and devices.is_real(str(argument.device))
-    return view_of(argument, lasting=False) if on_device else argument
+    return view_of(argument) if on_device else argument
 
 
 def _only(items: list[Any]) -> Any:

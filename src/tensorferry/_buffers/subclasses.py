@@ -1,0 +1,43 @@
+"""Refusing arrays and tensors whose meaning is more than their bytes."""
+
+from typing import Any
+
+import numpy as np
+
+from tensorferry._errors import InvalidArgumentError
+
+
+def require_plain_array(array: Any) -> None:
+    if isinstance(array, np.ndarray) and type(array) not in (np.ndarray, np.memmap):
+        if hasattr(array, "mask"):
+            raise InvalidArgumentError(
+                "a masked array cannot be moved: pass its .data and its .mask, or .filled()"
+            )
+        _refuse_state(array, "np.asarray(...)")
+
+
+def require_plain_tensor(torch: Any, tensor: Any) -> None:
+    if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
+        raise InvalidArgumentError("a sparse, quantized or nested tensor cannot be moved")
+    kind = type(tensor)
+    if kind is torch.Tensor or kind is torch.nn.Parameter:
+        return
+    if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise InvalidArgumentError(
+            f"a {kind.__name__} gives its memory a meaning of its own: "
+            "pass the plain tensors that it is made of"
+        )
+    _refuse_state(tensor, ".as_subclass(torch.Tensor)")
+
+
+def _refuse_state(array: Any, remedy: str) -> None:
+    slots = [name for kind in type(array).__mro__ for name in vars(kind).get("__slots__", ())]
+    for name in (*getattr(array, "__dict__", ()), *slots):
+        value = getattr(array, name, None)
+        # Flags and hooks, which frameworks set on their parameters, are no part of the values.
+        if value is None or isinstance(value, bool) or callable(value) or name.startswith("__"):
+            continue
+        raise InvalidArgumentError(
+            f"a {type(array).__name__} has state beside its elements, such as a mask or a scale, "
+            f"that would be left behind ({name!r}): move that too, and pass {remedy}"
+        )
