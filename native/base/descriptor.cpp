@@ -13,6 +13,7 @@ namespace ferry {
 namespace {
 
 std::atomic<uint32_t> forks{0};
+std::atomic<uint64_t> children{0};
 
 struct Registry {
   std::recursive_mutex mutex;
@@ -34,8 +35,12 @@ void close_all_in_child() {
 
 Registry& registry() {
   static Registry* const all = [] {
-    pthread_atfork([] { registry().mutex.lock(); }, [] { registry().mutex.unlock(); },
-                   close_all_in_child);
+    pthread_atfork(
+        [] {
+          registry().mutex.lock();
+          ++children;
+        },
+        [] { registry().mutex.unlock(); }, close_all_in_child);
     return new Registry();
   }();
   return *all;
@@ -46,6 +51,8 @@ Registry& registry() {
 Birthplace::Birthplace() : forks_(forks.load(std::memory_order_relaxed)) { registry(); }
 
 bool Birthplace::inherited() const { return forks_ != forks.load(std::memory_order_relaxed); }
+
+uint64_t children_forked() { return children; }
 
 Descriptor::Nursery::Nursery() : lock_(registry().mutex) {}
 

@@ -17,6 +17,9 @@ class Birthplace {
   uint32_t forks_;
 };
 
+// How often this process has forked. Under a `Descriptor::Nursery` it does not change.
+uint64_t children_forked();
+
 // An owned file descriptor that is closed in forked children, so that a child can neither hold a
 // port nor hide its parent's death from peers.
 class Descriptor {

@@ -70,9 +70,21 @@ void Gate::before_done(std::function<void()> callback) {
   done() ? callback() : void(before_done_ = std::move(callback));
 }
 
+void Operation::report_failure_to(std::shared_ptr<UnseenFailures> failures,
+                                  std::shared_ptr<FailureReport> report) {
+  failures_ = std::move(failures);
+  report_ = std::move(report);
+}
+
 bool Operation::finish(Status outcome) {
   if (decided_.exchange(true, std::memory_order_acq_rel)) return false;
   outcome_ = outcome.ok() ? confirm() : std::move(outcome);
+  if (failures_ && !outcome_.ok()) {
+    attempt([this] {
+      report_->status = outcome_;
+      failures_->add(report_);
+    });
+  }
   close();
   return true;
 }

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "base/clock.hpp"
-#include "base/status.hpp"
+#include "base/failures.hpp"
 
 namespace ferry {
 
@@ -73,12 +73,23 @@ class Operation : public Gate {
   // Lets a waiting thread do the work itself, for as long as that beats sleeping.
   virtual void help(Instant /*deadline*/) {}
 
+  // For work whose failure its user might never look at. Call it before the work starts.
+  void report_failure_to(std::shared_ptr<UnseenFailures> failures,
+                         std::shared_ptr<FailureReport> report = std::make_shared<FailureReport>());
+  // Null for other work.
+  const std::shared_ptr<FailureReport>& report() const { return report_; }
+  void mark_seen() {
+    if (report_) report_->seen = true;
+  }
+
  protected:
   virtual Status confirm() const { return {}; }
 
  private:
   std::atomic<bool> decided_{false};
   Status outcome_;
+  std::shared_ptr<UnseenFailures> failures_;
+  std::shared_ptr<FailureReport> report_;
 };
 
 }  // namespace ferry

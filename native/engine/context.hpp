@@ -51,6 +51,7 @@ struct Context {
   const Settings settings;
   const Token id = random_token();
   Stats stats;
+  const std::shared_ptr<UnseenFailures> failures = std::make_shared<UnseenFailures>();
   Regions regions;
   Inbox inbox;
   Workers workers;

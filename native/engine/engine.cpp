@@ -1,9 +1,15 @@
 #include "engine/engine.hpp"
 
+#include "memory/allocate.hpp"
+
 namespace ferry {
 
 constexpr Duration kTick = std::chrono::milliseconds(50);
 constexpr int kTicksPerTidy = 10;
+// A link that no remote uses is kept for the next one, but not for long and not in great numbers.
+constexpr Duration kIdleLinkTime = std::chrono::seconds(5);
+constexpr Duration kUnansweredLinkTime = std::chrono::milliseconds(500);
+constexpr size_t kMaxIdleLinks = 8;
 
 Engine::Engine(Settings settings, const Endpoint& endpoint)
     : context_(std::make_shared<Context>(std::move(settings))),
@@ -33,7 +39,11 @@ void Engine::keep_time(Operation& started) {
         link->expire_stalled();
         if (tidies) link->tidy();
       }
-      if (tidies) server_->tidy();
+      if (tidies) {
+        close_idle_links();
+        server_->tidy();
+        reclaim_shared();
+      }
       for (const auto& tenant : tenants()) tenant->tick(tidies);
     });
   }
@@ -46,7 +56,29 @@ std::vector<std::shared_ptr<Link>> Engine::open_links() {
   return links_;
 }
 
+void Engine::close_idle_links() {
+  std::multimap<Instant, std::shared_ptr<Link>, std::greater<>> idle;
+  for (const auto& link : open_links()) {
+    if (auto since = link->idle_since()) idle.emplace(*since, link);
+  }
+  size_t kept = 0;
+  for (const auto& [since, link] : idle) {
+    // A link that has only just been made looks idle too, until its first request.
+    bool unwanted = link->ready() ? now() - since > kIdleLinkTime || ++kept > kMaxIdleLinks
+                                  : now() - since > kUnansweredLinkTime;
+    if (unwanted) link->close({Code::kPeerLost, "the idle connection was closed"});
+  }
+}
+
+std::vector<std::shared_ptr<Operation>> Engine::background_writes() {
+  std::vector<std::shared_ptr<Operation>> all;
+  for (const auto& link : open_links())
+    std::ranges::move(link->background_writes(), std::back_inserter(all));
+  return all;
+}
+
 std::shared_ptr<Link> Engine::connect(Link::Target target) {
+  close_idle_links();
   std::lock_guard lock(mutex_);
   if (stop_.closed()) throw Error(Code::kClosed, "the engine is closed");
   std::shared_ptr<Link> link = Link::connect(context_, std::move(target));

@@ -27,11 +27,13 @@ class Engine {
 
   // Null if the target is local and its owner is not here.
   std::shared_ptr<Link> connect(Link::Target target);
+  std::vector<std::shared_ptr<Operation>> background_writes();
   void host(std::shared_ptr<Tenant> tenant);
   // Cancels the transfers, closes the regions and frees the port.
   void close();
 
  private:
+  void close_idle_links();
   void keep_time(Operation& started);
   std::vector<std::shared_ptr<Link>> open_links();
   std::vector<std::shared_ptr<Tenant>> tenants();

@@ -2,6 +2,7 @@
 
 #include <cstdio>
 
+#include "engine/remote.hpp"
 #include "transport/tcp_stream.hpp"
 
 namespace ferry {
@@ -35,7 +36,7 @@ std::shared_ptr<Link> Link::connect(std::shared_ptr<Context> context, Target tar
   if (target.endpoint) {
     stream = std::make_unique<TcpStream>(connect_tcp(*target.endpoint));
   } else if (Descriptor socket = connect_local(target.hello.owner)) {
-    stream = std::make_unique<RingStream>(std::move(socket), RingStream::kClient);
+    stream = std::make_unique<RingStream>(std::move(socket));
   } else {
     return nullptr;
   }
@@ -76,7 +77,11 @@ void Link::on_ready(Lane& lane, const Welcome& welcome, RingStream* ring) {
     }
   }
   std::lock_guard lock(mutex_);
-  (lane.bulk() ? bulk_ready_ : ready_) = true;
+  if (lane.bulk()) {
+    bulk_ready_ = true;
+  } else {
+    ready_ = true;
+  }
 }
 
 std::vector<std::shared_ptr<Lane>> Link::lanes() {
@@ -101,6 +106,38 @@ void Link::close(const Status& why) {
   for (const auto& [_, errand] : watched) errand->finish(why);
   for (const auto& lane : lanes) lane->close(why);
   imports_.clear();
+  release_closed_regions();
+}
+
+void Link::attach(Remote& remote) {
+  std::lock_guard lock(remotes_mutex_);
+  remotes_.insert(&remote);
+}
+
+void Link::detach(Remote& remote) {
+  std::lock_guard lock(remotes_mutex_);
+  if (remotes_.erase(&remote) > 0) last_used_ = now();
+}
+
+std::optional<Instant> Link::idle_since() {
+  std::scoped_lock locks(remotes_mutex_, mutex_);
+  return remotes_.empty() && watched_.empty() ? std::optional(last_used_.load()) : std::nullopt;
+}
+
+std::vector<std::shared_ptr<Operation>> Link::background_writes() {
+  std::vector<std::shared_ptr<Operation>> writes;
+  std::lock_guard lock(mutex_);
+  for (const auto& [_, errand] : watched_) {
+    if (errand->report()) writes.push_back(errand);
+  }
+  return writes;
+}
+
+void Link::release_closed_regions() {
+  {
+    std::lock_guard lock(remotes_mutex_);
+    for (Remote* remote : remotes_) remote->tidy();
+  }
   release_device_imports();
 }
 
@@ -118,7 +155,6 @@ std::shared_ptr<DeviceImport> Link::device_import(uint64_t region_id, const List
   return device_imports_.try_emplace(region_id, fresh).first->second.memory;
 }
 
-// An idle remote must not keep the owner's device memory from being freed.
 void Link::release_device_imports() {
   std::vector<std::shared_ptr<DeviceImport>> stale;
   std::unique_lock lock(mutex_);
@@ -148,7 +184,7 @@ bool Link::watch(const std::shared_ptr<Errand>& errand) {
   }
   // Checked under the lock, since an errand that has settled would never be unwatched.
   if (errand->closed()) return false;
-  errand->since_ = now();
+  last_used_ = errand->since_ = now();
   watched_.try_emplace(errand.get(), errand);
   return true;
 }
@@ -293,8 +329,8 @@ void Link::expire_stalled() {
 void Link::tidy() {
   for (const auto& lane : lanes()) lane->tidy();
   imports_.sweep();
-  release_device_imports();
-  std::unique_lock lock(mutex_);
+  release_closed_regions();
+  std::lock_guard lock(mutex_);
   // No lane takes cancelled errands off the queues while the owner is frozen.
   for (Queue* queue : {&small_, &bulk_, &writes_}) {
     if (std::erase_if(*queue, [](const auto& errand) { return errand->closed(); }) > 0 &&
@@ -303,11 +339,6 @@ void Link::tidy() {
     }
   }
   recount();
-  // Twice in a row, so that a link that has only just been made is spared.
-  bool unwanted = !ready_ && watched_.empty();
-  bool given_up = std::exchange(unwanted_, unwanted) && unwanted;
-  lock.unlock();
-  if (given_up) close({Code::kTimeout, "the owner never answered"});
 }
 
 }  // namespace ferry

@@ -2,12 +2,15 @@
 
 #include <deque>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "engine/context.hpp"
 #include "engine/errand.hpp"
 #include "engine/lane.hpp"
 
 namespace ferry {
+
+class Remote;
 
 // One engine's connections to one owner: a first lane for small requests and, over tcp, further
 // ones for bulk. It queues errands for them and times them out. Once closed it stays closed.
@@ -56,6 +59,7 @@ class Link : public std::enable_shared_from_this<Link> {
   // A region's device memory. It stays open here until the region or the link closes.
   std::shared_ptr<DeviceImport> device_import(uint64_t region_id, const Listing& listing);
 
+  bool ready() const { return ready_; }
   bool closed() const { return closed_.load(std::memory_order_acquire); }
   // Valid once closed.
   const Status& why_closed() const { return why_closed_; }
@@ -79,6 +83,13 @@ class Link : public std::enable_shared_from_this<Link> {
   // For work on the link's behalf that no lane sees.
   void note_progress() { other_progress_ = now(); }
 
+  // The remotes that are open on it.
+  void attach(Remote& remote);
+  void detach(Remote& remote);
+  // Nothing if a remote or an errand uses it.
+  std::optional<Instant> idle_since();
+  std::vector<std::shared_ptr<Operation>> background_writes();
+
   void expire_stalled();
   void tidy();
   size_t lane_count();
@@ -101,6 +112,8 @@ class Link : public std::enable_shared_from_this<Link> {
   bool pick_from(Queue& queue, const Lane& lane, Exchange& exchange);
   void notify_lanes(const Errand& errand, const Lane* except);
   Instant quiet_since() const;
+  // An idle remote must not keep the owner's memory from being freed.
+  void release_closed_regions();
   void release_device_imports();
 
   const std::shared_ptr<Context> context_;
@@ -109,11 +122,14 @@ class Link : public std::enable_shared_from_this<Link> {
   Imports imports_;
   std::atomic<Instant> other_progress_{};
 
+  std::mutex remotes_mutex_;  // Comes before a remote's lock.
+  std::unordered_set<Remote*> remotes_;
+  std::atomic<Instant> last_used_{now()};
+
   std::mutex mutex_;
   std::atomic<bool> closed_{false};
   Status why_closed_;
-  bool ready_ = false;
-  bool unwanted_ = false;
+  std::atomic<bool> ready_{false};
   std::vector<std::shared_ptr<Lane>> lanes_;  // The first is for small requests.
   bool bulk_tried_ = false;
   bool bulk_ready_ = false;

@@ -64,6 +64,7 @@ Remote::Remote(std::shared_ptr<Link> link, const RegionKey& key, Duration timeou
   choose_path(timeout, await);
   listing_.parts = {};
   listing_.device_export = {};
+  link_->attach(*this);
 }
 
 bool Remote::allows(Transport transport) const {
@@ -187,13 +188,17 @@ Remote::Path Remote::read_path() {
 
 Status Remote::check_source() {
   Status status = link_->owner().table->check(listing_.slot, key_.id);
-  if (status.ok() && link_->closed()) return link_->why_closed();
+  if (status.ok() && link_->closed()) status = link_->why_closed();
   if (!status.ok()) {
     // Our mapping must not keep the owner's memory from being freed.
     std::lock_guard lock(mutex_);
     if (path_) path_->source.reset();
   }
   return status;
+}
+
+void Remote::tidy() {
+  if (link_->owner().table) check_source();
 }
 
 bool Remote::try_read_directly(const Source& source, Transport transport, const Layout& to,
@@ -255,7 +260,17 @@ void Remote::untrack(const Transfer& transfer, bool stopped_following) {
   dropped = pending_.extract(&transfer);
 }
 
+std::vector<std::shared_ptr<Operation>> Remote::background_writes() {
+  std::vector<std::shared_ptr<Operation>> writes;
+  std::lock_guard lock(mutex_);
+  for (const auto& [_, transfer] : pending_) {
+    if (transfer->report()) writes.push_back(transfer);
+  }
+  return writes;
+}
+
 void Remote::close() {
+  link_->detach(*this);
   std::unique_lock lock(mutex_);
   closed_ = true;
   auto pending = pending_;

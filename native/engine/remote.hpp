@@ -37,6 +37,7 @@ class Remote : public std::enable_shared_from_this<Remote> {
 
   // Opens the region and picks the fastest transport that this link offers for reading it.
   Remote(std::shared_ptr<Link> link, const RegionKey& key, Duration timeout, const Await& await);
+  ~Remote() { link_->detach(*this); }
 
   const std::shared_ptr<Link>& link() const { return link_; }
   const RegionKey& key() const { return key_; }
@@ -56,6 +57,8 @@ class Remote : public std::enable_shared_from_this<Remote> {
   Path read_path();
   // Whether what was copied from the `Source` up to now was the region's.
   Status check_source();
+  // Unmaps the region if it has closed.
+  void tidy();
   // Copies a small range on the calling thread. False if the read needs a `Transfer` after all.
   bool try_read_directly(const Source& source, Transport transport, const Layout& to,
                          uint64_t offset);
@@ -69,6 +72,11 @@ class Remote : public std::enable_shared_from_this<Remote> {
   std::vector<std::shared_ptr<Transfer>> track(const std::shared_ptr<Transfer>& transfer,
                                                bool follows);
   void untrack(const Transfer& transfer, bool stopped_following);
+  // Of its background writes and notifications.
+  const std::shared_ptr<UnseenFailures>& failures() const { return failures_; }
+  // For a remote that replaces one whose link has ended, before its first transfer.
+  void succeed(const Remote& earlier) { failures_ = earlier.failures_; }
+  std::vector<std::shared_ptr<Operation>> background_writes();
   // Returns when no transfer touches its buffer any more.
   void close();
 
@@ -86,6 +94,8 @@ class Remote : public std::enable_shared_from_this<Remote> {
   const std::weak_ptr<const Region> own_region_ = Region::in_this_process(key_);
   const bool on_device_ = !listing_.device_export.empty();
   std::atomic<bool> owner_may_use_cma_{true};
+  std::shared_ptr<UnseenFailures> failures_ =
+      std::make_shared<UnseenFailures>(link_->context().failures);
 
   std::mutex mutex_;
   std::optional<Path> path_;

@@ -26,6 +26,11 @@ Transfer::Transfer(std::shared_ptr<Remote> remote, std::optional<Order> order, O
       options_(std::move(options)) {}
 
 void Transfer::start() {
+  auto require_no_failure = [this] {
+    Status failure = order_ ? Status{} : remote_->failures()->take();
+    if (!failure.ok()) throw Error(std::move(failure));
+  };
+  require_no_failure();
   Remote::Path path = remote_->read_path();
   bool writes = order_ && order_->direction == Direction::kWrite;
   if (writes && !remote_->listing().writable) {
@@ -44,10 +49,16 @@ void Transfer::start() {
     transport_ = writes ? choose_write_transport(true) : path.transport;
   }
 
+  if (!options_.attended && (writes || !order_)) {
+    report_failure_to(remote_->failures());
+    report()->notifies = options_.notification.has_value();
+  }
   ++link_->context().stats.pending;
   std::vector<std::shared_ptr<Transfer>> earlier;
   Status started = attempt([&] {
     earlier = remote_->track(self(), !order_);
+    // A write may have failed just before it would have been among the earlier ones.
+    require_no_failure();
     if (!order_) return follow(earlier);
     Link::Turn turn = writes ? link_->take_write_turn(options_.ready != nullptr) : Link::Turn{};
     if (options_.ready || turn.own) return move_data_later(std::move(path.source), turn);
@@ -97,8 +108,8 @@ void Transfer::follow(const std::vector<std::shared_ptr<Transfer>>& earlier) {
       const Status& outcome = transfer->outcome();
       if (!outcome.ok()) {
         std::string preface = "not sent, since an earlier transfer failed: ";
-        self->finish({outcome.code, outcome.cause.starts_with(preface) ? outcome.cause
-                                                                       : preface + outcome.cause});
+        std::string cause = (outcome.cause.starts_with(preface) ? "" : preface) + outcome.cause;
+        if (Pin pin(self.get()); pin && self->finish({outcome.code, cause})) transfer->mark_seen();
       } else if (--self->waiting_for_ == 0) {
         self->link_->submit(self, {}, Link::Start::kByReactor);
       }
@@ -276,7 +287,11 @@ void Transfer::data_landed() {
   if (!options_.notification || stage_ == Stage::kNotify) return void(finish({}));
   Pin pin(this);
   if (!pin) return;
-  if (Status status = confirm(); !status.ok()) return void(finish(std::move(status)));
+  Status status = confirm();
+  // Writes land in order, so the owner may take this notification for the earlier ones too.
+  if (status.ok() && order_->direction == Direction::kWrite)
+    status = remote_->failures()->take(UnseenFailures::Scope::kWithoutNotification);
+  if (!status.ok()) return void(finish(std::move(status)));
   stage_ = Stage::kNotify;
   link_->submit(self(), {}, Link::Start::kByReactor);
 }

@@ -10,6 +10,8 @@ namespace ferry {
 
 // Memory in a segment, which local peers can map.
 std::shared_ptr<std::byte> allocate_shared(uint64_t nbytes);
+// A block that a forked child may hold is not reused or freed until this finds the children gone.
+void reclaim_shared();
 
 // Private memory on huge pages. Freed blocks are pooled, since a first touch costs more than a
 // copy.

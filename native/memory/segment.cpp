@@ -29,12 +29,12 @@ std::atomic_ref<uint64_t> in_use(const Mapping& mapping, uint64_t nbytes) {
 Segment::Segment(uint64_t nbytes)
     : id_(++per_process<Directory>().last_id),
       nbytes_(round_up(nbytes, kTrailer)),
+      prepared_(nbytes_ / kHugePage),
       memfd_(make_memfd("tensorferry", nbytes_ + kTrailer)),
       mapping_(Mapping::of(memfd_, nbytes_ + kTrailer, Mapping::kReadWrite)) {
   // The user's arrays live here, and a child may read them.
   madvise(data(), mapping_.nbytes(), MADV_DOFORK);
   madvise(data(), mapping_.nbytes(), MADV_HUGEPAGE);
-  seal_writes(memfd_);
   in_use(mapping_, nbytes_) = 1;
 }
 
@@ -47,7 +47,6 @@ Segment::~Segment() {
 }
 
 std::shared_ptr<Segment> Segment::create(uint64_t nbytes) {
-  require_fits_in_memory(nbytes);
   auto segment = std::make_shared<Segment>(nbytes);
   Directory& directory = per_process<Directory>();
   std::lock_guard lock(directory.mutex);
@@ -65,13 +64,22 @@ std::shared_ptr<Segment> Segment::holding(uintptr_t low, uintptr_t high) {
   return segment && low <= high && high - found->first <= segment->nbytes() ? segment : nullptr;
 }
 
-void Segment::prepare(uint64_t nbytes) {
-  // Most systems ignore MADV_HUGEPAGE on a memfd. Collapsing works, but not on a range with no
-  // page.
-  for (; prepared_ < nbytes && prepared_ + kHugePage <= nbytes_; prepared_ += kHugePage) {
-    *reinterpret_cast<volatile char*>(data() + prepared_) = 0;
-    madvise(data() + prepared_, kHugePage, kMadvCollapse);
+void Segment::prepare(Extent range) {
+  uint64_t end =
+      std::min(round_up(range.offset + range.length, kHugePage) / kHugePage, prepared_.size());
+  for (uint64_t page = range.offset / kHugePage; page < end; ++page) {
+    if (prepared_[page].exchange(true)) continue;
+    // Most systems ignore MADV_HUGEPAGE on a memfd. Collapsing works, but not on a range with no
+    // page, so one is read.
+    std::byte* start = data() + page * kHugePage;
+    *reinterpret_cast<volatile char*>(std::max(start, data() + range.offset));
+    madvise(start, kHugePage, kMadvCollapse);
   }
+}
+
+void Segment::discard(Extent range) {
+  madvise(data() + range.offset, range.length, MADV_REMOVE);
+  std::fill_n(prepared_.begin() + range.offset / kHugePage, range.length / kHugePage, false);
 }
 
 std::shared_ptr<const Imports::Import> Imports::add(uint64_t id, uint64_t nbytes,

@@ -3,6 +3,7 @@
 #include <memory>
 #include <mutex>
 #include <unordered_map>
+#include <vector>
 
 #include "memory/mapping.hpp"
 
@@ -28,14 +29,16 @@ class Segment {
     return static_cast<const std::byte*>(address) - data();
   }
 
-  // Backs the first `nbytes` with huge pages where the kernel can.
-  void prepare(uint64_t nbytes);
+  // Backs a range that the caller is about to hand out with huge pages, where the kernel can.
+  void prepare(Extent range);
+  // Returns the memory of whole huge pages to the system.
+  void discard(Extent range);
 
  private:
   Birthplace birthplace_;
   uint64_t id_;
   uint64_t nbytes_;
-  uint64_t prepared_ = 0;
+  std::vector<std::atomic<bool>> prepared_;  // For each huge page.
   Descriptor memfd_;
   Mapping mapping_;
 };

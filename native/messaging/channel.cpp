@@ -20,7 +20,9 @@ Channel::Channel(std::unique_ptr<Stream> stream, std::shared_ptr<Switchboard> sw
       watch_(context_.settings.timeout),
       handshake_(wire(), context_.settings.key),
       reader_(read_frames()),
-      writer_(write_frames()) {}
+      writer_(write_frames()) {
+  ended_->report_failure_to(context_.failures);
+}
 
 const std::shared_ptr<Mailbox>& Channel::mailbox_for(Label label) const {
   return label.space == Label::kPooled && terms_.pooled ? switchboard_->pool() : mailbox_;
@@ -177,7 +179,7 @@ void Channel::hang_up() {
   if (hung_up_.exchange(true)) return;
   Status why{Code::kCancelled, "the channel was closed"};
   mailbox_->close(why);
-  if (!opened_->closed()) return close(why);
+  if (!opened_->closed() && !accepted_) return close(why);
   defer_while_open([=, this] { say_goodbye(why); });
 }
 
@@ -257,16 +259,22 @@ void Channel::check_clocks() {
   });
 }
 
-void Channel::check_goodbye(Instant time) {
+uint64_t Channel::bytes_delivered() {
   uint64_t sent = wire().bytes_sent();
-  uint64_t delivered = sent - std::min(sent, wire().stream().undelivered());
+  return sent - std::min(sent, wire().stream().undelivered());
+}
+
+void Channel::check_goodbye(Instant time) {
+  uint64_t delivered = bytes_delivered();
   if (std::exchange(delivered_, delivered) != delivered) delivered_at_ = time;
-  if (!line_.owes && delivered >= owed_until_) {
-    if (time - delivered_at_ > kGoodbyeTime) throw Error(why_stopped_);
-  } else if (time - delivered_at_ > context_.settings.timeout) {
-    throw Error(timed_out_after(context_.settings.timeout,
-                                "the peer is frozen or unreachable, and lacks some messages"));
+  if (!owes() && time - delivered_at_ > kGoodbyeTime) {
+    if (flushed_ && delivered == wire().bytes_sent()) throw Error(why_stopped_);
+    // The goodbye is stuck behind a cancelled message. Nobody need wait for it, but the connection
+    // stays, since without the goodbye the peer would take us for dead.
+    ended_->finish({});
   }
+  if (time - delivered_at_ > context_.settings.timeout)
+    throw Error(timed_out_after(context_.settings.timeout, "the peer is frozen or unreachable"));
 }
 
 void Channel::on_tidy() {
@@ -277,6 +285,11 @@ void Channel::on_tidy() {
 }
 
 void Channel::on_closing(const Status& why) {
+  // A peer that has closed in good order wants no more.
+  if (open_ && why.code != Code::kPeerClosed && owes()) {
+    loss_ = {why.code == Code::kTimeout ? why.code : Code::kPeerLost,
+             "completed sends did not reach " + peer_.name + ": " + why.cause};
+  }
   stop(why);
   // A task threw, and these were behind it.
   for (Task& task : std::exchange(running_, {})) {
@@ -295,7 +308,7 @@ void Channel::on_closing(const Status& why) {
 
 void Channel::on_closed(const Status& why) {
   opened_->finish(why);
-  ended_->finish(leaving_ && why.code == Code::kTimeout ? why : Status{});
+  ended_->finish(loss_);
   switchboard_->forget(*this);
 }
 

@@ -56,6 +56,8 @@ class Channel final : public Connection {
   const std::shared_ptr<Operation>& stopped() const { return stopped_; }
   // Fails if completed sends had to be given up.
   const std::shared_ptr<Operation>& ended() const { return ended_; }
+  // Of its background sends.
+  const std::shared_ptr<UnseenFailures>& failures() const { return failures_; }
   // Valid once opened.
   const Peer& peer() const { return peer_; }
   // Empty if large messages can be pulled through cma.
@@ -127,6 +129,9 @@ class Channel final : public Connection {
   void say_goodbye(const Status& why, std::string_view complaint = {});
   void check_clocks();
   void check_goodbye(Instant time);
+  uint64_t bytes_delivered();
+  // Whether the peer lacks a frame that a completed operation relies on.
+  bool owes() { return line_.owes || bytes_delivered() < owed_until_; }
 
   const std::shared_ptr<Switchboard> switchboard_;
   Context& context_;
@@ -135,6 +140,8 @@ class Channel final : public Connection {
   const std::shared_ptr<Operation> opened_ = std::make_shared<Operation>();
   const std::shared_ptr<Operation> stopped_ = std::make_shared<Operation>();
   const std::shared_ptr<Operation> ended_ = std::make_shared<Operation>();
+  const std::shared_ptr<UnseenFailures> failures_ =
+      std::make_shared<UnseenFailures>(context_.failures);
   Peer peer_;
 
   std::mutex tasks_mutex_;
@@ -143,6 +150,8 @@ class Channel final : public Connection {
   std::atomic<bool> stopping_{false};
   std::atomic<bool> has_tasks_{false};
   std::atomic<bool> hung_up_{false};
+  // Its listener may hand it to the user a moment before it counts as opened.
+  std::atomic<bool> accepted_{false};
 
   std::atomic<int> pending_{0};
   std::atomic<int> timed_{0};  // Those with a timeout of their own.
@@ -177,6 +186,7 @@ class Channel final : public Connection {
   Status write_failure_;
   uint64_t owed_until_ = 0;  // The position in the stream that completed operations rely on.
   bool leaving_ = false;
+  Status loss_;  // Why completed sends were given up.
   uint64_t delivered_ = 0;
   Instant delivered_at_;
 };

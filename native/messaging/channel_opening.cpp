@@ -55,6 +55,7 @@ Routine Channel::admit(std::shared_ptr<ChannelListener> listener) {
     if (!ring() && !context_.settings.transports.has(peer_.stream)) {
       throw Error(Code::kUnavailable, "not among the peer's transports");
     }
+    accepted_ = true;
     listener->take(self());
   });
   if (taken.ok()) {

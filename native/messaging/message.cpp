@@ -66,6 +66,8 @@ Post::Post(std::shared_ptr<Channel> channel, Terms terms)
 }
 
 void Post::settle() {
+  // This call tells the user that the peer is lost, so closing the channel need not.
+  if (channel_ && outcome().code == Code::kPeerLost && !report()) channel_->ended()->mark_seen();
   if (channel_) channel_->count_post(-1, terms_.timeout.has_value());
 }
 

@@ -29,7 +29,7 @@ std::shared_ptr<Channel> Switchboard::dial(const std::optional<Endpoint>& endpoi
   if (endpoint) {
     stream = std::make_unique<TcpStream>(connect_tcp(*endpoint));
   } else if (Descriptor socket = connect_local(dialling.hello.owner)) {
-    stream = std::make_unique<RingStream>(std::move(socket), RingStream::kClient);
+    stream = std::make_unique<RingStream>(std::move(socket));
   } else {
     return nullptr;
   }

@@ -62,7 +62,10 @@ std::optional<Handle<Link>> connect(Self self,
   target.hello.epoch = epoch;
   target.hello.over_ucx = over_ucx;
   if (endpoint) target.endpoint = Endpoint{endpoint->first, endpoint->second};
-  auto made = titled("connecting to", name, [&] { return self->connect(std::move(target)); });
+  std::shared_ptr<Link> made;
+  Engine& engine = *self;
+  titled("connecting to", name,
+         [&] { without_gil([&] { made = engine.connect(std::move(target)); }); });
   if (!made) return std::nullopt;
   return Handle(std::move(made));
 }
@@ -124,6 +127,17 @@ void bind_engine(nb::module_& module) {
       .def("arrival",
            [](Self self) {
              return Pending(self->context()->inbox.arrival(), "waiting for", "notifications");
+           })
+      .def("finish_writes",
+           [](Self self) {
+             if (!self.inherited()) await_ends(self->background_writes());
+           })
+      .def("raise_unseen",
+           [](Self self, bool exiting) {
+             using enum UnseenFailures::Scope;
+             if (self.inherited()) return;
+             titled("closing", "the engine",
+                    [&] { require(self->context()->failures->take(exiting ? kAll : kUsual)); });
            })
       .def("close", [](Self self) {
         if (self.inherited()) return;

@@ -54,6 +54,7 @@ nb::object send(const Owned& self, nb::handle buffers, uint8_t space, uint64_t t
     auto loan = std::make_unique<Loan>();
     Post::Terms terms = terms_for(&*self, *loan, buffers, {}, {space, tag}, timeout);
     auto post = std::make_shared<Send>(self.shared(), std::move(terms), form, as_string(note));
+    if (Manner(manner) == Manner::kStart) post->report_failure_to(self->failures());
     return run(post, kSending, std::move(loan), Manner(manner));
   });
 }
@@ -122,12 +123,24 @@ void bind_messaging(nb::module_& module) {
       .def("stopped", [](Self self) { return follow(self->stopped(), "", ""); })
       .def("ended",
            [](Self self) {
-             return follow(self->ended(), "closing the channel to", self->peer().name);
+             const std::shared_ptr<Operation>& ended = self->ended();
+             if (ended->done() && ended->report()->seen) return follow(self->stopped(), "", "");
+             return follow(ended, "closing the channel to", self->peer().name);
            })
       .def("send", send, any, flag, flag, flag, flag, any, flag)
       .def("receive", receive, any, flag, flag, flag, any, any, flag)
       .def("claim", claim, flag, flag, any, flag)
       .def("probe", probe)
+      .def("raise_unseen",
+           [](Self self) {
+             Loan::collect();
+             titled("closing the channel to", self->peer().name,
+                    [&] { require(self->failures()->take()); });
+           })
+      .def("dismiss_failures",
+           [](Self self) {
+             if (!self.inherited()) self->failures()->dismiss();
+           })
       .def("hang_up", [](Self self) {
         if (self.inherited()) return false;
         Attention attention(*self);

@@ -32,13 +32,14 @@ std::string payload_from(nb::handle payload) {
   return as_string(nb::borrow<nb::bytes>(bytes));
 }
 
-// One call of a verb. A blocking one returns None, and a background one its `Pending`.
+// One call of a verb. It blocks and returns None if its `keeper` is None. Otherwise it returns a
+// `Pending`, and keeps the keeper alive until it has ended.
 class Verb {
  public:
-  Verb(const Handle<Remote>& remote, const char* action, bool background)
-      : remote_(remote.shared()), action_(action), background_(background) {
+  Verb(const Handle<Remote>& remote, const char* action, nb::handle keeper)
+      : remote_(remote.shared()), action_(action), background_(!keeper.is_none()) {
     Loan::collect();
-    if (background) lasting_loan_ = std::make_unique<Loan>();
+    if (background_) (lasting_loan_ = std::make_unique<Loan>())->keep_alive(keeper);
   }
 
   template <class Body>
@@ -87,6 +88,7 @@ class Verb {
     });
     if (background_) return nb::cast(Pending(transfer, action_, peer(), std::move(lasting_loan_)));
     if (!done || !transfer->outcome().ok()) await(*transfer);
+    Loan::collect();
     return nb::none();
   }
 
@@ -104,9 +106,9 @@ class Verb {
 const char* action_of(bool writes) { return writes ? "write to" : "read from"; }
 
 nb::object move_range(const Handle<Remote>& remote, bool writes, nb::handle buffers, nb::handle at,
-                      nb::handle notify, nb::handle timeout, bool background) {
+                      nb::handle notify, nb::handle timeout, nb::handle keeper) {
   Direction direction = writes ? Direction::kWrite : Direction::kRead;
-  Verb verb(remote, action_of(writes), background);
+  Verb verb(remote, action_of(writes), keeper);
   return verb.run(notify, timeout, [&]() -> nb::object {
     int64_t offset = offset_from(at);
     Layout local = verb.borrow(buffers, direction);
@@ -118,9 +120,9 @@ nb::object move_range(const Handle<Remote>& remote, bool writes, nb::handle buff
 
 nb::object move_blocks(const Handle<Remote>& remote, bool writes, nb::handle buffers,
                        nb::handle local_offsets, nb::handle remote_offsets, nb::handle lengths,
-                       nb::handle notify, nb::handle timeout, bool background) {
+                       nb::handle notify, nb::handle timeout, nb::handle keeper) {
   Direction direction = writes ? Direction::kWrite : Direction::kRead;
-  Verb verb(remote, action_of(writes), background);
+  Verb verb(remote, action_of(writes), keeper);
   return verb.run(notify, timeout, [&] {
     Loan lists;
     Order::Blocks blocks{lists.borrow_items<int64_t>(local_offsets),
@@ -133,9 +135,9 @@ nb::object move_blocks(const Handle<Remote>& remote, bool writes, nb::handle buf
 }
 
 nb::object notify(const Handle<Remote>& remote, nb::handle payload, nb::handle timeout,
-                  bool background) {
+                  nb::handle keeper) {
   if (payload.is_none()) throw nb::type_error("a notification must be bytes");
-  Verb verb(remote, "notification to", background);
+  Verb verb(remote, "notification to", keeper);
   return verb.run(payload, timeout, [&] { return verb.start([] { return std::nullopt; }); });
 }
 
@@ -187,9 +189,9 @@ void bind_remote(nb::module_& module) {
                      return std::nullopt;
                    })
       .def_prop_ro("passed_over", [](Self self) { return by_name(self->passed_over()); })
-      .def("move", move_range, flag, any, any, any, any, flag)
-      .def("move_blocks", move_blocks, flag, any, flag, flag, flag, any, any, flag)
-      .def("notify", notify, any, any, flag)
+      .def("move", move_range, flag, any, any, any, any, any)
+      .def("move_blocks", move_blocks, flag, any, flag, flag, flag, any, any, any)
+      .def("notify", notify, any, any, any)
       .def(
           "check",
           [](Self self, nb::handle timeout) { return ask_sequence(self, Op::kCheck, 0, timeout); },
@@ -208,10 +210,18 @@ void bind_remote(nb::module_& module) {
              auto release = std::make_shared<Call>(link, link->context().settings.timeout, request);
              link->submit(release, {}, Link::Start::kByReactor);
            })
-      .def("close", [](Self self) {
+      .def("succeed", [](Self self, Self earlier) { self->succeed(*earlier); })
+      .def("finish_writes",
+           [](Self self) {
+             if (!self.inherited()) await_ends(self->background_writes());
+           })
+      .def("close", [](Self self, bool quietly) {
         if (self.inherited()) return;
+        if (quietly) self->failures()->dismiss();
         without_gil([&] { self->close(); });
         Loan::collect();
+        titled("closing the remote at", self->link()->target().name,
+               [&] { require(self->failures()->take()); });
       });
 
   module.def("transport_of", [](const Pending& pending) {

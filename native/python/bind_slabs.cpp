@@ -11,7 +11,7 @@ namespace {
 // Only the part that is asked for gets memory.
 auto first_bytes(const Handle<Segment>& segment, uint64_t nbytes) {
   if (nbytes > segment->nbytes()) throw Error(Code::kOutOfRange, "the segment is smaller");
-  without_gil([&] { segment->prepare(nbytes); });
+  without_gil([&] { segment->prepare({0, nbytes}); });
   return bytes_held_by(segment.shared(), segment->data(), nbytes);
 }
 
@@ -32,8 +32,11 @@ auto map_privately(int fd, uint64_t nbytes) {
 void bind_slabs(nb::module_& module) {
   module.def("map_privately", map_privately);
   nb::class_<Handle<Segment>>(module, "Segment")
-      .def("__init__", [](Handle<Segment>* self,
-                          uint64_t nbytes) { new (self) Handle(Segment::create(nbytes)); })
+      .def("__init__",
+           [](Handle<Segment>* self, uint64_t nbytes) {
+             require_fits_in_memory(nbytes);
+             new (self) Handle(Segment::create(nbytes));
+           })
       .def("fileno", [](const Handle<Segment>& self) { return self->memfd().get(); })
       .def("first", first_bytes);
 }

@@ -69,10 +69,16 @@ class OpenFile {
     return Pending(std::move(sync), "sync of", name_, std::move(loan));
   }
 
-  void close() {
+  void finish_writes() {
+    if (!file_.inherited()) await_ends(file_->pending_writes());
+  }
+
+  void close(bool quietly) {
     if (file_.inherited()) return;
+    if (quietly) file_->failures().dismiss();
     without_gil([this] { file_->close(); });
     Loan::collect();
+    titled("closing", name_, [this] { require(file_->failures().take()); });
   }
 
  private:
@@ -83,7 +89,10 @@ class OpenFile {
     const char* action = writes ? "write to" : "read from";
     bool background = !keeper.is_none();
     return titled(action, name_, [&]() -> nb::object {
-      FileTransfer::Options options{timeout_from(timeout, timeout_), !background, may_end_early};
+      FileTransfer::Options options{.timeout = timeout_from(timeout, timeout_),
+                                    .attended = !background,
+                                    .may_end_early = may_end_early,
+                                    .may_go_unseen = background};
       auto loan = std::make_unique<Loan>();
       Layout local = loan->borrow(buffers, {.writable = !writes});
       std::shared_ptr<FileTransfer> transfer;
@@ -221,6 +230,7 @@ void bind_storage(nb::module_& module) {
       .def("move", &OpenFile::move, flag, any, any, flag, any, any)
       .def("move_blocks", &OpenFile::move_blocks, flag, any, flag, flag, flag, any, any)
       .def("start_sync", &OpenFile::start_sync)
+      .def("finish_writes", &OpenFile::finish_writes)
       .def("close", &OpenFile::close);
 
   module.def("file_transfer_facts", [](const Pending& pending) -> nb::tuple {

@@ -53,11 +53,20 @@ bool wait_until(Operation& operation, Instant deadline) {
 
 void await(Operation& operation) {
   wait_until(operation, now() + kForever);
-  if (!operation.outcome().ok()) throw Error(operation.outcome());
+  require(operation.outcome());
+}
+
+void await_ends(const std::vector<std::shared_ptr<Operation>>& operations) {
+  for (const auto& operation : operations) wait_until(*operation, now() + kForever);
+}
+
+void require(const Status& status) {
+  if (!status.ok()) throw Error(status);
 }
 
 bool cancel(Operation& operation) {
   bool first = false;
+  operation.mark_seen();
   without_gil([&] {
     first = operation.finish({Code::kCancelled, "it was cancelled"});
     while (!help_and_wait(operation, now() + kForever)) {

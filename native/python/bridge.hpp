@@ -102,6 +102,10 @@ bool help_and_wait(Operation& operation, Instant deadline);
 bool wait_until(Operation& operation, Instant deadline);
 // Waits for the end, and throws unless it was a success.
 void await(Operation& operation);
+// Waits for the end of each, whatever its outcome.
+void await_ends(const std::vector<std::shared_ptr<Operation>>& operations);
+// Throws unless it is a success.
+void require(const Status& status);
 // Returns once the operation is done, and says whether this call ended it.
 bool cancel(Operation& operation);
 

@@ -7,7 +7,9 @@
 namespace ferry::python {
 
 Pending::~Pending() {
-  if (loan_ && !operation_.inherited()) done();
+  if (operation_.inherited() || !operation_.shared()) return;
+  if (const auto& report = operation_->report()) report->has_handle = false;
+  done();
 }
 
 bool Pending::done() {
@@ -27,11 +29,13 @@ void Pending::wait(nb::handle timeout) {
   titled(action_, subject_, [&] {
     if (!ends_within(timeout))
       throw Error(Code::kTimeout, "the wait timed out, and the transfer is still running");
+    operation_->mark_seen();
     if (!operation_->outcome().ok()) throw Error(operation_->outcome());
   });
 }
 
 bool Pending::cancel() {
+  operation_->mark_seen();
   bool first = !done() && python::cancel(*operation_);
   done();
   return first;

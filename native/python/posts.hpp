@@ -62,6 +62,7 @@ struct Owned : Handle<Channel> {
 inline Pending follow(const std::shared_ptr<Operation>& source, const char* action,
                       std::string subject) {
   auto follower = std::make_shared<Operation>();
+  if (source->report()) follower->report_failure_to(nullptr, source->report());
   source->when_done([source, follower] { follower->finish(source->outcome()); });
   return Pending(follower, action, std::move(subject));
 }

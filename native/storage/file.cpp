@@ -132,6 +132,7 @@ std::shared_ptr<FileTransfer> File::start(Order order, FileTransfer::Options opt
   options.insists_on_direct = direct_ == true;
   order.note_written();
   auto transfer = std::make_shared<FileTransfer>(std::move(order), options);
+  if (options.may_go_unseen && transfer->writes()) transfer->report_failure_to(failures_);
   if (transfer->nbytes() == 0) {
     transfer->finish({});
     return transfer;
@@ -159,25 +160,30 @@ void File::launch_in_turn(const std::shared_ptr<FileTransfer>& transfer,
   });
 }
 
+std::vector<std::shared_ptr<Operation>> File::pending_writes() {
+  std::lock_guard lock(mutex_);
+  return {writes_.begin(), writes_.end()};
+}
+
 std::shared_ptr<Operation> File::start_sync() {
   Use use(*this);
   auto sync = std::make_shared<Operation>();
+  sync->report_failure_to(failures_);
   auto descriptor = std::make_shared<Descriptor>(duplicate(inode_.cached()));
-  std::unique_lock lock(mutex_);
-  Transfers earlier = writes_;
-  lock.unlock();
-  start_thread("ferry-sync", [sync, descriptor, earlier = std::move(earlier)] {
-    Status status = attempt([&] {
-      for (const auto& write : earlier) {
-        write->wait();
-        if (write->outcome().ok()) continue;
-        Status failure = write->outcome();
-        failure.cause = "a write before it failed: " + failure.cause;
-        throw Error(std::move(failure));
-      }
-      if (fsync(descriptor->get()) != 0) throw Error(file_status(errno));
-    });
+  start_thread("ferry-sync", [sync, descriptor, earlier = pending_writes(), failures = failures_] {
+    Status status;
+    for (const auto& write : earlier) {
+      write->wait();
+      if (!status.ok() || write->outcome().ok()) continue;
+      status = write->outcome();
+      status.cause = "a write before it failed: " + status.cause;
+    }
+    if (fsync(descriptor->get()) != 0 && status.ok()) status = file_status(errno);
     descriptor->reset();
+    // A sync that has been given up leaves the failures to the next one.
+    Pin pin(sync.get());
+    if (!pin) return;
+    if (Status unseen = failures->take(); status.ok()) status = std::move(unseen);
     sync->finish(std::move(status));
   }).detach();
   return sync;

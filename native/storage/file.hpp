@@ -28,9 +28,11 @@ class File final : private Gate, public std::enable_shared_from_this<File> {
 
   // A write waits for the earlier ones that it may overlap.
   std::shared_ptr<FileTransfer> start(Order order, FileTransfer::Options options);
-  // Makes durable all that was written or started before. It lends no memory, so it can be given
-  // up at any time.
+  // Makes durable all that was written or started before, and fails if any of that has and the user
+  // does not know. It lends no memory, so it can be given up at any time.
   std::shared_ptr<Operation> start_sync();
+  std::vector<std::shared_ptr<Operation>> pending_writes();
+  UnseenFailures& failures() { return *failures_; }
   // Cancels the transfers and waits for their chunks in flight.
   void close();
 
@@ -46,6 +48,7 @@ class File final : private Gate, public std::enable_shared_from_this<File> {
   const std::optional<bool> direct_;
   std::shared_ptr<Disk> disk_;
   WriteOrder write_order_;
+  const std::shared_ptr<UnseenFailures> failures_ = std::make_shared<UnseenFailures>();
 
   std::mutex mutex_;
   Transfers reads_;

@@ -30,6 +30,7 @@ class FileTransfer final : public Operation,
     bool attended = false;       // The caller waits for it, and so can do its work.
     bool may_end_early = false;  // The end of the file is no error. For one range only.
     bool insists_on_direct = false;
+    bool may_go_unseen = false;  // Its user may never ask for its outcome.
   };
 
   // A chunk that has been dealt. It keeps the transfer from being done.

@@ -29,8 +29,12 @@ class Acceptor final : public Pollable {
   bool rest() override { return true; }
 
  private:
+  void adopt(Descriptor accepted);
+
   std::mutex mutex_;
   Descriptor socket_;
+  // Given up for a moment when descriptors have run out, to accept a peer and tell it so.
+  Descriptor spare_;
   const bool local_;
   Reactor& reactor_;
   Adopt adopt_;

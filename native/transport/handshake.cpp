@@ -1,11 +1,13 @@
 #include "transport/handshake.hpp"
 
+#include "transport/sockets.hpp"
 #include "ucx/ucx_stream.hpp"
 
 namespace ferry {
 namespace {
 
 void check_magic(const Preamble& theirs) {
+  if (theirs.magic == kMagicNoDescriptors) throw peer_out_of_descriptors();
   if (theirs.magic != kMagic) {
     throw Error(Code::kPeerLost, "what answers at this address is not a tensorferry engine");
   }

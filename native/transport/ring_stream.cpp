@@ -57,10 +57,13 @@ struct RingStream::Header {
   alignas(64) std::atomic<uint64_t> wanted_pull;
 };
 
-RingStream::RingStream(Descriptor socket, Side side)
-    : Stream(std::move(socket)), side_(side), peer_(local_peer_of(fd())) {
-  if (side_ == kClient) return;
-  Descriptor memfd = make_memfd("tensorferry-ring", kSharedBytes);
+Descriptor RingStream::make_rings() { return make_memfd("tensorferry-ring", kSharedBytes); }
+
+RingStream::RingStream(Descriptor socket)
+    : Stream(std::move(socket)), side_(kClient), peer_(local_peer_of(fd())) {}
+
+RingStream::RingStream(Descriptor socket, const Descriptor& memfd)
+    : Stream(std::move(socket)), side_(kOwner), peer_(local_peer_of(fd())) {
   attach(memfd);
   if (!send_descriptor(memfd)) throw connection_error(errno);
 }
@@ -161,13 +164,15 @@ void RingStream::on_signal() {
   // Bounded, so that a peer that floods the socket cannot keep the thread.
   for (int turn = 0; turn < 64 && !hung_up_; ++turn) {
     Note note;
-    note.run.iov_len = sizeof note.data;
+    note.run.iov_len = sizeof note.data - 1;
     {
       Descriptor::Nursery nursery;
       ssize_t received = recvmsg(fd(), &note.message, MSG_CMSG_CLOEXEC);
       if (received < 0 && (errno == EAGAIN || errno == EINTR)) return;
       hung_up_ = received <= 0;
       if (hung_up_) return;
+      if (!shared_ && std::string_view(note.data).starts_with(bytes_of(kMagicNoDescriptors)))
+        throw peer_out_of_descriptors();
       if (cmsghdr* control = CMSG_FIRSTHDR(&note.message);
           control && control->cmsg_type == SCM_RIGHTS) {
         int passed;

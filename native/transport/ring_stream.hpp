@@ -22,10 +22,11 @@ struct OfferCounters {
 // nothing read from there is used as an address unchecked.
 class RingStream final : public Stream {
  public:
-  enum Side { kOwner, kClient };
-
-  // The owner makes the rings. Until they arrive, the client's stream acts as if it were full.
-  RingStream(Descriptor socket, Side side);
+  static Descriptor make_rings();
+  // A client's. Until the rings arrive, it acts as if it were full.
+  explicit RingStream(Descriptor socket);
+  // The owner's, with new rings.
+  RingStream(Descriptor socket, const Descriptor& memfd);
 
   Transport transport() const override { return Transport::kRing; }
   size_t send(std::span<const iovec> runs) override;
@@ -52,6 +53,7 @@ class RingStream final : public Stream {
   std::shared_ptr<OfferCounters> peer_offers() const;
 
  private:
+  enum Side { kOwner, kClient };
   struct Header;
   struct Ring;
 

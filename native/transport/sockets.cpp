@@ -124,6 +124,10 @@ LocalPeer local_peer_of(int socket) {
   return {peer.pid, peer.uid == geteuid()};
 }
 
+Error peer_out_of_descriptors() {
+  return {Code::kUnavailable, "the peer has run out of file descriptors: raise its `ulimit -n`"};
+}
+
 Error connection_error(int number) {
   if (number == ECONNREFUSED) {
     return {Code::kOwnerGone,

@@ -39,6 +39,7 @@ struct LocalPeer {
 
 LocalPeer local_peer_of(int socket);
 
+Error peer_out_of_descriptors();
 // What a failed call on a connection means to its user.
 Error connection_error(int number);
 

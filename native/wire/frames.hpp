@@ -27,6 +27,8 @@ struct TransportSet {
 };
 
 inline constexpr uint32_t kMagic = 0x59524654;  // "TFRY"
+// All that a listener says on a connection for which it has no descriptor to spare.
+inline constexpr uint32_t kMagicNoDescriptors = 0x58524654;  // "TFRX"
 inline constexpr uint32_t kWireVersion = 2;
 
 inline constexpr size_t kMaxRequestBlocks = 4096;

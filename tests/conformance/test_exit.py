@@ -14,6 +14,12 @@ def assert_exits_quietly(child):
     assert (child.exit(PROMPT), child.stderr()) == (0, "")
 
 
+def assert_exits_and_reports_a_loss(child):
+    assert child.exit(PROMPT) == 0
+    (line,) = child.stderr().splitlines()
+    assert "data was lost at exit" in line
+
+
 def test_exit_with_stalled_transfers_pending(spawn, owner):
     def start(site):
         remote, buffer = site.remote, site.blank(BIG)
@@ -24,7 +30,7 @@ def test_exit_with_stalled_transfers_pending(spawn, owner):
     user.connect(ticket)
     with owner.frozen():
         user.call(start)
-        assert_exits_quietly(user)
+        assert_exits_and_reports_a_loss(user)
 
 
 def test_exit_with_daemon_threads_blocked(spawn, owner):
@@ -41,7 +47,9 @@ def test_exit_with_daemon_threads_blocked(spawn, owner):
     user.connect(ticket)
     with owner.frozen():
         user.call(block)
-        assert_exits_quietly(user)
+        assert user.exit(PROMPT) == 0
+    # The thread that waits for the background write may or may not learn of its end.
+    assert all("data was lost at exit" in line for line in user.stderr().splitlines())
 
 
 def test_exit_with_daemon_threads_busy(here, spawn, owner):

@@ -90,7 +90,7 @@ def test_regions_and_transfers_leak_nothing(case, spawn):
                 remote.read(dst)
             # The rest are just dropped.
             if index % 2:
-                remote.close()
+                remote.abort()
             site.other.engine.notifications()
 
     def add_engine(site):

@@ -170,11 +170,12 @@ def test_a_frozen_peer_delays_closing_only_while_it_lacks_completed_sends(
     owing = connected_to(here, peer)
     with peer.frozen():
         idle.send(b"small")
-        idle.start_send(pattern(BIG))
+        pending = idle.start_send(pattern(BIG))
         idle.close()
+        assert pending.done()
         for _ in range(60):
             owing.send(pattern(64 * KiB))
-        with pytest.raises(ferry.TransferTimeoutError, match="lacks some messages"):
+        with pytest.raises(ferry.TransferTimeoutError, match="completed sends did not reach"):
             owing.close()
     assert peer.call(lambda site: site.first.recv(bytearray(5))) == 5
 

@@ -209,4 +209,5 @@ theirs.start_recv(bytearray(1 << 26)), ours.start_send(bytes(1 << 26))
 assert "asyncio" not in sys.modules
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=20)
-    assert (done.returncode, done.stderr) == (os.EX_OK, b"")
+    assert done.returncode == os.EX_OK
+    assert all(b"data was lost at exit" in line for line in done.stderr.splitlines())

@@ -52,7 +52,7 @@ class Client:
 
     def close(self):
         if self._remote is not None:
-            self._remote.close()
+            self._remote.abort()
         self._remote = None
         while self._abandoned:
             assert_marked(self._abandoned.pop())

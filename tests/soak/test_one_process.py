@@ -22,7 +22,7 @@ def test_engines_that_come_and_go_match_the_model(tmp_path):
 
     def leave(member):
         directory.announce_death(member.name)
-        member.engine.close()
+        member.engine.abort()
         member.abandon()
 
     members = [join(seat) for seat in range(len(TRANSPORTS))]

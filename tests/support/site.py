@@ -29,7 +29,7 @@ class Site:
 
     def stop(self):
         if self.engine is not None:
-            self.engine.close()
+            self.engine.abort()
         vars(self).clear()
 
     def array(self, values):

@@ -130,9 +130,11 @@ class Mesh:
 
     def close(self) -> None:
         """Returns once the other ranks have what was sent to them."""
+        broken = self._ended is not None
         if not self.engine._native.inherited:
             self._end(ClosedError("the group has been destroyed"))
-        self.engine.close()
+        # A broken group has raised its cause already.
+        self.engine.abort() if broken else self.engine.close()
 
     def _end(self, why: FerryError) -> None:
         with self._changed:

@@ -51,7 +51,7 @@ class Delivery:
         """Cancels it if ``timeout``, or else the group's, runs out."""
         limit = self._mesh.timeout if timeout is None else timeout
         try:
-            if not self._post._posted.ends_within(limit) and self._post.cancel():
+            if not self._post._pending.ends_within(limit) and self._post.cancel():
                 raise TransferTimeoutError(f"it did not take part in {limit:g} s")
             nbytes = self._post.wait()
         except OutOfRangeError:

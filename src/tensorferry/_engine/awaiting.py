@@ -44,12 +44,16 @@ def _bridge_of(loop: asyncio.AbstractEventLoop) -> _Bridge:
     return bridge
 
 
+def future_of(pending: _native.Pending) -> asyncio.Future[None]:
+    return _bridge_of(asyncio.get_running_loop()).future_of(pending)
+
+
 async def ended(pending: _native.Pending) -> None:
     """Wait until it is done. Cancelling the task cancels it."""
     if pending.done():
         return
     try:
-        await _bridge_of(asyncio.get_running_loop()).future_of(pending)
+        await future_of(pending)
     except asyncio.CancelledError:
         pending.cancel()
         raise

@@ -15,3 +15,25 @@ class Closing(ABC):
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+class ClosingWriter(Closing):
+    """Leaving its block normally waits for the background writes. An exception gives them up."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def abort(self) -> None: ...
+
+    @abstractmethod
+    def _finish_writes(self) -> None: ...
+
+    def __exit__(self, *exception: object) -> None:
+        if exception[0] is not None:
+            return self.abort()
+        try:
+            self._finish_writes()
+        except BaseException:
+            self.abort()
+            raise
+        self.close()

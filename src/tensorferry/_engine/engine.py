@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import logging
 import socket
 import time
 import weakref
@@ -13,14 +14,21 @@ from tensorferry import _native, _ucx
 from tensorferry._buffers import Spec, on_stream, view_of
 from tensorferry._engine import description, settings
 from tensorferry._engine.address import Address
-from tensorferry._engine.closing import Closing
+from tensorferry._engine.closing import Closing, ClosingWriter
+from tensorferry._engine.exiting import at_child_exit
 from tensorferry._engine.fetch import Fetch
 from tensorferry._engine.peers import Peers
 from tensorferry._engine.region import Region
 from tensorferry._engine.remote import Remote
 from tensorferry._engine.share import Share
 from tensorferry._engine.ticket import Ticket, as_ticket
-from tensorferry._errors import ClosedError, InvalidArgumentError, PeerLostError, UnavailableError
+from tensorferry._errors import (
+    ClosedError,
+    FerryError,
+    InvalidArgumentError,
+    PeerLostError,
+    UnavailableError,
+)
 
 _DEFAULT_TIMEOUT = 30.0
 
@@ -38,7 +46,7 @@ class Notification:
     """None if it has been closed since."""
 
 
-class CoreEngine(Closing):
+class CoreEngine(ClosingWriter):
     """The part of ``Engine`` that the layers above it build on."""
 
     def __init__(
@@ -75,6 +83,7 @@ class CoreEngine(Closing):
         self._adopted: weakref.WeakSet[Closing] = weakref.WeakSet()
         self._closed = False
         _open_engines.add(self)
+        at_child_exit(_close_all)
 
     @property
     def address(self) -> str:
@@ -183,10 +192,29 @@ class CoreEngine(Closing):
         return self._native.stats()
 
     def close(self) -> None:
-        """Cancel the pending transfers, close the regions and free the port."""
+        """Close the files, channels, remotes and regions, and free the port.
+
+        Raises, once all is closed, what closing one of them would have.
+        """
+        self._close(exiting=False)
+
+    def abort(self) -> None:
+        """Like ``close``, but raise nothing."""
+        with contextlib.suppress(FerryError):
+            self.close()
+
+    def _finish_writes(self) -> None:
+        self._native.finish_writes()
+
+    def _close(self, exiting: bool) -> None:
         self._closed = True
-        for adopted in [] if self._native.inherited else list(self._adopted):
-            adopted.close()
+        with contextlib.ExitStack() as every:
+            every.callback(self._native.raise_unseen, exiting)
+            every.callback(self._stop)
+            for adopted in [] if self._native.inherited else list(self._adopted):
+                every.callback(adopted.close)
+
+    def _stop(self) -> None:
         self._native.close()
         self._peers.clear()
         for region in list(self._regions.values()):
@@ -246,4 +274,7 @@ class CoreEngine(Closing):
 def _close_all() -> None:
     """Stop the native threads before the interpreter frees the memory that they use."""
     for engine in list(_open_engines):
-        engine.close()
+        try:
+            engine._close(exiting=True)
+        except FerryError as error:
+            logging.getLogger("tensorferry").error("tensorferry: data was lost at exit: %s", error)

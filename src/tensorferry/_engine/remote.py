@@ -7,7 +7,7 @@ from tensorferry import _native
 from tensorferry._buffers import Spec, on_stream
 from tensorferry._engine import blocks, description
 from tensorferry._engine.blocks import Offsets
-from tensorferry._engine.closing import Closing
+from tensorferry._engine.closing import ClosingWriter
 from tensorferry._engine.ticket import Ticket
 from tensorferry._engine.transfer import Transfer
 from tensorferry._errors import ClosedError, InvalidArgumentError, LinkDownError
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-class Remote(Closing):
+class Remote(ClosingWriter):
     """What ``engine.open`` returns. Any thread may use it.
 
     In every verb, a list of buffers counts as one, laid end to end, and offsets are bytes in C
@@ -109,9 +109,9 @@ class Remote(Closing):
         to = dst if stream is None else on_stream(dst, stream)
         # Spelled out, since going through `_call` would add a quarter to a small read's time.
         try:
-            self._native.move(False, to, offset, notify, timeout, False)
+            self._native.move(False, to, offset, notify, timeout, None)
         except LinkDownError:
-            self._reconnect(timeout).move(False, to, offset, notify, timeout, False)
+            self._reconnect(timeout).move(False, to, offset, notify, timeout, None)
         return dst
 
     def write(
@@ -124,7 +124,7 @@ class Remote(Closing):
         stream: object = None,
     ) -> None:
         """Return once all of ``src`` is in the owner's memory."""
-        self._call("move", (True, on_stream(src, stream), offset, notify), timeout, False)
+        self._call("move", (True, on_stream(src, stream), offset, notify), timeout, None)
 
     def read_blocks(
         self,
@@ -139,7 +139,7 @@ class Remote(Closing):
     ) -> T:
         """Read many ranges at once. They must not overlap in ``dst``."""
         batch = blocks.columns(local_offsets, remote_offsets, lengths)
-        self._call("move_blocks", (False, on_stream(dst, stream), *batch, notify), timeout, False)
+        self._call("move_blocks", (False, on_stream(dst, stream), *batch, notify), timeout, None)
         return dst
 
     def write_blocks(
@@ -155,14 +155,15 @@ class Remote(Closing):
     ) -> None:
         """Write many ranges at once. They must not overlap in the region."""
         batch = blocks.columns(local_offsets, remote_offsets, lengths)
-        self._call("move_blocks", (True, on_stream(src, stream), *batch, notify), timeout, False)
+        self._call("move_blocks", (True, on_stream(src, stream), *batch, notify), timeout, None)
 
     def notify(self, payload: bytes, *, timeout: float | None = None) -> None:
         """Put up to 64 KiB in the owner's queue, after every transfer pending on this remote.
 
-        If one of those fails, so does this, and the owner gets nothing.
+        If one of those fails, or a background write has failed and nobody has waited for it, this
+        fails too and the owner gets nothing.
         """
-        self._call("notify", (payload,), timeout, False)
+        self._call("notify", (payload,), timeout, None)
 
     def start_read(
         self,
@@ -177,7 +178,7 @@ class Remote(Closing):
             dst = self._allocate(offset)
         return Transfer(
             self,
-            self._call("move", (False, on_stream(dst, stream), offset, notify), timeout, True),
+            self._call("move", (False, on_stream(dst, stream), offset, notify), timeout, self),
             dst,
         )
 
@@ -192,7 +193,7 @@ class Remote(Closing):
     ) -> Transfer[None]:
         return Transfer(
             self,
-            self._call("move", (True, on_stream(src, stream), offset, notify), timeout, True),
+            self._call("move", (True, on_stream(src, stream), offset, notify), timeout, self),
             None,
         )
 
@@ -211,7 +212,7 @@ class Remote(Closing):
         return Transfer(
             self,
             self._call(
-                "move_blocks", (False, on_stream(dst, stream), *batch, notify), timeout, True
+                "move_blocks", (False, on_stream(dst, stream), *batch, notify), timeout, self
             ),
             dst,
         )
@@ -231,38 +232,51 @@ class Remote(Closing):
         return Transfer(
             self,
             self._call(
-                "move_blocks", (True, on_stream(src, stream), *batch, notify), timeout, True
+                "move_blocks", (True, on_stream(src, stream), *batch, notify), timeout, self
             ),
             None,
         )
 
     def start_notify(self, payload: bytes, *, timeout: float | None = None) -> Transfer[None]:
-        return Transfer(self, self._call("notify", (payload,), timeout, True), None)
+        return Transfer(self, self._call("notify", (payload,), timeout, self), None)
 
     def close(self) -> None:
-        """Cancel the pending transfers, and return once none touches its buffer."""
+        """Cancel the pending transfers, and return once none touches its buffer.
+
+        Raises the failure of a background write that nobody has waited for. A write that this
+        cancels counts too, unless its handle is still there to say so.
+        """
         self._closed = True
-        self._native.close()
+        self._native.close(False)
+
+    def abort(self) -> None:
+        """Like ``close``, but give up on the background writes, and raise nothing."""
+        self._closed = True
+        self._native.close(True)
+
+    def _finish_writes(self) -> None:
+        self._native.finish_writes()
 
     def __repr__(self) -> str:
         return f"<Remote of region {self._ticket._region} at {self.peer}>"
 
     def _call(
-        self, verb: str, arguments: tuple[Any, ...], timeout: float | None, background: bool
+        self, verb: str, arguments: tuple[Any, ...], timeout: float | None, keeper: object
     ) -> Any:
         try:
-            return getattr(self._native, verb)(*arguments, timeout, background)
+            return getattr(self._native, verb)(*arguments, timeout, keeper)
         except LinkDownError:
-            return getattr(self._reconnect(timeout), verb)(*arguments, timeout, background)
+            return getattr(self._reconnect(timeout), verb)(*arguments, timeout, keeper)
 
     def _reconnect(self, timeout: float | None) -> _native.Remote:
         self._engine._require_open()
         broken = self._native
         native, reasons = self._engine._peers.open(self._ticket, timeout)
+        native.succeed(broken)
         if self._native is broken:  # Another thread may have been quicker.
             self._native, self._reasons = native, reasons
         if self._closed:
-            self._native.close()
+            self._native.close(False)
             raise ClosedError(f"the remote at {self.peer} is closed")
         return self._native
 

@@ -1,21 +1,51 @@
 """The handle on a transfer in the background."""
 
-from collections.abc import Generator
-from typing import Any, Generic, TypeVar
+from abc import abstractmethod
+from collections.abc import Coroutine, Generator
+from typing import Any, NoReturn, TypeVar
 
 from tensorferry import _native
 
 T = TypeVar("T")
 
 
-class Transfer(Generic[T]):
+class Handle(Coroutine[Any, None, T]):
+    """Native work that can be awaited.
+
+    It is a coroutine, so that asyncio makes a task of it directly. A task around a mere awaitable
+    that is cancelled before its first step would never tell it.
+    """
+
+    __slots__ = ("_pending",)
+
+    _pending: _native.Pending
+
+    @abstractmethod
+    def wait(self, timeout: float | None = None) -> T: ...
+
+    def send(self, value: None, /) -> Any:
+        from tensorferry._engine.awaiting import future_of  # Importing asyncio takes a while.
+
+        if self._pending.done():
+            raise StopIteration(self.wait())
+        return next(future_of(self._pending).__await__())
+
+    def throw(self, error: Any, *_: Any) -> NoReturn:  # type: ignore[override]
+        self.close()
+        raise error
+
+    def close(self) -> None:
+        self._pending.cancel()
+
+
+class Transfer(Handle[T]):
     """What a ``start_`` verb returns. The buffer is the transfer's until it is done.
 
     Dropping the handle leaves the transfer running. Ctrl-C in ``wait`` cancels it, and so does
     cancelling a task that awaits it.
     """
 
-    __slots__ = ("_pending", "_result", "_source")
+    __slots__ = ("_result", "_source")
 
     def __init__(self, source: object, pending: _native.Pending, result: T) -> None:
         self._source = source  # An engine that nothing refers to closes itself.

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from tensorferry import _native
 from tensorferry._buffers import on_stream
 from tensorferry._engine.settings import transport_bits
-from tensorferry._errors import StaleTicketError
+from tensorferry._engine.transfer import Handle
+from tensorferry._errors import StaleTicketError, TransferCancelledError
 from tensorferry._messaging.contents import Form, Parcel, Room
 from tensorferry._messaging.steps import START, Steps, outcome_of
 from tensorferry._messaging.tags import Label, Tag, label_of
@@ -21,38 +22,63 @@ class Opened(NamedTuple):
     passed_over: dict[str, str]  # The transports of faster kinds of connection.
 
 
-class PendingMessage:
+class PendingMessage(Handle[int]):
     """What ``start_send`` and ``start_recv`` return. The buffer is in use until it is done.
 
     Dropping the handle leaves it running. Ctrl-C in ``wait`` cancels it, and so does cancelling a
     task that awaits it.
     """
 
-    __slots__ = ("_channel", "_posted")
+    __slots__ = ("_channel", "_dst", "_returned")
 
-    def __init__(self, channel: "BaseChannel", posted: _native.Posted) -> None:
+    _pending: _native.Posted
+
+    def __init__(self, channel: "BaseChannel", posted: _native.Posted, dst: object = None) -> None:
         self._channel = channel  # A channel that nothing refers to closes itself.
-        self._posted = posted
+        self._pending = posted
+        self._dst = dst  # Of a receive, until the user has seen it end.
+        self._returned = False
 
     def done(self) -> bool:
         """Whether it has ended, in success or not."""
-        return self._posted.done()
+        if done := self._pending.done():
+            self._dst = None
+        return done
 
     def wait(self, timeout: float | None = None) -> int:
         """Return the size of the message in bytes, or raise what the blocking verb would.
 
         If ``timeout`` seconds pass first, raise ``TransferTimeoutError`` and leave it running.
         """
-        self._posted.wait(timeout)
-        return self._posted.nbytes
+        self._pending.wait(timeout)
+        self._dst = None
+        if self._returned:
+            raise TransferCancelledError(
+                f"receive from {self._channel.peer} failed: its task was cancelled"
+            )
+        return self._pending.nbytes
 
     def cancel(self) -> bool:
         """End it, and return once nothing touches its buffer. False if it had already ended."""
-        return self._posted.cancel()
+        self._dst = None
+        return self._pending.cancel()
+
+    def close(self) -> None:
+        # A task can be cancelled after its message has landed and before it has run again.
+        if self._dst is not None:
+            self._pending.undo(self._dst)
+            self._returned = True
+        self.cancel()
 
     def __await__(self) -> Generator[Any, None, int]:
-        yield from outcome_of(self._posted).__await__()
-        return self._posted.nbytes
+        try:
+            yield from outcome_of(self._pending).__await__()
+        except GeneratorExit:
+            raise
+        except BaseException:
+            self.close()
+            raise
+        return self.wait()
 
 
 class BaseChannel:
@@ -103,10 +129,10 @@ class BaseChannel:
     ) -> PendingMessage:
         """Like ``recv``, in the background."""
         space, number = label_of(tag)
-        dst = on_stream(dst, stream)
-        return PendingMessage(
-            self, self._native.receive(dst, space, number, False, None, timeout, START)
+        posted = self._native.receive(
+            on_stream(dst, stream), space, number, False, None, timeout, START
         )
+        return PendingMessage(self, posted, dst)
 
     def probe(self, tag: Tag = 0) -> int | None:
         """The size in bytes of the next message with this tag, or None if there is none yet."""
@@ -114,6 +140,7 @@ class BaseChannel:
 
     def abort(self) -> None:
         """Like ``close``, but the completed sends are delivered in the background."""
+        self._native.dismiss_failures()
         self._native.hang_up()
 
     def __repr__(self) -> str:

@@ -79,6 +79,13 @@ class BlockingChannel(BaseChannel, Closing):
         return run_blocking(self._receive_unknown(make_room, label_of(tag), timeout, stream, BLOCK))
 
     def close(self) -> None:
-        """Cancel what is pending, and return once the peer has every completed send."""
+        """Cancel what is pending, and return once the peer has every completed send.
+
+        Raises if it cannot get them, or if a background send has failed and nobody has noticed.
+        """
         if self._native.hang_up():
             self._native.ended().wait(None)
+            self._native.raise_unseen()
+
+    def __exit__(self, *exception: object) -> None:
+        self.close() if exception[0] is None else self.abort()

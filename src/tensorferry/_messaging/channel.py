@@ -17,12 +17,13 @@ from tensorferry._messaging.tags import Label, Tag, label_of
 class Ending:
     """What ``close()`` returns. The closing goes on whether or not this is awaited."""
 
-    def __init__(self, pending: _native.Pending | None = None) -> None:
-        self._pending = pending
+    def __init__(self, channel: _native.Channel | None = None) -> None:
+        self._channel = channel
 
     def __await__(self) -> Generator[Any, None, None]:
-        if self._pending is not None:
-            yield from outcome_of(self._pending).__await__()
+        if self._channel is not None:
+            yield from outcome_of(self._channel.ended()).__await__()
+            self._channel.raise_unseen()
 
 
 class ClosingInLoop(ABC):
@@ -103,7 +104,10 @@ class Channel(BaseChannel, ClosingInLoop):
 
     def close(self) -> Awaitable[None]:
         """Cancel what is pending. Awaiting the result waits until completed sends are delivered."""
-        return Ending(self._native.ended() if self._native.hang_up() else None)
+        return Ending(self._native if self._native.hang_up() else None)
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close() if exception[0] is None else self.abort()
 
     async def _send(self, buffer: object, label: Label, timeout: float | None = None) -> None:
         posted = self._native.send(buffer, label[0], label[1], 0, b"", timeout, AWAIT)

@@ -12,7 +12,7 @@ from tensorferry import _native
 from tensorferry._buffers import Spec, on_stream
 from tensorferry._engine import blocks, settings
 from tensorferry._engine.blocks import Offsets
-from tensorferry._engine.closing import Closing
+from tensorferry._engine.closing import ClosingWriter
 from tensorferry._engine.engine import CoreEngine
 from tensorferry._engine.transfer import Transfer
 from tensorferry._errors import InvalidArgumentError, TransferTimeoutError
@@ -49,7 +49,7 @@ class _CountingTransfer(FileTransfer[int]):
         return self.nbytes
 
 
-class File(Closing):
+class File(ClosingWriter):
     """What ``engine.open_file`` returns. Any thread may use it.
 
     In every verb, a list of buffers counts as one, laid end to end. Offsets are bytes, and nothing
@@ -60,6 +60,7 @@ class File(Closing):
     """
 
     _engine: CoreEngine | None = None  # An engine that nothing refers to closes itself.
+    _closed = True  # Until it has been opened.
 
     def __init__(
         self,
@@ -203,6 +204,8 @@ class File(Closing):
     def sync(self, *, timeout: float | None = None) -> None:
         """Wait for the pending writes, and return once all that was written is on the disk.
 
+        Raises the failure of a background write that nobody has waited for.
+
         The kernel shows no progress here, so ``timeout`` limits the whole, and None is no limit.
         """
         limit = settings.checked_timeout(timeout, math.inf)
@@ -269,9 +272,27 @@ class File(Closing):
         return FileTransfer(self, self._native.start_sync(self), None)
 
     def close(self) -> None:
-        """Cancel what is pending, and return once nothing touches a buffer. It does not sync."""
+        """Finish the pending writes and cancel the pending reads. It does not sync.
+
+        Raises the failure of a background write that nobody has waited for.
+        """
+        try:
+            self._finish_writes()
+        finally:
+            self._closed = True
+            self._native.close(False)
+
+    def abort(self) -> None:
+        """Cancel all that is pending, and return once nothing touches a buffer."""
         self._closed = True
-        self._native.close()
+        self._native.close(True)
+
+    def __del__(self) -> None:
+        if not self._closed:
+            self.close()
+
+    def _finish_writes(self) -> None:
+        self._native.finish_writes()
 
     def __repr__(self) -> str:
         return f"<File {self._path!r}{', closed' if self._closed else ''}>"

@@ -45,7 +45,7 @@ def handle_register(descr: Any) -> int:
 def handle_deregister(fh: int) -> None:
     """Cancel the handle's pending I/O and forget it. A stale handle is no error."""
     if registration := driver.files.pop(signed(fh), None):
-        registration.file.close()
+        registration.file.abort()
 
 
 def buf_register(buf_ptr_base: int, length: int, flags: int) -> None:

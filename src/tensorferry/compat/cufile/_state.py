@@ -65,7 +65,7 @@ class Driver:
             files = list(self.files.values())
             self._forget()
         for registration in files:
-            registration.file.close()
+            registration.file.abort()
 
     def file_for(self, handle: int, writes: bool) -> File:
         found = self.files.get(handle)

@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 from tensorferry import _native
 from tensorferry._buffers import at_address, on_stream
+from tensorferry._engine.exiting import at_child_exit
 from tensorferry._errors import FerryError
 from tensorferry.compat.cufile._arguments import (
     INT64,
@@ -50,6 +51,7 @@ class _Queues:
                 name = "cufile-stream"
                 threading.Thread(None, self._work, name, (stream, queue), daemon=True).start()
                 self._queues[stream] = queue
+                at_child_exit(_stop)
 
     def wait(self, stream: int | None = None) -> None:
         """For what has been queued so far, on one stream or on all."""
@@ -76,9 +78,9 @@ os.register_at_fork(after_in_child=_queues.start_anew)
 
 @atexit.register
 def _stop() -> None:
-    """With the files closed, what is left in the queues fails at once."""
-    driver.release()
+    """The queued writes are finished before their files close."""
     _queues.wait()
+    driver.release()
 
 
 def stream_register(stream: int, flags: int) -> None:
