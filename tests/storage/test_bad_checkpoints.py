@@ -103,6 +103,60 @@ def test_a_folder_that_leaves_the_choice_open(tmp_path):
     assert_refused(tmp_path, "index is missing")
 
 
+def test_an_unusual_index_beside_a_file_that_it_does_not_list(tmp_path):
+    write_shard(tmp_path / "1.safetensors", a=1)
+    write_index(tmp_path / "old.safetensors.index.json", a="./1.safetensors")
+    write_shard(tmp_path / "new.safetensors", a=2)
+    assert_refused(tmp_path, "name one: old.safetensors.index.json, new.safetensors")
+
+
+@pytest.mark.parametrize(
+    "stems",
+    [
+        ["model-00001-of-00002"],
+        ["model-00001-of-00002.fp16"],
+        ["model.fp16-00002-of-00002"],
+        ["model_00001_of_00002"],
+        ["model-1of2"],
+        ["model-00000-of-00001"],
+        ["model-00000-of-00001", "model-00001-of-00001"],
+    ],
+    ids="+".join,
+)
+def test_a_shard_loads_only_by_its_name(tmp_path, stems):
+    shards = [write_shard(tmp_path / f"{stem}.safetensors", a=1) for stem in stems]
+    assert_refused(tmp_path, "index is missing")
+    assert list(ferry.load(shards[0], "numpy")) == ["a"]
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        "pytorch_model.bin",
+        "pytorch_model-00001-of-00002.bin",
+        "pytorch_model.bin.index.json",
+        "consolidated.00.pth",
+        "tf_model.h5",
+        "flax_model.msgpack",
+    ],
+)
+def test_an_adapter_is_not_taken_for_the_model_beside_it(tmp_path, model):
+    adapter = write_shard(tmp_path / "adapter_model.safetensors", a=1)
+    for name in (model, "adapter_model.bin"):
+        (tmp_path / name).write_bytes(zipped_pickle())
+    assert_refused(tmp_path, f"beside {model}")
+    assert list(ferry.load(adapter, "numpy")) == ["a"]
+
+
+def test_a_single_file_that_its_index_lists_as_one_of_several(tmp_path):
+    write_shard(tmp_path / "model.safetensors", a=1)
+    write_shard(tmp_path / "head.safetensors", b=1)
+    write_index(tmp_path / INDEX, a="model.safetensors", b="head.safetensors")
+    assert_refused(tmp_path, "name one")
+    (tmp_path / INDEX).write_bytes(POINTER)
+    assert list(ferry.load(tmp_path, "numpy")) == ["a"]
+
+
 def test_a_stale_or_damaged_index(tmp_path):
     index, shard = tmp_path / INDEX, write_shard(tmp_path / "1.safetensors", a=1)
     assert_refused(write_index(index, a=shard.name, b="2.safetensors"), "2.safetensors is missing")

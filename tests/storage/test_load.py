@@ -138,10 +138,47 @@ def test_a_folder_with_one_file(tmp_path):
 def test_the_index_decides_which_shard_has_a_tensor(tmp_path, stem):
     write_shard(tmp_path / "1.safetensors", a=1, b=9, unlisted=9)
     write_shard(tmp_path / "2.safetensors", a=9, b=2)
-    (tmp_path / "consolidated.safetensors").write_bytes(b"never read")
+    unlisted = "other-00001-of-00003" if stem == "other" else "consolidated"
+    (tmp_path / f"{unlisted}.safetensors").write_bytes(b"never read")
     index = tmp_path / f"{stem}.safetensors.index.json"
     write_index(index, a="1.safetensors", b="2.safetensors")
     assert firsts(ferry.load(tmp_path)) == firsts(ferry.load(index)) == {"a": 1, "b": 2}
+
+
+@pytest.mark.parametrize(
+    ("stem", "variant"),
+    [("model", ""), ("diffusion_pytorch_model", ""), ("other", ""), ("model", ".fp16")],
+)
+def test_a_file_saved_beside_older_shards_wins(tmp_path, stem, variant):
+    homes = {
+        name: write_shard(tmp_path / f"{stem}-{n}-of-2{variant}.safetensors", **{name: 1}).name
+        for n, name in enumerate("ab", 1)
+    }
+    index = write_index(tmp_path / f"{stem}.safetensors.index{variant}.json", **homes)
+    assert firsts(ferry.load(tmp_path)) == {"a": 1, "b": 1}
+    new = dict.fromkeys("ab", np.full(4, 2, np.uint8))
+    ferry.save(new, tmp_path / f"{stem}{variant}.safetensors")
+    assert firsts(ferry.load(tmp_path)) == {"a": 2, "b": 2}
+    assert firsts(ferry.load(index)) == {"a": 1, "b": 1}
+    index.unlink()
+    assert firsts(ferry.load(tmp_path)) == {"a": 2, "b": 2}
+
+
+@pytest.mark.parametrize(
+    ("stem", "neighbours"),
+    [
+        ("adapter_model", ["training_args.bin", "optimizer.pt", "scheduler.pt", "rng_state_0.pth"]),
+        ("adapter_model", ["adapter_model.bin"]),
+        ("model", ["pytorch_model.bin", "other.ckpt", "adapter_model.safetensors"]),
+        ("model.fp16", ["pytorch_model-00001-of-00002.bin", "tf_model.h5", "flax_model.msgpack"]),
+        ("model-00001-of-00001", []),
+    ],
+)
+def test_files_that_leave_the_choice_clear(tmp_path, stem, neighbours):
+    write_shard(tmp_path / f"{stem}.safetensors", a=1)
+    for name in neighbours:
+        (tmp_path / name).write_bytes(b"never read")
+    assert firsts(ferry.load(tmp_path)) == {"a": 1}
 
 
 def test_the_links_of_a_hugging_face_cache(tmp_path):

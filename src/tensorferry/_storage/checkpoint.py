@@ -3,11 +3,9 @@
 import bisect
 import contextlib
 import errno
-import fnmatch
 import functools
 import itertools
 import os
-import re
 import stat
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -15,14 +13,9 @@ from typing import Any
 
 from tensorferry._engine.closing import Closing
 from tensorferry._errors import CheckpointError, InvalidArgumentError
-from tensorferry._storage import header, paths
+from tensorferry._storage import folders, header, paths
 from tensorferry._storage.file import File
 from tensorferry._storage.header import Entry, FormatError, Header
-
-_SUFFIX = ".safetensors"
-_INDEX_SUFFIX = ".safetensors.index.json"
-_USUAL_STEMS = ("model", "diffusion_pytorch_model")
-_PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 
 
 class MissingCheckpointError(CheckpointError, FileNotFoundError):
@@ -170,24 +163,17 @@ def _read(fd: int, nbytes: int, offset: int) -> bytes:
 
 
 def _choose_in_folder(folder: str) -> str:
+    def shards_of(index: str) -> set[str]:
+        path = os.path.join(folder, index)
+        try:
+            with _blaming(path), _opened(path) as (fd, size):
+                shards = set(_read_index(path, fd, size).values())
+        except CheckpointError:
+            return set()  # The damage is reported if this index is the one chosen.
+        return {os.path.relpath(shard, folder) for shard in shards}
+
     with _blaming(folder):
-        # macOS leaves "._" companions beside the files that it copies.
-        names = sorted(name for name in os.listdir(folder) if not name.startswith("."))
-    usual = [stem + suffix for stem in _USUAL_STEMS for suffix in (_INDEX_SUFFIX, _SUFFIX)]
-    found = (
-        [name for name in usual if name in names][:1]
-        or [name for name in names if fnmatch.fnmatch(name, "*.safetensors.index*.json")]
-        or [name for name in names if name.endswith(_SUFFIX)]
-    )
-    if any(re.search(r"-\d+-of-(?!0*1\.)\d+\.safetensors$", name) for name in found):
-        raise failure(folder, f"it holds shards, such as {found[0]}, but their index is missing")
-    if len(found) > 1:
-        raise failure(folder, f"it holds several checkpoints, so name one: {', '.join(found)}")
-    if found:
-        return os.path.join(folder, found[0])
-    pickles = [name for name in names if name.endswith(_PICKLE_SUFFIXES)]
-    hint = f", only {pickles[0]}, which is probably a pickle: convert it" if pickles else ""
-    raise failure(folder, f"the folder holds no safetensors file or index{hint}")
+        return os.path.join(folder, folders.choose(os.listdir(folder), shards_of))
 
 
 def _looks_like_an_index(path: str, start: bytes) -> bool:

@@ -1,0 +1,76 @@
+"""Which of a folder's files is its checkpoint."""
+
+import re
+from collections.abc import Callable, Iterable
+
+from tensorferry._storage.header import FormatError
+
+_USUAL = ("model.safetensors", "diffusion_pytorch_model.safetensors")
+# A variant, such as ".fp16", may come before the index's last suffix.
+_INDEX = re.compile(r"(.*)\.safetensors\.index(.*)\.json")
+_NUMBERING = re.compile(r"[-_.]?(\d+)[-_.]?of[-_.]?(\d+)", re.IGNORECASE)
+_OTHER_FORMAT = re.compile(r"\.(bin|pt|pth|ckpt|h5|msgpack)(\.index.*\.json)?$")
+_TRAINING_STATE = re.compile(r"training_args|optimizer|scheduler|scaler|sampler|rng_state")
+_FRAMEWORK_OR_VARIANT = re.compile(r"(?<![^_])(pytorch|tf|flax)_|\.(fp|bf)\d+")
+
+
+def choose(names: Iterable[str], shards_of: Callable[[str], set[str]]) -> str:
+    """The name of a file or an index. ``shards_of`` gives the names that an index lists."""
+    # macOS leaves "._" companions beside the files that it copies.
+    names = sorted(name for name in names if not name.startswith("."))
+    indexes = [name for name in names if _INDEX.fullmatch(name)]
+    usual = (name for file in _USUAL for name in (file, f"{file}.index.json") if name in names)
+    # The single file comes first, since it is what `save` and `pull` write beside old shards.
+    chosen = next(usual, None) or _only_checkpoint(names, indexes, shards_of)
+    for index in indexes:
+        if _single_file(index) == chosen and shards_of(index) > {chosen}:
+            raise FormatError(f"{chosen} may be the model or a shard of {index}, so name one")
+    return chosen
+
+
+def _only_checkpoint(
+    names: list[str], indexes: list[str], shards_of: Callable[[str], set[str]]
+) -> str:
+    files = [name for name in names if name.endswith(".safetensors")]
+    found = [index for index in indexes if _single_file(index) not in files]
+    listed = {shard for index in indexes for shard in shards_of(index)}
+    singles = set(map(_single_file, indexes))
+    loose = [name for name in files if name in singles or name not in listed]
+    found += [name for name in loose if not _is_shard(name)]
+    wholes = {_single_file(name) if name in indexes else name for name in found}
+    for name in loose:
+        if _is_shard(name) and _single_file(name) not in wholes:
+            raise FormatError(f"it holds shards, such as {name}, but their index is missing")
+    if len(found) > 1:
+        raise FormatError(f"it holds several checkpoints, so name one: {', '.join(found)}")
+
+    others = [n for n in names if _OTHER_FORMAT.search(n) and not _TRAINING_STATE.match(n)]
+    advice = "which is probably a pickle or another framework's model: convert it"
+    if not found:
+        hint = f", only {others[0]}, {advice}" if others else ""
+        raise FormatError(f"the folder holds no safetensors file or index{hint}")
+    for other in others:
+        if _model(other) != _model(found[0]):
+            raise FormatError(
+                f"{found[0]} may be only an adapter or a part, since it lies beside {other}, "
+                f"{advice}, or name the file to load"
+            )
+    return found[0]
+
+
+def _is_shard(name: str) -> bool:
+    # Numbers may start at 0, so "0 of 1" can be the first of two.
+    return any((int(number), int(last)) != (1, 1) for number, last in _NUMBERING.findall(name))
+
+
+def _single_file(name: str) -> str:
+    """The name that the checkpoint of this index or shard would have as one file."""
+    if index := _INDEX.fullmatch(name):
+        return index.expand(r"\1\2.safetensors")
+    return _NUMBERING.sub("", name)
+
+
+def _model(name: str) -> str:
+    """What the names of one model's files share in every format."""
+    stem = _OTHER_FORMAT.sub("", _single_file(name)).removesuffix(".safetensors")
+    return _FRAMEWORK_OR_VARIANT.sub("", stem)
