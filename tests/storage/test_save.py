@@ -2,7 +2,10 @@
 
 import errno
 import os
+import socket
 import threading
+import time
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -132,3 +135,62 @@ def test_a_file_system_without_nameless_files(old, monkeypatch):
     assert_untouched(old)
     ferry.save({"new": pattern(4)}, old)
     assert list(ferry.load(old)) == ["new"] and os.listdir(old.parent) == [old.name]
+
+
+@pytest.fixture
+def half_saved(spawn, stall, monkeypatch):
+    """Makes a child that is stuck in a save, where the file system has no nameless files."""
+
+    def save_half(site, path, host):
+        os.O_TMPFILE = os.O_DIRECTORY
+        site.stuck = Stall(MiB)
+        tensors = {"first": pattern(MiB), "second": site.stuck.array}
+        with mock.patch("socket.gethostname", lambda: host):
+            threading.Thread(target=ferry.save, args=(tensors, path)).start()
+            site.stuck.wait_until_hit()
+
+    def half_saved(path, host=None):
+        before = set(path.parent.iterdir())
+        child = spawn(fresh=True)
+        child.call(save_half, path, host or socket.gethostname())
+        (draft,) = set(path.parent.iterdir()) - before
+        return child, draft
+
+    stall(4096)  # Skips where the child could not make one.
+    monkeypatch.setattr(os, "O_TMPFILE", os.O_DIRECTORY)
+    return half_saved
+
+
+def test_a_save_removes_the_drafts_of_killed_saves_and_no_live_one(old, half_saved):
+    (first, _), (second, _), (last, live) = (half_saved(old) for _ in range(3))
+    first.kill()
+    second.kill()
+    ferry.save({"new": pattern(4)}, old)
+    assert set(old.parent.iterdir()) == {old, live}
+    last.kill()
+    ferry.save({"newer": pattern(4)}, old)
+    assert list(ferry.load(old)) == ["newer"] and os.listdir(old.parent) == [old.name]
+
+
+def test_the_draft_of_another_host_must_also_have_lain_still(old, half_saved):
+    child, draft = half_saved(old, "elsewhere")
+    child.kill()
+    ferry.save({}, old)
+    assert draft.exists()
+    os.utime(draft, (time.time() - 601,) * 2)
+    ferry.save({}, old)
+    assert not draft.exists()
+
+
+def test_saves_of_one_path_at_once_all_succeed(spawn, old):
+    def save_often(site):
+        with mock.patch("os.O_TMPFILE", os.O_DIRECTORY):
+            for _ in range(100):
+                ferry.save({"w": pattern(4)}, old)
+
+    children = [spawn() for _ in range(3)]
+    for child in children:
+        child.begin(save_often)
+    for child in children:
+        child.result()
+    assert list(ferry.load(old)) == ["w"] and os.listdir(old.parent) == [old.name]

@@ -3,12 +3,11 @@
 import contextlib
 import errno
 import os
-import secrets
 import stat
 from collections.abc import Iterator
 
 from tensorferry._errors import InvalidArgumentError
-from tensorferry._storage import paths
+from tensorferry._storage import drafts, paths
 from tensorferry._storage.file import File
 
 
@@ -16,15 +15,12 @@ from tensorferry._storage.file import File
 def replacing(path: str) -> Iterator[File]:
     """Give an empty file, which durably takes the place of ``path`` if the block ends well."""
     folder_path, name = os.path.split(path)
-    draft = f".tensorferry-{secrets.token_hex(8)}.tmp"
     with contextlib.ExitStack() as cleanup:
         with paths.explaining("saving", path):
             mode = _mode_to_keep(path)
             folder = os.open(folder_path or ".", os.O_RDONLY | os.O_DIRECTORY)
             cleanup.callback(os.close, folder)
-            cleanup.callback(_remove, draft, folder)
-            fd, named = _create(draft, folder)
-            cleanup.callback(os.close, fd)
+            fd, draft, named = cleanup.enter_context(drafts.created(name, folder))
             if mode is not None:
                 with contextlib.suppress(PermissionError):  # Some file systems have no modes.
                     os.fchmod(fd, mode)
@@ -52,19 +48,6 @@ def _mode_to_keep(path: str) -> int | None:
             f"saving {paths.printable(path)} failed: it is not a regular file"
         )
     return mode & 0o777
-
-
-def _create(draft: str, folder: int) -> tuple[int, bool]:
-    """A descriptor, and whether the file has a name. One with none vanishes if we are killed."""
-    if os.path.isdir("/proc/self/fd"):
-        with contextlib.suppress(OSError):
-            return os.open(".", os.O_RDWR | os.O_TMPFILE, 0o666, dir_fd=folder), False
-    return os.open(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=folder), True
-
-
-def _remove(draft: str, folder: int) -> None:
-    with contextlib.suppress(OSError):
-        os.unlink(draft, dir_fd=folder)
 
 
 def _sync_folder(folder: int) -> None:
