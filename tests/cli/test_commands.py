@@ -95,6 +95,11 @@ def test_doctor_says_how_to_get_ucx(ferry_command):
     assert "ucx     unavailable: " in out and "remedy: install UCX" in out
 
 
+def test_doctor_blames_an_empty_key_and_no_transport(ferry_command):
+    done = ferry_command("doctor", status=1, TENSORFERRY_KEY="")
+    assert "TENSORFERRY_KEY is empty" in done.stderr and "remedy" not in done.stdout
+
+
 def test_a_wrong_variable_is_named(ferry_command):
     error = ferry_command("doctor", status=1, TENSORFERRY_TRANSPORTS="rdma").stderr
     assert "TENSORFERRY_TRANSPORTS names 'rdma'" in error

@@ -179,14 +179,25 @@ def test_the_owner_serves_while_it_holds_the_gil(serve, reader):
 
 @pytest.mark.parametrize(
     ("key", "code"),
-    [("", ErrorCode.kNotAuthorized), ("guess", ErrorCode.kNotAuthorized), ("open", ErrorCode.kOk)],
+    [
+        (None, ErrorCode.kNotAuthorized),
+        ("guess", ErrorCode.kNotAuthorized),
+        ("open", ErrorCode.kOk),
+    ],
 )
 def test_a_key_keeps_others_out(serve, new_reader, monkeypatch, key, code):
     _, target, (remote,) = serve(TENSORFERRY_KEY="open")
-    monkeypatch.setenv("TENSORFERRY_KEY", key)
+    if key:
+        monkeypatch.setenv("TENSORFERRY_KEY", key)
     dst = np.zeros(64, np.uint8)
     expect(new_reader().transfer_sync_read(target, at(dst), remote, 64), code)
     assert dst.any() == (code is ErrorCode.kOk)
+
+
+def test_an_empty_key_is_refused(monkeypatch):
+    monkeypatch.setenv("TENSORFERRY_KEY", "")
+    result = TransferEngine().initialize("127.0.0.1:0", "ascend", "npu:0")
+    assert result.is_error() and "TENSORFERRY_KEY is empty" in result.to_string()
 
 
 def test_an_ordinary_engine_serves_nothing_by_address(owner, new_reader):

@@ -89,6 +89,13 @@ def test_an_empty_key_does_not_pass_for_protection():
         ferry.Engine(key="")
 
 
+def test_an_empty_variable_does_not_pass_for_protection(monkeypatch):
+    monkeypatch.setenv("TENSORFERRY_KEY", "")
+    with pytest.raises(ferry.InvalidArgumentError, match="TENSORFERRY_KEY is empty"):
+        ferry.Engine()
+    ferry.Engine(key="from an argument").close()
+
+
 def test_a_key_shows_up_in_no_description(spawn, new_site):
     here = new_site(key="hunter2")
     with pytest.raises(ferry.AccessDeniedError) as caught:

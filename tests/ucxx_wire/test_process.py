@@ -47,6 +47,15 @@ def test_it_refuses_to_start_with_a_key_or_an_unclear_switch(monkeypatch, variab
         ucxx.init()
 
 
+@pytest.mark.parametrize("wire", ["0", "1"])
+def test_an_empty_key_is_refused_in_either_mode(monkeypatch, wire):
+    monkeypatch.setenv("TENSORFERRY_UCXX_WIRE", wire)
+    monkeypatch.setenv("TENSORFERRY_KEY", "")
+    monkeypatch.setattr(ucxx.core, "_ctx", None)
+    with pytest.raises(ucxx.exceptions.UCXConfigError, match="TENSORFERRY_KEY is empty"):
+        ucxx.init()
+
+
 def test_without_ucx_it_says_how_to_get_it():
     run_program(
         {"TENSORFERRY_UCXX_WIRE": "1", "TENSORFERRY_UCX_LIBRARY": "/absent/libucp.so.0"},

@@ -34,7 +34,10 @@ def transport_bits(names: Iterable[str]) -> int:
 
 def choose_key(key: str | bytes | None) -> bytes | None:
     if key is None:
-        return os.environb.get(b"TENSORFERRY_KEY") or None
+        key = os.environb.get(b"TENSORFERRY_KEY")
+        if key == b"":
+            raise InvalidArgumentError("TENSORFERRY_KEY is empty: unset it to go without a key")
+        return key
     if not isinstance(key, str | bytes | bytearray):
         raise TypeError(f"a key is text or bytes, not {type(key).__name__}")
     if not key:

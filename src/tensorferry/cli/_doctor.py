@@ -12,7 +12,7 @@ import numpy as np
 
 import tensorferry as ferry
 from tensorferry import _native, _ucx
-from tensorferry._engine.settings import choose_transports
+from tensorferry._engine.settings import choose_key, choose_transports
 from tensorferry.cli import _doctor_devices
 from tensorferry.cli._child import in_child
 
@@ -32,6 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    # A bad key would otherwise show as the failure of every transport, with the wrong remedies.
+    keyed = choose_key(None) is not None
     print(
         f"tensorferry {ferry.__version__}, Python {platform.python_version()}, "
         f"Linux {platform.release()}, {len(os.sched_getaffinity(0))} cores"
@@ -49,7 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
     for line in _doctor_devices.report():
         print(f"  {line}")
     print("\nSettings:")
-    for line in _settings():
+    for line in _settings(keyed):
         print(f"  {line}")
     return 0 if usable else 1
 
@@ -114,11 +116,8 @@ def _remedy(name: str) -> str:
     return f"allocate with engine.empty, which is faster and needs no rights; {cause}"
 
 
-def _settings() -> Iterator[str]:
-    keyed = (
-        "set" if os.environ.get("TENSORFERRY_KEY") else "not set, so tickets alone guard regions"
-    )
-    yield f"TENSORFERRY_KEY: {keyed}"
+def _settings(keyed: bool) -> Iterator[str]:
+    yield f"TENSORFERRY_KEY: {'set' if keyed else 'not set, so tickets alone guard regions'}"
     yield f"TENSORFERRY_TRANSPORTS: {os.environ.get('TENSORFERRY_TRANSPORTS') or 'not set'}"
     devices = sorted(path.name for path in Path("/sys/class/infiniband").glob("*"))
     if devices:
