@@ -25,8 +25,8 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def __init__(self, store: Any, rank: int, size: int, timeout: timedelta) -> None:
         super().__init__(rank, size)
         self._name = self._description = ""
-        directory, host = StoreDirectory(store), listening_host(store)
-        self._group = Group(rank, size, directory, host, timeout.total_seconds())
+        host = listening_host(store, rank, size, timeout.total_seconds())
+        self._group = Group(rank, size, StoreDirectory(store), host, timeout.total_seconds())
         self._lane = Lane(self._group.close)
         try:
             self._group.wait_for_everyone()
