@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import os
 import signal
 import socket
@@ -118,7 +119,17 @@ def test_receives_that_time_out_unmatched_consume_nothing_and_use_no_cpu(run):
     run(test)
 
 
-def test_a_receive_cancelled_between_parts_leaves_none_for_the_next(run):
+async def cancel_after(turns, call):
+    """The task, once it has been cancelled or has ended within that many turns of the loop."""
+    task = asyncio.ensure_future(call)
+    for _ in range(turns):
+        await asyncio.sleep(0)
+    task.cancel()
+    await asyncio.wait([task])
+    return task
+
+
+def test_a_receive_cancelled_between_parts_consumes_none(run):
     async def test(_):
         async with pair() as (client, server):
             await client.send(struct.pack("Q", 8))
@@ -127,7 +138,112 @@ def test_a_receive_cancelled_between_parts_leaves_none_for_the_next(run):
                 await asyncio.wait_for(server.recv_obj(), 0.05)
             await client.send(data(8))
             await client.send_obj(data(9))
+            check(await server.recv_obj(), 8)
             check(await server.recv_obj(), 9)
+
+    run(test)
+
+
+@pytest.mark.parametrize("verb", ["send", "send_obj", "send_multi", "am_send"])
+def test_the_buffer_of_a_cancelled_send_may_be_reused(run, verb):
+    async def test(original):
+        async with original.obeying() as endpoint:
+            buffer = data(16 * MiB)
+            sending = getattr(endpoint, verb)([buffer] if verb == "send_multi" else buffer)
+            assert (await cancel_after(1, sending)).cancelled()
+            buffer[:] = 0
+            got = {
+                "send": f"await filled(endpoint, {16 * MiB})",
+                "send_obj": "await endpoint.recv_obj()",
+                "send_multi": "(await endpoint.recv_multi())[0]",
+                "am_send": "await endpoint.am_recv()",
+            }[verb]
+            verdict = f"bytes({got}) == bytes(data({16 * MiB}))"
+            await order(endpoint, f"await endpoint.send_obj(b'%d' % ({verdict}))")
+            assert await endpoint.recv_obj() == b"1"
+
+    run(test)
+
+
+@pytest.mark.parametrize("nbytes", [100, 4 * MiB])
+@pytest.mark.parametrize("verb", ["recv", "recv_obj", "recv_multi", "am_recv", "worker"])
+def test_receives_cancelled_at_any_moment_lose_and_reorder_nothing(run, verb, nbytes):
+    async def test(original):
+        async with original.obeying() as endpoint:
+            send, receive = {
+                "recv": ("send(each)", endpoint.recv),
+                "recv_obj": ("send_obj(each)", lambda _: endpoint.recv_obj()),
+                "recv_multi": ("send_multi([each, each])", lambda _: endpoint.recv_multi()),
+                "am_recv": ("am_send(each)", lambda _: endpoint.am_recv()),
+                "worker": ("send(each, tag=5, force_tag=True)", lambda into: ucxx.recv(into, 5)),
+            }[verb]
+            messages = f"(data({nbytes}, seed) for seed in range(8))"
+            await order(endpoint, f"for each in {messages}: await endpoint.{send}")
+            abandoned = []
+            for seed in range(8):
+                for attempt in itertools.count():
+                    buffer = np.zeros(nbytes, np.uint8)
+                    task = await cancel_after(1 + attempt % 5, receive(buffer))
+                    if not task.cancelled():
+                        break
+                    abandoned = [*abandoned[-20:], buffer]
+                    await asyncio.sleep(0.001)
+                got = buffer if task.result() is None else task.result()
+                check(got[1] if verb == "recv_multi" else got, nbytes, seed)
+                assert not any(each.any() for each in abandoned)
+
+    run(test)
+
+
+def test_a_cancelled_receive_passes_its_message_to_one_that_was_waiting(run):
+    async def test(_):
+        async with pair() as (client, server):
+            buffers = [np.zeros(nbytes, np.uint8) for nbytes in (8, MiB, MiB, MiB)]
+            tasks = [asyncio.ensure_future(server.recv(buffer)) for buffer in buffers]
+            await asyncio.sleep(0)
+            sending = asyncio.gather(*(client.send(data(MiB, seed)) for seed in range(2)))
+            await asyncio.sleep(0)
+            time.sleep(0.1)  # The messages meet the first two receives, which cannot run.
+            for task in tasks[:2]:
+                task.cancel()
+            await asyncio.gather(sending, *tasks[2:])
+            assert not buffers[0].any() and not buffers[1].any()
+            for seed in range(2):
+                check(buffers[2 + seed], MiB, seed)
+
+    run(test)
+
+
+def test_a_claimed_message_outlasts_a_cancelled_receive(run):
+    async def test(_):
+        async with pair() as (client, server):
+            sending = asyncio.ensure_future(client.send(data(16 * MiB)))
+            await until(lambda: server.tag_probe().matched)
+            claimed, got = server.tag_probe(remove=True), bytearray(16 * MiB)
+            if (await cancel_after(1, server.recv_with_handle(got, claimed))).cancelled():
+                await server.recv_with_handle(got, claimed)
+            check(got, 16 * MiB)
+            await sending
+
+    run(test)
+
+
+def test_closing_frees_the_messages_that_no_other_endpoint_could_receive(run):
+    async def test(_):
+        async with pair() as (client, server):
+            lines = server._connection._mailbox.lines
+            before = set(lines)
+            waiting = asyncio.ensure_future(server.recv(bytearray(8), tag=1))
+            await client.send(data(8))
+            await client.send(data(8), tag=7, force_tag=True)
+            await asyncio.sleep(0)
+            await client.send(data(8), tag=1)
+            time.sleep(0.1)  # The message meets the receive, which cannot run.
+            waiting.cancel()
+            await until(lambda: len(set(lines) - before) == 3)
+        await until(lambda: set(lines) - before == {7})
+        await ucxx.recv(got := bytearray(8), 7)
+        check(got, 8)
 
     run(test)
 

@@ -1,57 +1,34 @@
 """ucxx's kinds of message, on one endpoint."""
 
 import asyncio
+import contextlib
 import ctypes
 import secrets
-import weakref
-from collections.abc import Awaitable, Callable, Coroutine, Hashable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Iterator, Sequence
 from ctypes import byref
 from typing import Any
 
-from tensorferry._errors import InvalidArgumentError, PeerLostError
+from tensorferry._errors import InvalidArgumentError, OutOfRangeError, PeerLostError
 from tensorferry._messaging.tags import Probed
-from tensorferry._ucxx_wire import libucp, protocol
+from tensorferry._ucxx_wire import protocol
 from tensorferry._ucxx_wire.endpoint import Endpoint
 from tensorferry._ucxx_wire.loan import Loan
+from tensorferry._ucxx_wire.mailbox import Mailbox, Receive, check_room
 from tensorferry._ucxx_wire.request import Request, call_in
-from tensorferry._ucxx_wire.worker import Worker
-
-
-def post_receive(
-    worker: Worker, start: Callable[..., Request], action: str, loan: Loan, tag: int
-) -> Request:
-    arguments = (
-        worker.handle,
-        loan.address,
-        loan.nbytes,
-        tag,
-        libucp.FULL_MASK,
-        worker.measured,
-    )
-    return start(Request(action, loan, receives=True), worker.ucp.tag_recv_nbx, *arguments)
-
-
-async def received(worker: Worker, request: Request) -> int:
-    try:
-        nbytes = await request.result()
-    except asyncio.CancelledError:
-        worker.soon(lambda: worker.cancel(request))
-        raise
-    request.memory.deliver(nbytes)
-    return nbytes
 
 
 class Connection:
     """Closes when it is dropped."""
 
-    def __init__(self, endpoint: Endpoint) -> None:
+    def __init__(self, endpoint: Endpoint, mailbox: Mailbox) -> None:
+        self._mailbox = mailbox
         self._endpoint = endpoint
         self._worker = endpoint.worker
         self._sending = f"sending to {endpoint.name}"
         self._receiving = f"receiving from {endpoint.name}"
         self._own_tag: int | None = None
         self._peers_tag: int | None = None
-        self._turns: weakref.WeakValueDictionary[int, asyncio.Lock] = weakref.WeakValueDictionary()
+        self._aborted = False
 
     def __del__(self) -> None:
         self.abort()
@@ -77,31 +54,24 @@ class Connection:
     def send(self, buffer: Any, tag: Hashable, force_tag: bool) -> Awaitable[None]:
         return self._send([Loan(buffer)], tag, force_tag)
 
-    def recv(self, buffer: Any, tag: Hashable, force_tag: bool) -> Awaitable[int]:
-        return self._receive(
-            Loan(buffer, writable=True), protocol.wire_tag(self._own_tag, tag, force_tag)
-        )
+    async def recv(self, buffer: Any, tag: Hashable, force_tag: bool) -> int:
+        loan = Loan(buffer, writable=True)
+        with self._receive(tag, force_tag) as receive:
+            return loan.deliver(*await receive.read([loan.nbytes]))
 
     def send_obj(self, buffer: Any, tag: Hashable) -> Awaitable[None]:
         loan = Loan(buffer)
         return self._send([Loan(protocol.LENGTH.pack(loan.nbytes)), loan], tag, False)
 
-    def recv_obj(self, tag: Hashable, allocator: Callable[[int], Any]) -> Awaitable[Any]:
-        number = protocol.wire_tag(self._own_tag, tag, False)
-
-        async def rest(head: bytes) -> Any:
-            nbytes = protocol.length_in(head)
-            self._endpoint.check_size(nbytes)
-            try:
-                loan = Loan(made := allocator(nbytes), writable=True)
-            except Exception:
-                # The bytes are dropped, or they would be taken for the next message.
-                await self._post(Loan(bytearray()), number).wait()
-                raise
-            protocol.expect(await self._receive(loan, number), nbytes)
-            return made
-
-        return self._receive_parts(number, protocol.LENGTH.size, rest)
+    async def recv_obj(self, tag: Hashable, allocator: Callable[[int], Any]) -> Any:
+        with self._receive(tag, False) as receive:
+            (head,) = await receive.read([protocol.LENGTH.size])
+            with self._ending_if_half_received():
+                (body,) = await self._read_parts(receive, [protocol.length_in(bytes(head))])
+        loan = Loan(made := allocator(body.nbytes), writable=True)
+        check_room(self._receiving, body.nbytes, loan.nbytes)
+        loan.deliver(body)
+        return made
 
     def send_multi(self, buffers: Sequence[Any], tag: Hashable, force_tag: bool) -> Awaitable[None]:
         if not 0 < len(buffers) <= protocol.MAX_FRAMES:
@@ -112,29 +82,21 @@ class Connection:
         headers = protocol.headers([loan.nbytes for loan in loans])
         return self._send([*map(Loan, headers), *loans], tag, force_tag)
 
-    def recv_multi(self, tag: Hashable, force_tag: bool) -> Awaitable[list[Any]]:
-        number = protocol.wire_tag(self._own_tag, tag, force_tag)
-
-        async def rest(head: bytes) -> list[Any]:
-            sizes: list[int] = []
-            while protocol.read_header(head, sizes):
-                head = await self._receive_head(number, protocol.HEADER.size)
-            self._endpoint.check_size(sum(sizes))
-            frames = [self._endpoint.allocate(size) for size in sizes]
-            with self._worker:
-                requests = [self._post(Loan(frame), number) for frame in frames]
-            for request, size in zip(requests, sizes, strict=True):
-                protocol.expect(await request.result(), size)
-            return frames
-
-        return self._receive_parts(number, protocol.HEADER.size, rest)
+    async def recv_multi(self, tag: Hashable, force_tag: bool) -> list[Any]:
+        sizes: list[int] = []
+        with self._receive(tag, force_tag) as receive:
+            (head,) = await receive.read([protocol.HEADER.size])
+            with self._ending_if_half_received():
+                while protocol.read_header(bytes(head), sizes):
+                    (head,) = await receive.read([protocol.HEADER.size])
+                return await self._read_parts(receive, sizes)
 
     async def am_send(self, buffer: Any) -> None:
-        loan, header = Loan(buffer), protocol.ACTIVE_HEADER
-        arguments = protocol.ACTIVE_ID, header, len(header), loan.address, loan.nbytes
+        stage, header = Loan(buffer).stage(), protocol.ACTIVE_HEADER
+        arguments = protocol.ACTIVE_ID, header, len(header), stage.ctypes.data, stage.nbytes
         with self._worker as ucp:
             request = self._start(
-                self._sending, loan, ucp.am_send_nbx, *arguments, self._worker.flagged
+                self._sending, stage, ucp.am_send_nbx, *arguments, self._worker.flagged
             )
         await request.result()
 
@@ -153,18 +115,28 @@ class Connection:
         return request.memory
 
     def probe(self, tag: Hashable, force_tag: bool, remove: bool) -> Probed | None:
-        return self._probe(protocol.wire_tag(self._own_tag, tag, force_tag), remove)
+        number = protocol.wire_tag(self._own_tag, tag, force_tag)
+        with self._worker:
+            message = self._mailbox.probe(number, remove)
+        # The claim is a list, which the receive empties.
+        return Probed(number, message.nbytes, [message] if remove else None) if message else None
 
-    def recv_probed(self, buffer: Any, probed: Probed) -> Awaitable[int]:
-        loan, worker = Loan(buffer, writable=True), self._worker
-        with worker as ucp:
+    async def recv_probed(self, buffer: Any, probed: Probed) -> int:
+        loan = Loan(buffer, writable=True)
+        with self._worker:
             if not probed.claim:
                 raise InvalidArgumentError("the probed message has been received already")
             message = probed.claim.pop()
-            arguments = worker.handle, loan.address, loan.nbytes, message, worker.measured
-            request = Request(self._receiving, loan, receives=True)
-            self._endpoint.start(request, ucp.tag_msg_recv_nbx, *arguments)
-        return received(worker, request)
+            if message.nbytes > loan.nbytes:
+                message.drop()
+            check_room(self._receiving, message.nbytes, loan.nbytes)
+            message.fetch(self._endpoint)
+        try:
+            await message.result()
+        except asyncio.CancelledError:
+            probed.claim.append(message)
+            raise
+        return loan.deliver(message.memory)
 
     async def close(self) -> None:
         self.abort()
@@ -172,7 +144,13 @@ class Connection:
             await self._endpoint.closed.wait()
 
     def abort(self) -> None:
-        self._endpoint.close()
+        endpoint, mailbox, tag = self._endpoint, self._mailbox, self._own_tag
+        endpoint.close()
+        if not self._aborted:
+            self._aborted = True
+            endpoint.closed.when_done(
+                lambda: endpoint.worker.soon(lambda: mailbox.abandon(endpoint, tag))
+            )
 
     def when_closed(self, callback: Callable[[], None]) -> None:
         loop = asyncio.get_event_loop()
@@ -187,55 +165,33 @@ class Connection:
     async def _send(self, loans: list[Loan], tag: Hashable, force_tag: bool) -> None:
         """Starts them together, so that no other task's message and no cancelling comes between."""
         tail = protocol.wire_tag(self._peers_tag, tag, force_tag), self._worker.plain
+        stages = [loan.stage() for loan in loans]
         with self._worker as ucp:
             requests = [
-                self._start(self._sending, loan, ucp.tag_send_nbx, loan.address, loan.nbytes, *tail)
-                for loan in loans
+                self._start(
+                    self._sending, each, ucp.tag_send_nbx, each.ctypes.data, each.size, *tail
+                )
+                for each in stages
             ]
         for request in reversed(requests):
             await request.result()
 
-    def _probe(self, tag: int, remove: bool) -> Probed | None:
-        found = libucp.Received()
-        with self._worker as ucp:
-            message = ucp.tag_probe_nb(
-                self._worker.handle, tag, libucp.FULL_MASK, remove, byref(found)
-            )
-        # The claim is a list, which the receive empties: UCX would crash on a second.
-        return Probed(tag, found.nbytes, [message] if remove else None) if message else None
+    def _receive(self, tag: Hashable, force_tag: bool) -> Receive:
+        number = protocol.wire_tag(self._own_tag, tag, force_tag)
+        return Receive(self._mailbox, number, self._endpoint, private=not force_tag)
 
-    def _post(self, loan: Loan, tag: int) -> Request:
-        with self._worker:
-            if self._endpoint.failure is not None and self._probe(tag, False) is None:
-                raise self._endpoint.error(self._receiving)
-            return post_receive(self._worker, self._endpoint.start, self._receiving, loan, tag)
+    async def _read_parts(self, receive: Receive, sizes: list[int]) -> list[Any]:
+        self._endpoint.check_size(sum(sizes))
+        parts = await receive.read(sizes)
+        for part, size in zip(parts, sizes, strict=True):
+            protocol.expect(part.nbytes, size)
+        return parts
 
-    async def _receive(self, loan: Loan, tag: int) -> int:
-        return await received(self._worker, self._post(loan, tag))
-
-    async def _receive_head(self, tag: int, size: int) -> bytes:
-        head = bytearray(size)
-        return bytes(head[: await self._receive(Loan(head), tag)])
-
-    async def _receive_parts(
-        self, tag: int, head_size: int, rest: Callable[[bytes], Coroutine[Any, Any, Any]]
-    ) -> Any:
-        """Tasks take turns, and one that is cancelled halfway leaves no parts for the next."""
-        turn = self._turns.setdefault(tag, asyncio.Lock())
-        await turn.acquire()
+    @contextlib.contextmanager
+    def _ending_if_half_received(self) -> Iterator[None]:
+        """The parts that are left would be taken for the next message."""
         try:
-            head = await self._receive_head(tag, head_size)
-        except BaseException:
-            turn.release()
+            yield
+        except (PeerLostError, MemoryError, OutOfRangeError) as error:
+            self._endpoint.close(PeerLostError(f"a message was left half received: {error}"))
             raise
-
-        def end(task: asyncio.Task[Any]) -> None:
-            turn.release()
-            if not task.cancelled() and isinstance(
-                error := task.exception(), PeerLostError | MemoryError
-            ):
-                self._endpoint.close(PeerLostError(f"a message was left half received: {error}"))
-
-        task = asyncio.create_task(rest(head))
-        task.add_done_callback(end)
-        return await asyncio.shield(task)

@@ -2,6 +2,7 @@
 
 import collections
 import ctypes
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -30,7 +31,8 @@ class Endpoint:
         # Active messages in the order of their sending, each with its array as its memory.
         self.inbox: collections.deque[Request] = collections.deque()
         self.inbox_changed = Event()
-        # In the order of their starts: UCX cancels a receive by searching from the oldest.
+        # Each is called when the endpoint fails.
+        self.watchers: dict[Callable[[], None], None] = {}
         self._pending: dict[Request, None] = {}
 
     def start(self, request: Request, function: Any, *arguments: Any) -> Request:
@@ -106,12 +108,13 @@ class Endpoint:
             self.failure = cause
             self._fail_pending()
             self._announce()
+            for watcher in self.watchers:
+                watcher()
             self.stopped.set()
 
     def _fail_pending(self) -> None:
         for request in list(self._pending):
             request.finish(self.error(request.action))
-            self.worker.cancel(request)
 
     def _announce(self) -> None:
         changed, self.inbox_changed = self.inbox_changed, Event()

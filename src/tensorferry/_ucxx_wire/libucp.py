@@ -24,7 +24,6 @@ OK = 0
 IN_PROGRESS = 1
 CANCELED = -16
 CONNECTION_RESET = -25
-FULL_MASK = (1 << 64) - 1
 
 _ERRORS: dict[int, type[_errors.FerryError]] = {
     -4: _errors.OutOfMemoryError,
@@ -172,13 +171,10 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "ucp_stream_send_nbx": (_STARTED, _P, _P, c_size_t, _P),
     "ucp_stream_recv_nbx": (_STARTED, _P, _P, c_size_t, _P, _P),
     "ucp_tag_send_nbx": (_STARTED, _P, _P, c_size_t, c_uint64, _P),
-    "ucp_tag_recv_nbx": (_STARTED, _P, _P, c_size_t, c_uint64, c_uint64, _P),
     "ucp_tag_probe_nb": (_P, _P, c_uint64, c_uint64, c_int, _P),
     "ucp_tag_msg_recv_nbx": (_STARTED, _P, _P, c_size_t, _P, _P),
-    "ucp_tag_recv_request_test": (_STATUS, _P, _P),
     "ucp_am_send_nbx": (_STARTED, _P, c_uint, _P, c_size_t, _P, c_size_t, _P),
     "ucp_am_recv_data_nbx": (_STARTED, _P, _P, _P, c_size_t, _P),
-    "ucp_request_cancel": (None, _P, _P),
     "ucp_request_free": (None, _P),
     "ucs_status_string": (c_char_p, _STATUS),
     "fmemopen": (_P, _P, c_size_t, c_char_p),

@@ -5,7 +5,7 @@ import atexit
 import logging
 import socket
 import threading
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Mapping
 from ctypes import byref
 from typing import Any
 
@@ -13,10 +13,11 @@ from tensorferry._engine.address import Address
 from tensorferry._errors import FerryError, InvalidArgumentError, TransferTimeoutError
 from tensorferry._messaging.tags import forced
 from tensorferry._ucxx_wire import libucp, protocol
-from tensorferry._ucxx_wire.connection import Connection, post_receive, received
+from tensorferry._ucxx_wire.connection import Connection
 from tensorferry._ucxx_wire.endpoint import Endpoint
 from tensorferry._ucxx_wire.libucp import ActiveMessageInfo, EndpointParams, SocketAddress
 from tensorferry._ucxx_wire.loan import Loan
+from tensorferry._ucxx_wire.mailbox import Mailbox, Receive
 from tensorferry._ucxx_wire.request import call_in
 from tensorferry._ucxx_wire.worker import Worker
 
@@ -80,6 +81,7 @@ class Node:
 
     def __init__(self, options: Mapping[str, str], limit: int) -> None:
         self._worker = Worker(options)
+        self._mailbox = Mailbox(self._worker)
         self._limit = limit
         self._listeners: list[Listener] = []
         self._endpoints: dict[int, Endpoint] = {}
@@ -149,11 +151,10 @@ class Node:
         protocol.check_worker_address(address)
         return self._connection(EndpointParams(EndpointParams.TO_WORKER, address), "a worker")
 
-    def recv(self, buffer: Any, tag: int) -> Awaitable[int]:
-        loan, worker = Loan(buffer, writable=True), self._worker
-        with worker:
-            request = post_receive(worker, worker.start, "receiving", loan, forced(tag))
-        return received(worker, request)
+    async def recv(self, buffer: Any, tag: int) -> int:
+        loan = Loan(buffer, writable=True)
+        with Receive(self._mailbox, forced(tag)) as receive:
+            return loan.deliver(*await receive.read([loan.nbytes]))
 
     def transports(self) -> set[str]:
         return self._worker.transports()
@@ -176,7 +177,7 @@ class Node:
                 endpoint.closed.when_done(closed.release)
         for _ in endpoints:
             closed.acquire()
-        self._worker.close()
+        self._worker.close(self._mailbox.close)
 
     def _connection(self, params: EndpointParams, name: str) -> Connection:
         params.mask |= EndpointParams.HANDLES_ERRORS
@@ -189,7 +190,7 @@ class Node:
             self._open.add(endpoint)
             endpoint.closed.when_done(lambda: self._forget(handle, endpoint))
             ucp.worker_signal(self._worker.handle)
-        return Connection(endpoint)
+        return Connection(endpoint, self._mailbox)
 
     def _forget(self, handle: int, endpoint: Endpoint) -> None:
         self._open.remove(endpoint)

@@ -61,14 +61,10 @@ class Event:
 class Request(Event):
     """It may be done for its caller before UCX is done with ``memory``, which it keeps alive."""
 
-    def __init__(self, action: str, memory: Any = None, receives: bool = False) -> None:
+    def __init__(self, action: str, memory: Any = None) -> None:
         super().__init__()
         self.action = action
         self.memory = memory
-        # A receive by tag: the only kind that has a length to report, and that UCX can cancel.
-        self.receives = receives
-        self.handle = 0
-        self.nbytes = 0
         self.error: FerryError | None = None
 
     def finish(self, error: FerryError | None = None) -> None:
@@ -76,9 +72,8 @@ class Request(Event):
             self.error = error
             self.set()
 
-    async def result(self) -> int:
+    async def result(self) -> None:
         await self.wait()
         if self.error is not None:
             # A new one, since a traceback kept here would keep the caller's endpoint open.
             raise type(self.error)(*self.error.args)
-        return self.nbytes

@@ -39,6 +39,8 @@ class Worker:
         except BaseException:
             ucp.cleanup(self._context)
             raise
+        # Called after each use of UCX, since any may have brought messages.
+        self.on_leaving: Callable[[], None] = lambda: None
         self._lock = threading.RLock()
         self._depth = 0
         self._stopping = False
@@ -86,7 +88,8 @@ class Worker:
 
     def __exit__(self, *exception: object) -> None:
         try:
-            if self._depth == 1:
+            if self._depth == 1 and self.handle:
+                self.on_leaving()
                 self._settle()
         finally:
             self._depth -= 1
@@ -108,7 +111,6 @@ class Worker:
         self._starting.append(request)
         started = function(*arguments)
         if started > 0:
-            request.handle = started
             self._requests[started] = request
             if started not in self._completed:
                 self.ucp.worker_signal(self.handle)
@@ -116,11 +118,6 @@ class Worker:
             request.finish(self.ucp.error(request.action, started) if started else None)
         self._starting.pop()
         return request
-
-    def cancel(self, request: Request) -> None:
-        """Stops a receive that no message has matched yet. UCX can stop nothing else."""
-        if request.receives and request.handle:
-            self.ucp.request_cancel(self.handle, request.handle)
 
     def address(self) -> bytes:
         start, length = ctypes.c_void_p(), ctypes.c_size_t()
@@ -139,32 +136,19 @@ class Worker:
             ucp.fclose(stream)
         return set(re.findall(r"resource .* (\w+)/\S+$", text.value.decode(), re.MULTILINE))
 
-    def close(self) -> None:
-        """Its listeners and endpoints must have been closed."""
+    def close(self, last_work: Callable[[], object]) -> None:
+        """Its listeners and endpoints must have been closed. No message comes after the work."""
         with self as ucp:
             self._stopping = True
             ucp.worker_signal(self.handle)
         self._thread.join()
         with self as ucp:
+            last_work()
             for request in list(self._requests.values()):
                 request.finish(ClosedError(f"{request.action} failed: UCX has been shut down"))
-                self.cancel(request)
-            # UCX warns of each message that was never received.
-            while message := ucp.tag_probe_nb(self.handle, 0, 0, True, byref(libucp.Received())):
-                self.start(
-                    Request("dropping"),
-                    ucp.tag_msg_recv_nbx,
-                    self.handle,
-                    None,
-                    0,
-                    message,
-                    self.measured,
-                )
             self._settle()
             while self._requests:
-                handle, request = self._requests.popitem()
-                request.handle = 0
-                ucp.request_free(handle)
+                ucp.request_free(self._requests.popitem()[0])
             handle, self.handle = self.handle, 0
             ucp.worker_destroy(handle)
             ucp.cleanup(self._context)
@@ -176,18 +160,10 @@ class Worker:
             self._completed.clear()
             for handle, status in completed:
                 if request := self._requests.pop(handle, None):
-                    self._finish(request, status)
+                    self.ucp.request_free(handle)
+                    request.finish(self.ucp.error(request.action, status) if status else None)
             if self._deferred:
                 self._deferred.popleft()()
-
-    def _finish(self, request: Request, status: int) -> None:
-        if request.receives and status == libucp.OK:
-            received = libucp.Received()
-            self.ucp.tag_recv_request_test(request.handle, byref(received))
-            request.nbytes = received.nbytes
-        self.ucp.request_free(request.handle)
-        request.handle = 0
-        request.finish(self.ucp.error(request.action, status) if status else None)
 
     def _run(self) -> None:
         descriptor, events = ctypes.c_int(), select.poll()
