@@ -24,6 +24,15 @@ class Move:
     may_fail: bool
 
 
+@contextlib.contextmanager
+def nothing_private_in(local):
+    try:
+        yield
+    except ferry.StaleTicketError:
+        assert model.PRIVATE not in local, "a read got bytes that were stored after the close"
+        raise
+
+
 class Client:
     def __init__(self, member, dice, seat):
         self._member, self._engine, self._dice, self._seat = member, member.engine, dice, seat
@@ -46,7 +55,7 @@ class Client:
                 self._reopen: 0.5,
             }
             self._dice.choices(list(actions), list(actions.values()))[0]()
-        except (ferry.PeerLostError, ferry.StaleTicketError) as error:
+        except (ferry.PeerLostError, ferry.StaleTicketError, ferry.OutOfRangeError) as error:
             self._require_a_cause(error)
             self.close()
 
@@ -105,7 +114,8 @@ class Client:
     def _read(self):
         offset, nbytes = self._range()
         local = marked(nbytes + 2 * GUARD)
-        self._remote.read(local[GUARD:-GUARD], offset)
+        with nothing_private_in(local):
+            self._remote.read(local[GUARD:-GUARD], offset)
         self._check_read(local, [(0, offset, nbytes)])
 
     def _write(self):
@@ -118,14 +128,18 @@ class Client:
     def _check_read(self, local, places):
         assert local[:GUARD].tobytes() == local[-GUARD:].tobytes() == bytes([MARK] * GUARD)
         for here, there, length in places:
-            model.expect(local[GUARD + here :][:length], self._body[there : there + length])
+            assert_same(local[GUARD + here :][:length], self._body[there : there + length])
         self.counts[f"reads by {self._remote.transport}"] += 1
 
     def _start(self, verb):
         places = self._places()
         nbytes = sum(length for _, _, length in places)
         local = marked(nbytes + 2 * GUARD) if verb == "read" else self._source(nbytes)
+        cancels = self._dice.random() < (0.3 if nbytes > MiB // 16 else 0.01)
         buffer = local[GUARD:-GUARD] if verb == "read" else local
+        if cancels and verb == "write":
+            buffer = self._dice.choice([np.empty, self._engine.empty])(nbytes, np.uint8)
+            buffer[:] = local
         timeout = HASTY if self._dice.random() < 0.01 else None
         if len(places) == 1:
             start, arguments = getattr(self._remote, f"start_{verb}"), [places[0][1]]
@@ -135,10 +149,11 @@ class Client:
                 zip(*places, strict=True),
             )
         move = Move(start(buffer, *arguments, timeout=timeout), places, local, timeout is not None)
-        if self._dice.random() < (0.3 if nbytes > MiB // 16 else 0.01) and move.transfer.cancel():
+        if cancels:
+            time.sleep(self._dice.choice([0, nbytes / 4e9]))
+        if cancels and move.transfer.cancel():
             move.may_fail = True
-            if verb == "read":
-                local[:] = MARK
+            buffer[:] = MARK if verb == "read" else model.PRIVATE
         return move
 
     def _succeeds(self, move):
@@ -161,7 +176,9 @@ class Client:
 
     def _many_reads(self):
         for move in self._start_many("read"):
-            if self._succeeds(move):
+            with nothing_private_in(move.local):
+                succeeded = self._succeeds(move)
+            if succeeded:
                 self._check_read(move.local, move.places)
                 continue
             move.local[:] = MARK
@@ -170,21 +187,41 @@ class Client:
                 assert_marked(self._abandoned.popleft())
 
     def _many_writes(self):
-        """They must land in the order of their starts."""
-        for move in self._start_many("write"):
-            landed = self._succeeds(move)
-            self.counts["writes"] += landed
-            for here, there, length in move.places:
-                values = move.local[here : here + length] if landed else model.UNDEFINED
-                self._body[there : there + length] = values
+        """They must land in the order of their starts, and a failed one leaves bytes old or new."""
+        pieces = [
+            (landed, slice(there, there + length), move.local[here : here + length])
+            for move in self._start_many("write")
+            for landed in [self._succeeds(move)]
+            for here, there, length in move.places
+        ]
+        self.counts["writes"] += sum(landed for landed, _, _ in pieces)
+        if all(landed for landed, _, _ in pieces):
+            for _, place, values in pieces:
+                self._body[place] = values
+            return
+        # No failed write lands after a later one that succeeds.
+        self._remote.write(self._body[:1])
+        pieces.append((True, slice(0, 1), self._body[:1].copy()))
+        actual = self._remote.read(np.empty_like(self._body))
+        for landed, place, values in pieces:
+            taken = True if landed else actual[place] == values
+            np.copyto(self._body[place], values, where=taken)
+        assert_same(actual, self._body)
 
     def _journal(self):
         if not self._slots:
             return
         slot = self._slots.pop()
         arguments = model.slot_contents(slot), self._body.size + slot * model.SLOT_BYTES
-        if self._dice.random() < 0.5:
+        if (way := self._dice.random()) < 0.4:
             self._remote.write(*arguments, notify=bytes([slot]))
+        elif way < 0.6:
+            # Nobody waits for this write, so the notification must not go if it has failed.
+            with contextlib.suppress(ferry.TransferTimeoutError):
+                write = self._remote.start_write(*arguments, timeout=HASTY)
+                while not write.done():
+                    time.sleep(0)
+                self._remote.notify(bytes([slot]))
         else:
             write = self._remote.start_write(*arguments)
             self._remote.notify(bytes([slot]))

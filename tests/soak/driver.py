@@ -95,7 +95,9 @@ class Soak(contextlib.ExitStack):
 
     def _join(self, seat):
         name = self._names[seat] = f"member-{next(self._serial)}"
-        self._children[seat].call(member.join, self._directory, seat, name, self._seed)
+        # Importing torch takes seconds, so only a member that is never restarted does.
+        with_torch = seat == VETERANS[0]
+        self._children[seat].call(member.join, self._directory, seat, name, self._seed, with_torch)
 
     def _act(self, seconds, operations):
         folder = self._folder / str(next(self._serial))
@@ -157,7 +159,7 @@ class Soak(contextlib.ExitStack):
             held.update({seat: self._children[seat].call(at_rest) for seat in VETERANS})
             return not any(grown(before[seat], held[seat]) for seat in VETERANS if before)
 
-        # Pipes and mappings are given up by timers.
+        # Mappings are given up by timers.
         time.sleep(1.1)
         with contextlib.suppress(AssertionError):
             eventually(settled)

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import importlib
 import random
 
 import tensorferry as ferry
@@ -17,10 +18,11 @@ SEATS = 4
 class Member:
     """Serves each of the others and uses each of them, in threads of its own."""
 
-    def __init__(self, engine, directory, seat, name, seed):
+    def __init__(self, engine, directory, seat, name, seed, with_torch=False):
         def dice(role):
             return random.Random(f"{seed}-{name}-{role}")
 
+        self.torch = importlib.import_module("torch") if with_torch else None
         self.host = engine.address.rpartition(":")[0]
         self.engine, self.directory, self.seat, self.name = engine, directory, seat, name
         self.mappable_pool = engine.empty(model.POOL.shape, model.POOL.dtype)

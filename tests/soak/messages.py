@@ -11,6 +11,8 @@ from tests.soak import model
 from tests.support import MARK, MiB, assert_marked, assert_same
 
 HEADER = model.MESSAGE.size
+# Bytes this far apart show whether a receive has changed its buffer past the message.
+PROBE_STEP = 1 << 15
 
 
 class Sender:
@@ -57,7 +59,10 @@ class Sender:
                     [np.frombuffer(header, np.uint8), model.cut(start, nbytes)]
                 )
             send = self._channel.start_send(message)
-            if dice.random() < 0.1 and send.cancel():
+            cancels = dice.random() < 0.1
+            if cancels and nbytes > MiB:
+                time.sleep(dice.uniform(0, 0.002))
+            if cancels and send.cancel():
                 self.counts["cancels"] += 1
                 if isinstance(message, np.ndarray):
                     message[:] = MARK
@@ -78,7 +83,9 @@ class Inbox:
 
     def take(self, cancel):
         """Says whether a message was there."""
-        self.receive = self.receive or self.channel.start_recv(self.buffer)
+        if self.receive is None:
+            self.buffer[::PROBE_STEP] = MARK
+            self.receive = self.channel.start_recv(self.buffer)
         if cancel and self.receive.cancel():
             self.receive = None
             self.buffer[: 1 << 17] = MARK
@@ -87,6 +94,7 @@ class Inbox:
         if not (self.receive and self.receive.done()):
             return False
         size, self.receive = self.receive.wait(), None
+        assert_marked(self.buffer[size + -size % PROBE_STEP :: PROBE_STEP])
         number, last_whole, start, nbytes = model.MESSAGE.unpack_from(self.buffer)
         assert_same(self.buffer[HEADER:size], model.cut(start, nbytes))
         assert last_whole <= self.last < number, "a message was lost, repeated or overtaken"

@@ -4,9 +4,7 @@ import json
 import os
 import struct
 
-import numpy as np
-
-from tests.support import KiB, MiB, assert_same, pattern
+from tests.support import KiB, MiB, pattern
 
 # All data is cut from this, so making it costs nothing.
 POOL = pattern(7 * MiB)
@@ -14,8 +12,8 @@ POOL = pattern(7 * MiB)
 # the journal is written once, with a notification, and its owner checks it.
 SLOTS, SLOT_BYTES = 64, 2 * KiB
 JOURNAL_BYTES = SLOTS * SLOT_BYTES
-# In the model of a body: what a failed write has left there. The pool never holds it.
-UNDEFINED = 0xFF
+# What is stored in memory after a cancel or a close, and must reach no peer. The pool never has it.
+PRIVATE = 0xDD
 # A message starts with its number, the number of the last one known to have been sent whole, and
 # where the rest of it lies in the pool.
 MESSAGE = struct.Struct("<4Q")
@@ -35,9 +33,8 @@ def tensors_of(version):
     return {name: cut(version * 7919 % MiB + size, size) for name, size in sizes.items()}
 
 
-def expect(actual, model):
-    if not np.array_equal(actual, model):
-        assert_same(np.where(model == UNDEFINED, model, actual), model)
+def assert_private(array):
+    assert (array == PRIVATE).all(), "bytes differ in memory that was no longer served"
 
 
 class Directory:

@@ -1,14 +1,17 @@
 """The side of a member that serves: it replaces regions, updates a share and checks arrivals."""
 
 import collections
+import mmap
+import os
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 import tensorferry as ferry
 from tests.soak import model
-from tests.support import MARK, KiB, MiB, assert_marked, assert_same
+from tests.support import SANITIZED, KiB, MiB, assert_same
 
 BODY_SIZES = [64 * KiB + 1, 300 * KiB, MiB + 7, 5 * MiB + 13]
 QUARANTINED = 3
@@ -19,6 +22,20 @@ class Served:
     array: np.ndarray
     region: ferry.Region
     start: int
+    # Takes the memory away from under the open region.
+    snatch: Callable[[], None] | None
+
+
+def map_a_file(nbytes):
+    """An array, and the call that empties its file."""
+    file = open(os.memfd_create("soak"), "r+b")  # noqa: SIM115
+    file.truncate(nbytes)
+
+    def shrink():
+        with file:
+            file.truncate(0)
+
+    return np.frombuffer(mmap.mmap(file.fileno(), 0), np.uint8), shrink
 
 
 class Owner:
@@ -46,6 +63,8 @@ class Owner:
         for served in retired:
             self._retire(served)
         self._update()
+        if not SANITIZED and self._dice.random() < 0.01:
+            self._lend_to_a_child()
 
     def close(self):
         for served in self._served.values():
@@ -53,26 +72,54 @@ class Owner:
         self._share.close()
         self._check_notifications()
         for array in self._closed:
-            assert_marked(array)
+            model.assert_private(array)
 
     def _serve(self):
         dice = self._dice
         nbytes, start = dice.choice(BODY_SIZES) + model.JOURNAL_BYTES, dice.randrange(MiB)
-        allocate = dice.choice([np.empty, self._engine.empty])
-        if nbytes < MiB and dice.random() < 0.3:
-            array = allocate((nbytes, 2), np.uint8)[:, 1]
+        allocate, snatch = dice.choice([np.empty, self._engine.empty]), None
+        kind = dice.random()
+        if nbytes < MiB and kind < 0.3:
+            array = buffer = allocate((nbytes, 2), np.uint8)[:, 1]
+        elif kind > 0.85:
+            array, snatch = map_a_file(nbytes)
+            buffer = array
+        elif kind > 0.6 and self._member.torch:
+            buffer = self._member.torch.empty(nbytes, dtype=self._member.torch.uint8)
+            array, snatch = buffer.numpy(), buffer.share_memory_
         else:
-            array = allocate(nbytes, np.uint8)
+            array = buffer = allocate(nbytes, np.uint8)
         array[:] = model.cut(start, nbytes)
-        return Served(array, self._engine.register(array, writable=True), start)
+        return Served(array, self._engine.register(buffer, writable=True), start, snatch)
 
     def _retire(self, served):
+        if served.snatch:
+            served.snatch()
+            time.sleep(0.005)
+            served.region.close()
+            self.counts["regions that lost their memory"] += 1
+            return
         served.region.close()
-        served.array[:] = MARK
+        served.array[:] = model.PRIVATE
         self.counts["region closes"] += 1
         self._closed.append(served.array)
         if len(self._closed) > QUARANTINED:
-            assert_marked(self._closed.popleft())
+            model.assert_private(self._closed.popleft())
+
+    def _lend_to_a_child(self):
+        """A forked child keeps the values of an array that its parent has dropped."""
+        lent, (go, tell) = self._engine.empty(KiB, np.uint8), os.pipe()
+        lent[:] = 1
+        if (child := os.fork()) == 0:
+            os.close(tell)
+            os.read(go, 1)
+            os._exit(int((lent != 1).any()))
+        del lent
+        self._engine.empty(KiB, np.uint8)[:] = model.PRIVATE
+        os.write(tell, b".")
+        os.close(go), os.close(tell)
+        assert os.waitpid(child, 0)[1] == 0, "bytes differ in the array of a forked child"
+        self.counts["forks"] += 1
 
     def _publish(self):
         regions = {

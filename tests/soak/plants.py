@@ -46,11 +46,27 @@ def idle_cancel(site):
     replace(ferry.Transfer, "cancel", lambda cancel, transfer: not transfer.done())
 
 
+def late_cancel(site):
+    """A cancelled write goes on reading its source, as a socket with its pages would."""
+
+    def cancel(cancel, transfer):
+        return not transfer.done() if transfer._result is None else cancel(transfer)
+
+    replace(ferry.Transfer, "cancel", cancel)
+
+
 def leaked_descriptor(site):
     replace(ferry.Remote, "close", lambda close, remote: (os.dup(0), close(remote)))
 
 
 PLANTS = {
     bug.__name__.replace("_", "-"): bug
-    for bug in (lost_write, early_notification, late_close, idle_cancel, leaked_descriptor)
+    for bug in (
+        lost_write,
+        early_notification,
+        late_close,
+        idle_cancel,
+        late_cancel,
+        leaked_descriptor,
+    )
 }

@@ -17,8 +17,12 @@ def test_a_short_soak_matches_the_model(hosts, tmp_path):
 # A late close shows in whichever reaches the region first: a transfer, or a notification.
 @pytest.mark.parametrize(
     ("plant", "symptom"),
-    [("lost-write", "bytes differ"), ("late-close", "bytes differ|names a closed region")],
-    ids=["lost-write", "late-close"],
+    [
+        ("lost-write", "bytes differ"),
+        ("late-close", "bytes differ|names a closed region|after the close"),
+        ("late-cancel", "bytes differ"),
+    ],
+    ids=["lost-write", "late-close", "late-cancel"],
 )
 def test_a_planted_bug_is_caught(hosts, tmp_path, plant, symptom):
     with Soak(hosts, tmp_path, 1, plant) as soak, pytest.raises(AssertionError, match=symptom):

@@ -10,6 +10,7 @@ from ctypes import byref
 from typing import Any
 
 from tensorferry._engine.address import Address
+from tensorferry._engine.exiting import at_child_exit
 from tensorferry._errors import FerryError, InvalidArgumentError, TransferTimeoutError
 from tensorferry._messaging.tags import forced
 from tensorferry._ucxx_wire import libucp, protocol
@@ -95,6 +96,7 @@ class Node:
         with self._worker as ucp:
             ucp.worker_set_am_recv_handler(self._worker.handle, byref(params))
         atexit.register(self.close)
+        at_child_exit(self.close)
 
     def listen(
         self,
