@@ -97,7 +97,7 @@ void pull_from_writer(Context& context, RingStream& writer, Imports& imports, co
           .check_source = still_wanted,
           .on_end = [ended](Status outcome) { ended->finish(std::move(outcome)); },
           .source_gate = pull.devices ? pull.devices->gate() : nullptr,
-          .checks_before_storing = true},
+          .guard = {writer.wanted_pull().get(), pull.request.argument}},
       context.workers);
   copy->start_attended();
   copy->attend(*ended, now() + kForever);

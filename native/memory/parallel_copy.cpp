@@ -4,7 +4,7 @@
 
 #include "base/threads.hpp"
 #include "device/staging.hpp"
-#include "memory/streaming_copy.hpp"
+#include "memory/mapping.hpp"
 
 namespace ferry {
 
@@ -18,10 +18,8 @@ constexpr size_t kMaxPieceBlocks = 1024;
 constexpr uint64_t kDevicePieceBytes = 1024 * MiB;
 // Source and destination together no longer fit a core's share of a usual last-level cache.
 constexpr uint64_t kStreamingBytes = 12 * MiB;
-// Bytes that wait for a check stay in the core's cache. A system call or a driver needs more of
-// them to be worth its cost.
-constexpr uint64_t kCheckedBytes = 4 * KiB;
-constexpr uint64_t kCheckedBytesPerCall = 256 * KiB;
+// Bytes that wait for the guard stay in the core's cache, and are enough to be worth a system call.
+constexpr uint64_t kBufferedBytes = 256 * KiB;
 
 Stores ParallelCopy::stores_for(uint64_t nbytes) {
   return nbytes >= kStreamingBytes ? Stores::kStreaming : Stores::kCached;
@@ -70,27 +68,42 @@ void ParallelCopy::copy_and_check(const Piece& piece) {
   if (!status.ok()) throw Error(std::move(status));
 }
 
-void ParallelCopy::copy_through_buffer(const Piece& piece) {
-  thread_local auto on_host = std::make_unique_for_overwrite<std::byte[]>(kCheckedBytesPerCall);
+void ParallelCopy::copy_while_guarded(const Piece& piece) {
+  auto require = [](bool held) {
+    if (!held) throw Error(Code::kCancelled, "the source was withdrawn");
+  };
+  Cursor to(*terms_.to, piece.to), from(*terms_.from, piece.from);
+  bool by_processor = !terms_.to->raw() && !terms_.to->fine() && !terms_.to->on_device();
+  auto store = [&](Cursor& in, uint64_t nbytes) {
+    if (!by_processor) {
+      require(terms_.guard.holds());
+      return copy(to, in, nbytes, kHere, terms_.stores);
+    }
+    bool held = true;
+    while (held && nbytes > 0) {
+      iovec out = to.take_run(Cursor(in).take_run(nbytes).iov_len), run = in.take_run(out.iov_len);
+      held =
+          copy_while(static_cast<std::byte*>(out.iov_base), static_cast<std::byte*>(run.iov_base),
+                     run.iov_len, terms_.guard, terms_.stores == Stores::kStreaming);
+      nbytes -= run.iov_len;
+    }
+    finish_streaming();
+    require(held);
+  };
+  if (by_processor && terms_.source == kHere && !terms_.from->on_device())
+    return store(from, piece.nbytes);
+  // The kernel or a driver makes this copy, so the bytes wait for the guard in a buffer.
+  thread_local Mapping on_host = Mapping::anonymous(kBufferedBytes);
   std::optional<DeviceStaging> on_device;
   if (between_devices_) on_device.emplace(terms_.to->device());
-  bool by_calls = terms_.source != kHere || terms_.to->raw() || terms_.to->on_device() ||
-                  terms_.from->on_device();
-  Span room =
-      on_device ? on_device->span()
-                : Span::contiguous(on_host.get(), by_calls ? kCheckedBytesPerCall : kCheckedBytes);
+  Span room = on_device ? on_device->span() : Span::contiguous(on_host.data(), on_host.nbytes());
   SpanCursor buffer(room);
-  Cursor to(*terms_.to, piece.to), from(*terms_.from, piece.from);
   for (uint64_t left = piece.nbytes, step; left > 0; left -= step) {
     step = std::min(left, room.nbytes);
     Cursor in = buffer.cursor, out = in;
     copy(in, from, step, terms_.source, Stores::kCached);
-    std::atomic_thread_fence(std::memory_order_acquire);
-    if (Status source = terms_.check_source(); !source.ok()) throw Error(std::move(source));
-    by_calls ? copy(to, out, step, kHere, terms_.stores)
-             : to.scatter_on_host(room.base, step, terms_.stores);
+    store(out, step);
   }
-  finish_streaming();
 }
 
 bool ParallelCopy::step() {
@@ -107,7 +120,7 @@ bool ParallelCopy::step() {
     Gate::Pin source_pin(terms_.source_gate);
     if (terms_.source_gate && !source_pin)
       throw Error(Code::kCancelled, "the source was withdrawn");
-    terms_.checks_before_storing ? copy_through_buffer(piece) : copy_and_check(piece);
+    terms_.guard.word ? copy_while_guarded(piece) : copy_and_check(piece);
   });
   if (!status.ok()) {
     if (Status source = terms_.check_source(); !source.ok()) status = std::move(source);

@@ -6,6 +6,7 @@
 #include "base/workers.hpp"
 #include "memory/copy.hpp"
 #include "memory/plan.hpp"
+#include "memory/streaming_copy.hpp"
 
 namespace ferry {
 
@@ -26,8 +27,8 @@ class ParallelCopy : public Job, public std::enable_shared_from_this<ParallelCop
     // Called once, when no thread is copying any more.
     std::function<void(Status)> on_end;
     Gate* source_gate = nullptr;  // Of device memory that has been imported.
-    // Bytes wait in a buffer for `check_source`, so a failure leaves each one old or new.
-    bool checks_before_storing = false;
+    // If set, it is asked before each store, so a failure leaves every byte old or new.
+    SourceGuard guard;
   };
 
   // The stores that suit a transfer of this size.
@@ -45,7 +46,7 @@ class ParallelCopy : public Job, public std::enable_shared_from_this<ParallelCop
 
  private:
   void copy_and_check(const Piece& piece);
-  void copy_through_buffer(const Piece& piece);
+  void copy_while_guarded(const Piece& piece);
 
   Terms terms_;
   Workers& workers_;

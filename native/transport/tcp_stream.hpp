@@ -11,7 +11,7 @@ class TcpStream final : public Stream {
   Transport transport() const override { return Transport::kTcp; }
   size_t send(std::span<const iovec> runs) override;
   size_t receive(std::span<const iovec> runs, bool raw) override;
-  size_t send_hint() override { return 512 * KiB; }
+  size_t send_hint() override { return 2 * MiB; }
   uint64_t undelivered() override;
   std::optional<uint32_t> prepare_to_sleep(Wants wants) override;
 
