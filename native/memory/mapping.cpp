@@ -71,12 +71,17 @@ bool may_be_mapped_file(uintptr_t low, uintptr_t high) {
     uint32_t device_major, device_minor, name_size, build_id_size;
     char *name, *build_id;
   };
-  auto maps = Descriptor::open([] { return open("/proc/self/maps", O_RDONLY | O_CLOEXEC); });
+  // It stays open, because opening it takes ten times as long as a query.
+  struct Maps {
+    Descriptor file =
+        Descriptor::open([] { return open("/proc/self/maps", O_RDONLY | O_CLOEXEC); });
+  };
+  const Descriptor& maps = per_process<Maps>().file;
   while (low < high) {
-    char name[PATH_MAX] = {};
+    char name[PATH_MAX];
     Query query{.size = sizeof query, .address = low, .name_size = sizeof name, .name = name};
     if (ioctl(maps.get(), _IOWR('f', 17, Query), &query) != 0) return true;
-    std::string_view path = name;
+    std::string_view path(name, query.name_size);
     bool device = path.starts_with("/dev/") && !path.starts_with("/dev/shm/");
     if (query.inode != 0 && !device) return true;
     low = query.end;

@@ -67,7 +67,8 @@ def test_an_unseen_failure_is_raised_once(engine, owner, lose_a_write, call):
 def test_a_failure_that_was_seen_is_not_raised_again(engine, owner, lose_a_write, see):
     writing = lose_a_write(remote := engine.open(owner.serve(BIG)))
     if see == "wait":
-        pytest.raises(ferry.TransferTimeoutError, writing.wait)
+        with pytest.raises(ferry.TransferTimeoutError):
+            writing.wait()
     else:
         assert not writing.cancel()
     remote.notify(b"ready")
@@ -120,7 +121,8 @@ def test_closing_raises_for_a_write_that_it_cancels_unless_its_handle_can(engine
         aborted.abort()
         with pytest.raises(KeyError), broken:
             raise KeyError
-    pytest.raises(ferry.TransferCancelledError, handle.wait)
+    with pytest.raises(ferry.TransferCancelledError):
+        handle.wait()
     engine.close()
 
 
@@ -208,7 +210,8 @@ def test_a_forked_child_that_returns_delivers_its_sends(spawn, transports, from_
             for seed in range(60):
                 channel.recv(buffer := np.empty(64 * KiB, np.uint8))
                 assert_same(buffer, pattern(64 * KiB, seed))
-            pytest.raises(ferry.PeerClosedError, channel.recv, buffer)
+            with pytest.raises(ferry.PeerClosedError):
+                channel.recv(buffer)
             assert child.exitcode == 0
 
     send = send_and_return
@@ -273,7 +276,8 @@ def test_the_receive_of_a_cancelled_task_consumes_nothing(here, cancel, arrived,
     if arrived:
         theirs.send(pattern(nbytes, seed=1))
     asyncio.run(cancel(receiving))
-    pytest.raises(ferry.TransferCancelledError, receiving.wait)
+    with pytest.raises(ferry.TransferCancelledError):
+        receiving.wait()
     abandoned[:] = marked(nbytes)
     sends = [theirs.start_send(pattern(nbytes, seed)) for seed in (1, 2)[arrived:]]
     for seed in (1, 2):
@@ -287,4 +291,5 @@ def test_a_transfer_is_cancelled_with_a_task_that_never_ran(engine, owner):
     remote = engine.open(owner.serve(BIG))
     with owner.frozen():
         asyncio.run(cancelled_before_its_first_step(writing := remote.start_write(marked(BIG))))
-        pytest.raises(ferry.TransferCancelledError, writing.wait, 0)
+        with pytest.raises(ferry.TransferCancelledError):
+            writing.wait(0)

@@ -193,8 +193,10 @@ def _view_of_numpy(array: NDArray[Any], readonly: bool = False) -> View:
 
 def _on_host(view: View) -> View:
     """Note whether memory that some other library has allocated may be a mapped file."""
-    if view.hold is None or not view.hold.anonymous:
+    if (hold := view.hold) is None:
         view.may_fault = _native.may_be_mapped_file(*view.reach())
+    elif not hold.anonymous:
+        view.may_fault = _native.may_be_mapped_file(hold.address, hold.address + hold.nbytes)
     return view
 
 
