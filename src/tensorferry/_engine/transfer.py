@@ -30,7 +30,7 @@ class Handle(Coroutine[Any, None, T]):
             raise StopIteration(self.wait())
         return next(future_of(self._pending).__await__())
 
-    def throw(self, error: Any, *_: Any) -> NoReturn:  # type: ignore[override]
+    def throw(self, error: Any, *_: Any) -> NoReturn:
         self.close()
         raise error
 
