@@ -2,13 +2,14 @@
 #include <nanobind/stl/string.h>
 
 #include "python/bridge.hpp"
-#include "ucx/descriptors.hpp"
+#include "ucx/context.hpp"
 #include "ucx/library.hpp"
 
 namespace ferry::python {
 
 void bind_ucx(nb::module_& module) {
   module.def("load_ucx", ucx::load);
+  module.def("require_usable_ucx", [] { ucx::use(); });
 
   // For Python code that calls UCX itself.
   using Hold = Handle<std::shared_ptr<void>>;
@@ -19,11 +20,7 @@ void bind_ucx(nb::module_& module) {
              new (self) Hold(std::make_shared<std::shared_ptr<void>>(ucx::use()));
            })
       .def_prop_ro("inherited", &Hold::inherited)
-      .def("enter",
-           [](const Hold& self) {
-             self.shared();
-             ucx::library();
-           })
+      .def("enter", [](const Hold& self) { self.shared(); })
       .def("find",
            [](const Hold&, const char* name) {
              void* symbol = dlsym(ucx::library().handle, name);

@@ -2,7 +2,9 @@
 
 #include <dlfcn.h>
 
+#include <cerrno>
 #include <cstdarg>
+#include <cstdio>
 #include <cstdlib>
 
 #include "base/status.hpp"
@@ -13,8 +15,6 @@ namespace {
 constexpr int kErrorLevel = 1;
 enum Verdict { kHandled, kPassOn };
 
-// Of UCX's libc, whose errno a %m means.
-int (*format_text)(char*, size_t, const char*, va_list);
 bool log_is_wanted;
 
 Verdict on_log(const char*, unsigned, const char*, int level, const void*, const char* format,
@@ -22,8 +22,9 @@ Verdict on_log(const char*, unsigned, const char*, int level, const void*, const
   Caller* caller = Caller::current();
   if (caller == nullptr || (level != kErrorLevel && !caller->closing)) return kPassOn;
   if (caller->first_error.empty()) {
+    caller->first_errno = errno;
     char text[512];
-    format_text(text, sizeof text, format, arguments);
+    std::vsnprintf(text, sizeof text, format, arguments);
     attempt([&] { caller->first_error = text; });
   }
   return log_is_wanted ? kPassOn : kHandled;
@@ -33,7 +34,6 @@ Verdict on_log(const char*, unsigned, const char*, int level, const void*, const
 
 void Caller::capture_log(void* libucp) {
   log_is_wanted = std::getenv("UCX_LOG_LEVEL") != nullptr;
-  format_text = reinterpret_cast<decltype(format_text)>(dlsym(libucp, "vsnprintf"));
   using Push = void (*)(decltype(&on_log));
   if (auto push = reinterpret_cast<Push>(dlsym(libucp, "ucs_log_push_handler"))) push(on_log);
 }
@@ -41,7 +41,10 @@ void Caller::capture_log(void* libucp) {
 void Caller::check(const char* call, Result result) {
   std::string detail = std::exchange(first_error, {});
   if (result >= kOk) return;
-  if (peer_is_gone) throw Error(Code::kPeerLost, "the peer has closed the connection");
+  // A peer's shared memory ends with its connection. These errors of shmat and shm_open say so.
+  bool absent = first_errno == EINVAL || first_errno == EIDRM || first_errno == ENOENT;
+  if (result == kNoSharedSegment && absent && peer_id != 0)
+    throw Error(Code::kPeerLost, "the peer has closed the connection");
   std::string text = std::string("UCX's ") + call + " failed: " + library().status_string(result);
   if (!detail.empty()) text += ": " + detail;
   throw Error(Code::kUnavailable, text + " (see UCX_TLS and UCX_NET_DEVICES)");

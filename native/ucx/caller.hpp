@@ -27,7 +27,8 @@ class Caller {
   // Null in UCX's own thread, and for UCX's other users in this process.
   static Caller* current() { return current_; }
 
-  // Has the errors that UCX would print on stdout go into our exceptions.
+  // Has the errors that UCX would print on stdout go into our exceptions. What UCX logs outside a
+  // `Call` passes on untouched.
   static void capture_log(void* libucp);
   // Throws kUnavailable for a failure, or kPeerLost if the peer is known to be gone.
   void check(const char* call, Result result);
@@ -35,10 +36,10 @@ class Caller {
   // Random names for the two ends of a connection.
   uint64_t id = 0;
   uint64_t peer_id = 0;
-  bool peer_is_gone = false;
   // UCX warns of whatever is unfinished at a forced close, which is no news.
   bool closing = false;
   std::string first_error;
+  int first_errno = 0;
 
  private:
   static inline thread_local Caller* current_ = nullptr;

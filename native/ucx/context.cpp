@@ -1,5 +1,7 @@
 #include "ucx/context.hpp"
 
+#include <sys/eventfd.h>
+
 #include <algorithm>
 #include <cstdlib>
 #include <mutex>
@@ -7,8 +9,8 @@
 #include <vector>
 
 #include "base/descriptor.hpp"
+#include "base/status.hpp"
 #include "ucx/caller.hpp"
-#include "ucx/descriptors.hpp"
 
 namespace ferry::ucx {
 namespace {
@@ -33,12 +35,14 @@ class Choice {
     return (std::ranges::find_first_of(names_, aliases) != names_.end()) != avoid_;
   }
 
-  // A System V segment outlives a process that is killed while making it, and does nothing that
-  // UCX's POSIX memory does not. So it is used only where it is asked for by name.
-  std::string without_system_v() const {
-    std::string text = avoid_ ? "^sysv" : "";
+  bool names_posix() const { return !avoid_ && allows({"posix"}); }
+
+  // UCX's POSIX memory is either unsafe or left behind by a kill: see `open_posix_by_name`. A
+  // System V segment is marked for removal as it is made, so it serves unless posix is named.
+  std::string without_unnamed_posix() const {
+    std::string text = avoid_ ? "^posix" : "";
     for (std::string name : names_) {
-      if (!avoid_ && (name == "sm" || name == "shm" || name == "mm")) name = "posix";
+      if (!avoid_ && (name == "sm" || name == "shm" || name == "mm")) name = "sysv";
       text += (text.empty() ? "" : ",") + name;
     }
     return text;
@@ -49,16 +53,29 @@ class Choice {
   std::vector<std::string> names_;
 };
 
+// By default UCX opens a peer's POSIX memory as /proc/PID/fd/N. Once the peer has closed, that
+// number may mean any other file of the peer's, and UCX would write to it.
+void open_posix_by_name(void* config) {
+  if (std::getenv("UCX_POSIX_USE_PROC_LINK") != nullptr) return;
+  unsigned major, minor, release;
+  library().get_version(&major, &minor, &release);
+  const char* name = major == 1 && minor < 17 ? "USE_PROC_LINK" : "POSIX_USE_PROC_LINK";
+  if (library().config_modify(config, name, "n") != kOk)
+    throw Error(Code::kUnavailable, "with this UCX, posix needs UCX_POSIX_USE_PROC_LINK=n");
+}
+
 void configure(void* config, bool loopback) {
   auto set_default = [&](const std::string& name, const char* value) {
     if (std::getenv(("UCX_" + name).c_str()) == nullptr)
       library().config_modify(config, name.c_str(), value);
   };
   Choice choice;
-  library().config_modify(config, "TLS", choice.without_system_v().c_str());
+  library().config_modify(config, "TLS", choice.without_unnamed_posix().c_str());
+  if (choice.names_posix()) open_posix_by_name(config);
   // Without it, UCX passes over shared memory for endpoints that must survive their peer.
   // With it and no shared memory, older versions warn.
-  if (choice.allows({"sm", "shm", "mm", "posix", "sysv"})) set_default("MM_ERROR_HANDLING", "y");
+  if (choice.names_posix() || choice.allows({"sm", "shm", "mm", "sysv"}))
+    set_default("MM_ERROR_HANDLING", "y");
   if (loopback && choice.allows({"tcp"})) set_default("NET_DEVICES", "lo");
 }
 
@@ -67,12 +84,11 @@ std::shared_ptr<void> make_context(bool loopback) {
   Caller ucp;
   void* config = nullptr;
   ucp.check("ucp_config_read", ucp->config_read(nullptr, nullptr, &config));
+  std::unique_ptr<void, void (*)(void*)> release(config, library().config_release);
   configure(config, loopback);
   ContextParams params;
   void* made = nullptr;
-  Result result = ucp->init_version(1, 10, &params, config, &made);
-  ucp->config_release(config);
-  ucp.check("ucp_init", result);
+  ucp.check("ucp_init", ucp->init_version(1, 10, &params, config, &made));
   return {made, [in_use](void* context) mutable {
             library().cleanup(context);
             in_use.reset();
@@ -80,6 +96,14 @@ std::shared_ptr<void> make_context(bool loopback) {
 }
 
 }  // namespace
+
+void require_spare_descriptors() {
+  Descriptor spare[32];
+  for (Descriptor& one : spare) {
+    one = Descriptor::open([] { return eventfd(0, EFD_CLOEXEC); });
+    if (!one) throw_errno("starting UCX");
+  }
+}
 
 std::shared_ptr<void> context(bool loopback) {
   Contexts& contexts = per_process<Contexts>();

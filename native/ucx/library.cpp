@@ -1,20 +1,17 @@
 #include "ucx/library.hpp"
 
 #include <dlfcn.h>
-#include <pthread.h>
+#include <signal.h>
 #include <unistd.h>
 
+#include <array>
 #include <atomic>
 #include <cstdlib>
-#include <cstring>
 #include <mutex>
-#include <vector>
 
 #include "base/descriptor.hpp"
 #include "base/status.hpp"
 #include "ucx/caller.hpp"
-#include "ucx/descriptors.hpp"
-#include "ucx/routes.hpp"
 
 namespace ferry::ucx {
 namespace {
@@ -28,45 +25,26 @@ struct Loading {
   std::mutex mutex;
 };
 
-// A second libc would go on reading the first one's array after `setenv` has freed it.
-void copy_environment(void* handle) {
-  auto* copy = new std::vector<char*>();
-  for (char** entry = environ; *entry != nullptr; ++entry) copy->push_back(strdup(*entry));
-  copy->push_back(nullptr);
-  *static_cast<char***>(dlsym(handle, "environ")) = copy->data();
-}
-
-// The two libcs share their cache of stacks, and each would free what the other has allocated for
-// a thread. So the first starts them all.
-int start_thread_for_ucx(pthread_t* thread, const pthread_attr_t* attributes, void* (*body)(void*),
-                         void* argument) {
-  using Start = std::pair<void* (*)(void*), void*>;
-  auto run = [](void* pointer) {
-    std::unique_ptr<Start> start(static_cast<Start*>(pointer));
-    library();
-    return start->first(start->second);
-  };
-  auto* start = new (std::nothrow) Start(body, argument);
-  int error = start != nullptr ? pthread_create(thread, attributes, run, start) : EAGAIN;
-  if (error != 0) delete start;
-  return error;
-}
-
 // On loading, UCX takes SIGHUP for its debug log, and the fault signals from Python's handler.
+std::array<sighandler_t, 2> handlers_that_ucx_takes() {
+  struct sigaction hangup{}, fault{};
+  sigaction(SIGHUP, nullptr, &hangup);
+  sigaction(SIGSEGV, nullptr, &fault);
+  return {hangup.sa_handler, fault.sa_handler};
+}
+
 void give_back_signals(void* handle) {
   auto give_back = reinterpret_cast<void (*)()>(dlsym(handle, "ucs_debug_disable_signals"));
   bool wanted = std::getenv("UCX_HANDLE_ERRORS") || std::getenv("UCX_DEBUG_SIGNO");
   if (give_back != nullptr && !wanted) give_back();
 }
 
-std::unique_ptr<Library> open(const std::string& path, bool second_copy) {
-  void* handle =
-      second_copy ? dlmopen(LM_ID_NEWLM, path.c_str(), RTLD_NOW) : dlopen(path.c_str(), RTLD_NOW);
-  if (handle == nullptr) {
-    throw Error(
-        Code::kUnavailable,
-        std::string(second_copy ? "a forked child needs a copy of its own: " : "") + dlerror());
-  }
+std::unique_ptr<Library> open(const std::string& path) {
+  auto handlers = handlers_that_ucx_takes();
+  void* handle = dlopen(path.c_str(), RTLD_NOW);
+  if (handle == nullptr) throw Error(Code::kUnavailable, dlerror());
+  // If another library loaded UCX first, the handlers are that library's business.
+  if (handlers_that_ucx_takes() != handlers) give_back_signals(handle);
   auto ucp = std::make_unique<Library>();
   ucp->handle = handle;
   auto find = [&]<class Function>(Function& function, const char* name) {
@@ -74,6 +52,7 @@ std::unique_ptr<Library> open(const std::string& path, bool second_copy) {
     if (function == nullptr)
       throw Error(Code::kUnavailable, path + " lacks " + name + ": install UCX 1.10 or later");
   };
+  find(ucp->get_version, "ucp_get_version");
   find(ucp->config_read, "ucp_config_read");
   find(ucp->config_modify, "ucp_config_modify");
   find(ucp->config_release, "ucp_config_release");
@@ -96,14 +75,6 @@ std::unique_ptr<Library> open(const std::string& path, bool second_copy) {
   find(ucp->context_query, "ucp_context_query");
   find(ucp->request_free, "ucp_request_free");
   find(ucp->status_string, "ucs_status_string");
-  if (second_copy) {
-    find(ucp->use_locale, "uselocale");
-    copy_environment(handle);
-    reroute(handle, {{"pthread_create", reinterpret_cast<void*>(start_thread_for_ucx)},
-                     {"pthread_join", reinterpret_cast<void*>(pthread_join)}});
-  }
-  give_back_signals(handle);
-  adopt_descriptors(handle);
   Caller::capture_log(handle);
   return ucp;
 }
@@ -112,21 +83,22 @@ std::unique_ptr<Library> open(const std::string& path, bool second_copy) {
 
 void load(const std::string& path) {
   std::lock_guard lock(per_process<Loading>().mutex);
-  // A child's UCX would count on its parent's thread, and wait for locks that nobody will release.
-  bool inherited_at_work = users > 0 && user != getpid();
-  if (loaded != nullptr && !inherited_at_work) return;
-  loaded = open(path, inherited_at_work).release();
-  users = 0;
+  if (loaded == nullptr) loaded = open(path).release();
 }
 
 const Library& library() {
   const Library* ucp = loaded;
   if (ucp == nullptr) throw Error(Code::kUnavailable, "UCX has not been loaded");
-  if (ucp->use_locale != nullptr) ucp->use_locale(LC_GLOBAL_LOCALE);
   return *ucp;
 }
 
 std::shared_ptr<void> use() {
+  // A child's UCX would count on its parent's thread, and wait for locks that nobody will release.
+  if (users > 0 && user != getpid()) {
+    throw Error(Code::kUnavailable,
+                "UCX cannot run in a process that was forked while UCX was in use: start the "
+                "process with multiprocessing's \"spawn\" method");
+  }
   user = getpid();
   ++users;
   return {nullptr, [](void*) { --users; }};

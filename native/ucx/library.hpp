@@ -3,7 +3,6 @@
 // The part of libucp's stable ABI that we call. It is declared here, and loaded at run time, so
 // that tensorferry builds and imports without UCX. Version 1.10 and later have all of it.
 
-#include <clocale>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -15,6 +14,7 @@ using Result = int8_t;
 inline constexpr Result kOk = 0;
 inline constexpr Result kInProgress = 1;
 inline constexpr Result kBusy = -15;
+inline constexpr Result kNoSharedSegment = -17;
 
 inline constexpr int kHostMemory = 0;
 inline constexpr int kCudaMemory = 1;
@@ -76,6 +76,7 @@ struct Received {
 
 struct Library {
   void* handle;
+  void (*get_version)(unsigned* major, unsigned* minor, unsigned* release);
   Result (*config_read)(const char* prefix, const char* file, void** config);
   Result (*config_modify)(void* config, const char* name, const char* value);
   void (*config_release)(void* config);
@@ -101,16 +102,12 @@ struct Library {
   void (*request_cancel)(void* worker, void* request);
   void (*request_free)(void* request);
   const char* (*status_string)(Result);
-  // Of a second libc, whose character tables are null in threads that it did not start.
-  locale_t (*use_locale)(locale_t);
 };
 
-// Throws if UCX cannot be used in this process. A child that was forked while UCX was in use gets a
-// second copy of it, in a namespace with a libc of its own.
+// Does nothing if this process has loaded UCX already.
 void load(const std::string& path);
-// Also readies this thread to call it, so ask again for each call.
 const Library& library();
-// UCX counts as in use while the result lives.
+// UCX counts as in use while the result lives. Throws in a child that was forked during such a use.
 std::shared_ptr<void> use();
 
 }  // namespace ferry::ucx

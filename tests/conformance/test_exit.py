@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import BIG, HUGE, PROMPT, SMALL, Loop, listening_ports, settle
 from tests.support.relay import split_address
-from tests.support.resources import descriptors, shared_mappings
+from tests.support.resources import descriptors, lasting_segments, shared_mappings
 
 
 def assert_exits_quietly(child):
@@ -73,6 +73,8 @@ def test_exit_of_an_owner_in_mid_transfer(here, spawn, verb):
 def test_an_engine_holds_nothing_that_could_outlive_a_kill(here, spawn):
     def named_things(site):
         held = descriptors() + shared_mappings()
+        if site.case.system_v:
+            return [name for name in held if "/dev/shm" in name] + lasting_segments()
         return [name for name in held if "/dev/shm" in name or "SYSV" in name]
 
     def socket_files(site):

@@ -59,6 +59,7 @@ def test_inherited_objects_raise(parent, owner):
     parent.call(lambda site: (site.transfer.wait(), site.check_round_trip(site.remote)))
 
 
+@pytest.mark.needs(survives_fork=True)
 def test_a_fork_holds_none_of_our_descriptors(spawn, here, owner):
     def count_in_fork(site):
         def check():
@@ -100,7 +101,7 @@ def test_a_fork_that_ends_its_inherited_objects_does_not_end_the_parents(here, p
     parent.check_round_trip()
 
 
-@pytest.mark.needs(on_host=True)
+@pytest.mark.needs(on_host=True, survives_fork=True)
 def test_new_engines_work_in_forks_made_under_traffic(here, parent, owner):
     def fork_repeatedly(site, ticket):
         def start_afresh():
@@ -123,6 +124,43 @@ def test_new_engines_work_in_forks_made_under_traffic(here, parent, owner):
         here.loop.stop()
         parent.call(lambda site: (site.loop.advance(), site.loop.stop()))
     parent.check_round_trip()
+
+
+@pytest.mark.needs(survives_fork=False)
+def test_a_fork_is_told_why_it_lacks_the_transport_and_falls_back_on_tcp(case, parent, spawn):
+    def fork(site, ticket):
+        name = site.case.transport
+
+        def start_afresh():
+            with pytest.raises(ferry.UnavailableError, match=r"forked.*spawn"):
+                Site().start(site.case)
+            fresh = Site()
+            fresh.start(site.case, transports=[name, "tcp"])
+            for each in ticket, fresh.serve():
+                remote = fresh.engine.open(each)
+                assert remote.transport == "tcp"
+                fresh.check_round_trip(remote)
+            assert "spawn" in fresh.engine.open(ticket).passed_over[name]
+            fresh.stop()
+
+        return in_fork(start_afresh)
+
+    assert parent.call(fork, spawn(transports=[case.transport, "tcp"]).serve(BIG)) == 0
+    parent.check_round_trip()
+
+
+@pytest.mark.needs(on_host=True)
+def test_new_engines_work_in_a_fork_made_after_the_last_one_has_closed(parent, owner):
+    def close_and_fork(site, ticket):
+        def start_afresh():
+            fresh = Site()
+            fresh.start(site.case)
+            fresh.check_round_trip(fresh.engine.open(ticket))
+
+        site.engine.close()
+        return in_fork(start_afresh)
+
+    assert parent.call(close_and_fork, owner.serve(BIG)) == 0
 
 
 def test_a_region_follows_the_parents_memory_after_a_fork(here, parent):

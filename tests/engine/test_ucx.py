@@ -1,11 +1,13 @@
 """What is particular to the ucx transport. The conformance suite has the rest."""
 
+import ctypes
 import dataclasses
 import os
 import signal
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -42,13 +44,20 @@ def test_without_ucx_only_the_engines_that_ask_for_it_fail(spawn):
 
 @pytest.mark.parametrize(
     ("transports", "memory"),
-    [("tcp", None), ("^sm", None), ("sm", "memfd:ucx"), ("all", "memfd:ucx"), ("sysv", "SYSV")],
+    [
+        ("tcp", None),
+        ("^sm", None),
+        ("^sysv", None),
+        ("sm", "SYSV"),
+        ("all", "SYSV"),
+        ("posix", "/dev/shm"),
+    ],
 )
-def test_ucx_tls_chooses_the_path_and_system_v_must_be_named(spawn, transports, memory):
+def test_ucx_tls_chooses_the_path_and_posix_must_be_named(spawn, transports, memory):
     child = spawn(engine=False)
     child.start(choosing(transports))
     mapped = child.call(use, child.serve(BIG))
-    kinds = [kind for kind in ("memfd:ucx", "SYSV", "/dev/shm") if kind in mapped]
+    kinds = [kind for kind in ("SYSV", "/dev/shm") if kind in mapped]
     assert kinds == ([memory] if memory else [])
 
 
@@ -107,8 +116,24 @@ def test_loading_ucx_leaves_sighup_fatal(spawn):
         child.result()
 
 
-def test_a_late_peer_does_not_take_another_file_for_the_memory_of_a_closed_connection(spawn):
-    """UCX finds shared memory by a descriptor's number, which the closed end has used again."""
+def test_a_ucx_that_another_library_has_loaded_keeps_its_signals(spawn):
+    def load_first(site):
+        ctypes.CDLL(os.environ["TENSORFERRY_UCX_LIBRARY"])
+        ferry.Engine(transports=["ucx"]).close()
+        status = Path("/proc/self/status").read_text()
+        return int(status.partition("SigCgt:")[2].split()[0], 16)
+
+    child = spawn(launcher=["env", f"TENSORFERRY_UCX_LIBRARY={wheel_ucx()}"], engine=False)
+    assert child.call(load_first) >> (signal.SIGHUP - 1) & 1
+
+
+@pytest.mark.parametrize("newest", [False, True], ids=["system", "newest"])
+@pytest.mark.parametrize("case", [OVER_SHM, choosing("posix")], ids=["default", "posix"])
+def test_a_late_peer_does_not_take_another_file_for_the_memory_of_a_closed_connection(
+    spawn, newest
+):
+    """UCX could find shared memory by a descriptor's number, which the closed end has reused."""
+    launcher = ["env", f"TENSORFERRY_UCX_LIBRARY={wheel_ucx()}"] if newest else ()
 
     def close_and_reuse_the_numbers(site):
         site.engine.close()
@@ -117,7 +142,9 @@ def test_a_late_peer_does_not_take_another_file_for_the_memory_of_a_closed_conne
             os.ftruncate(file, 8 << 20)
 
     with socket.create_server(("127.0.0.1", 0)) as middle:
-        owner, user = spawn(fresh=True, advertise=f"127.0.0.1:{middle.getsockname()[1]}"), spawn()
+        advertise = f"127.0.0.1:{middle.getsockname()[1]}"
+        owner = spawn(fresh=True, launcher=launcher, advertise=advertise)
+        user = spawn(launcher=launcher)
         port = owner.call(lambda site: listening_ports()[0])
         user.begin(Site.connect, owner.serve())
         with middle.accept()[0] as near, socket.create_connection(("127.0.0.1", port)) as far:
@@ -127,7 +154,11 @@ def test_a_late_peer_does_not_take_another_file_for_the_memory_of_a_closed_conne
             welcome = far.recv(BIG)
             owner.call(close_and_reuse_the_numbers)
             near.sendall(welcome)
-            with promptly(), pytest.raises(ferry.PeerLostError):
+            # A newer UCX looks for POSIX memory in advance, and calls its owner unreachable.
+            errors = (
+                (ferry.PeerLostError, ferry.UnavailableError) if newest else ferry.PeerLostError
+            )
+            with promptly(), pytest.raises(errors):
                 user.result()
     assert owner.call(lambda site: sum(os.fstat(file).st_blocks for file in site.files)) == 0
 

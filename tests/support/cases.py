@@ -88,6 +88,11 @@ class Case:
     on_host: bool = True
     # The engine's port is the only one that the process listens on.
     one_port: bool = True
+    # A child that is forked while the transport is in use holds none of its descriptors, and can
+    # use it through a new engine.
+    survives_fork: bool = True
+    # Shared memory includes System V segments, which are marked for removal.
+    system_v: bool = False
     # Set in each process that starts a site, and left set.
     environment: dict[str, str] = field(default_factory=dict, hash=False)
 
@@ -105,13 +110,20 @@ def on_device(kind, transport, **capabilities):
     return Case(f"{kind}-{transport}", transport, DeviceMemory(kind), on_host=False, **capabilities)
 
 
+def over_ucx(name, choice, **capabilities):
+    environment = {"UCX_TLS": choice}
+    return Case(
+        name, "ucx", HeapMemory(), survives_fork=False, environment=environment, **capabilities
+    )
+
+
 CASES = [
     Case("mapped", "mapped", MappableMemory(), reads_need_owner=False, serves_any_address=False),
     Case("cma", "cma", HeapMemory(), reads_need_owner=False),
     Case("ring", "ring", HeapMemory()),
     Case("tcp", "tcp", HeapMemory()),
-    Case("ucx-tcp", "ucx", HeapMemory(), one_port=False, environment={"UCX_TLS": "tcp"}),
-    Case("ucx-shm", "ucx", HeapMemory(), environment={"UCX_TLS": "sm"}),
+    over_ucx("ucx-tcp", "tcp", one_port=False),
+    over_ucx("ucx-shm", "sm", system_v=True),
     on_device("cuda", "mapped", reads_need_owner=False, serves_any_address=False),
     on_device("cuda", "tcp"),
     on_device("npu", "mapped", reads_need_owner=False, serves_any_address=False),

@@ -35,6 +35,13 @@ def shared_mappings():
     return [line for line in lines if line.split()[1].endswith("s")]
 
 
+def lasting_segments():
+    """The System V segments that this process has made and not marked for removal."""
+    marked = 0o1000
+    rows = [line.split() for line in Path("/proc/sysvipc/shm").read_text().splitlines()[1:]]
+    return [row for row in rows if int(row[4]) == os.getpid() and not int(row[2], 8) & marked]
+
+
 def status_bytes(field):
     for line in Path("/proc/self/status").read_text().splitlines():
         if line.startswith(f"{field}:"):

@@ -104,21 +104,16 @@ def test_options_the_limit_reset_fork_and_an_exit_with_everything_open(settings)
             return listener, client, await accepted.get()
 
         listener, client, server = asyncio.run(connect())
-        ready, tell_ready = os.pipe()
-        go, tell_go = os.pipe()
         if (pid := os.fork()) == 0:
             with pytest.raises(ucxx.exceptions.UCXCloseError, match="fork"):
                 asyncio.run(client.send(b"from the fork"))
-            asyncio.run(talk())
-            os.write(tell_ready, b".")
-            os.read(go, 1)
+            with pytest.raises(ucxx.exceptions.UCXConfigError, match="forked.*spawn"):
+                asyncio.run(talk())
             raise SystemExit
-        os.close(tell_ready)
-        os.read(ready, 1)
+        assert os.waitpid(pid, 0)[1] == 0
         listener.close()
         socket.create_server(("", listener.port)).close()
-        os.write(tell_go, b".")
-        assert os.waitpid(pid, 0)[1] == 0
+        asyncio.run(talk())
 
         async def go_on():
             await asyncio.gather(plain(client, True), plain(server, False))

@@ -66,6 +66,8 @@ class CoreEngine(ClosingWriter):
         self._transports = settings.choose_transports(transports)
         if "ucx" in self._transports:
             _ucx.load()
+        if self._transports == ("ucx",):  # An engine with other transports can fall back on them.
+            _native.require_usable_ucx()
         self._timeout = settings.checked_timeout(timeout, _DEFAULT_TIMEOUT)
         try:
             self._native = _native.Engine(
