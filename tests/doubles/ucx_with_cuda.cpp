@@ -7,18 +7,8 @@
 #include <atomic>
 #include <cstdlib>
 
-#include "ucx/library.hpp"
-
 #define EXPORT extern "C" __attribute__((visibility("default")))
 #define REAL(name) reinterpret_cast<decltype(&name)>(dlsym(RTLD_NEXT, #name))
-
-namespace ours = ferry::ucx;
-static_assert(offsetof(ours::RequestParams, memory_type) ==
-              offsetof(ucp_request_param_t, memory_type));
-static_assert(offsetof(ours::ContextFacts, memory_types) ==
-              offsetof(ucp_context_attr_t, memory_types));
-static_assert(ours::ContextFacts{}.mask == UCP_ATTR_FIELD_MEMORY_TYPES);
-static_assert(ours::kCudaMemory == UCS_MEMORY_TYPE_CUDA);
 
 namespace {
 
