@@ -3,12 +3,13 @@
 Every child process loads this file at start-up, so it imports nothing of ours until then.
 """
 
+import functools
 import importlib
 import importlib.util
 import os
 import sys
 from collections.abc import Callable
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import ModuleType
 from typing import Any
 
@@ -23,42 +24,39 @@ def _add_device(torch: Any) -> None:
     importlib.import_module("tensorferry.integrations._emulated_npu")
 
 
-def _let_ray_find_npus(module: Any) -> None:
-    manager = module.NPUAcceleratorManager
-    manager.get_current_node_num_accelerators = staticmethod(_count)
-    manager.get_current_node_accelerator_type = staticmethod(lambda: "Emulated")
+@functools.cache
+def _ray_patches() -> dict[str, Callable[[Any], None]]:
+    """The adapter is loaded by its path, which spares Ray's daemons the import of tensorferry."""
+    package = os.path.dirname(os.path.dirname(__file__))
+    path = os.path.join(package, "integrations", "ray", "_internals.py")
+    adapter: Any = ModuleType("_tensorferry_ray_internals")
+    SourceFileLoader(adapter.__name__, path).exec_module(adapter)
+    return dict(adapter.npu_patches(_count))
 
 
-def _let_ray_find_cpus(module: Any) -> None:
-    """An actor that holds an NPU holds a CPU too, and tasks need one beside those."""
-    real = module.get_num_cpus
-    module.get_num_cpus = lambda *args, **kwargs: max(real(*args, **kwargs), _count() + 1)
-
-
-# Ray's detection is changed, since RAY_OVERRIDE_RESOURCES would overrule `ray.init`'s arguments.
-_AFTER_IMPORT: dict[str, Callable[[Any], None]] = {
-    "torch": _add_device,
-    "ray._private.accelerators.npu": _let_ray_find_npus,
-    "ray._private.utils": _let_ray_find_cpus,
-}
+def _after_import(name: str) -> Callable[[Any], None] | None:
+    if name == "torch":
+        return _add_device
+    return _ray_patches().get(name) if name.startswith("ray.") else None
 
 
 class _Finder:
     emulates_tensorferry_npu = True
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name not in _AFTER_IMPORT and name != "torch_npu":
+        then = _after_import(name)
+        if then is None and name != "torch_npu":
             return None
         if not importlib.util.find_spec("tensorferry"):
             return None
         others = (finder for finder in sys.meta_path if finder is not self)
         spec = next(filter(None, (finder.find_spec(name, path) for finder in others)), None)
-        if name == "torch_npu":
+        if then is None:  # The module is torch_npu.
             if spec is not None and spec.origin is not None:
                 raise ImportError(refusal(spec.origin), name=name)
             return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
         if spec is not None and spec.loader is not None:
-            spec.loader = _Then(spec.loader, _AFTER_IMPORT[name])  # type: ignore[assignment]
+            spec.loader = _Then(spec.loader, then)  # type: ignore[assignment]
         return spec
 
     def create_module(self, spec: ModuleSpec) -> None:

@@ -4,6 +4,7 @@ import operator
 from typing import Any
 
 from tensorferry._errors import InvalidArgumentError
+from tensorferry.integrations.ray import _internals
 from tensorferry.integrations.ray._slabs import LIMITS
 
 __all__ = ["register", "stats"]
@@ -39,11 +40,9 @@ def stats(transport: str = "FERRY") -> dict[str, Any]:
 
     The keys are "objects", "pool_bytes", "received" (a count for each route) and "why_not_shared".
     """
-    from ray.experimental.rdt.util import get_tensor_transport_manager
-
     from tensorferry.integrations.ray._transport import Transport
 
-    manager = get_tensor_transport_manager(transport.upper())
+    manager = _internals.transport_manager(transport.upper())
     if not isinstance(manager, Transport):
         raise InvalidArgumentError(f"{transport} is not one of tensorferry's transports")
     return manager.station.current().stats()

@@ -5,13 +5,12 @@ import os
 from typing import Any, ClassVar
 
 import ray
-from ray._private import state
-from ray.experimental import internal_kv
 from ray.util.collective import backend_registry
 from ray.util.collective.collective_group.base_collective_group import BaseGroup
 
 from tensorferry._collectives import Group, HcclGroup
 from tensorferry._errors import InvalidArgumentError
+from tensorferry.integrations.ray import _internals
 
 _TIMEOUT_VARIABLE = "TENSORFERRY_COLLECTIVE_TIMEOUT"
 _DEFAULT_TIMEOUT = "600"
@@ -25,21 +24,18 @@ class _Directory:
         self._prefix = f"tensorferry/collective/{ray.get_runtime_context().namespace}/{group_name}"
 
     def publish(self, rank: int, entry: str) -> None:
-        internal_kv._internal_kv_put(f"{self._prefix}/{rank}", entry, overwrite=True)
+        _internals.put_entry(f"{self._prefix}/{rank}", entry)
 
     def lookup(self, rank: int) -> str | None:
-        entry = internal_kv._internal_kv_get(f"{self._prefix}/{rank}")
-        return entry.decode() if entry else None
+        return _internals.get_entry(f"{self._prefix}/{rank}")
 
     def withdraw(self, rank: int) -> None:
-        internal_kv._internal_kv_del(f"{self._prefix}/{rank}")
+        _internals.delete_entry(f"{self._prefix}/{rank}")
 
     def is_dead(self, rank: int) -> bool:
         """Only ``create_collective_group`` says in advance which actor a rank is."""
         with contextlib.suppress(ValueError, ray.exceptions.RayActorError):
-            declaration: Any = ray.get_actor(f"info_{self._name}")
-            actors, _, ranks, *_ = ray.get(declaration.get_info.remote())
-            return bool(state.actors(actors[ranks.index(rank)].hex()).get("State") == "DEAD")
+            return _internals.actor_is_dead(_internals.declared_actor_id(self._name, rank))
         return False
 
 
@@ -110,7 +106,7 @@ def register_collective_backend(name: str) -> None:
     try:
         backend_registry.register_collective_backend(name, group_class)
     except ValueError:
-        if backend_registry._global_registry.get(name) is not group_class:
+        if _internals.collective_backend(name) is not group_class:
             raise
 
 

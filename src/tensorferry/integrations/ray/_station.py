@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
 import ray
-from ray._private.worker import global_worker
 from ray.experimental.rdt.tensor_transport_manager import TensorTransportMetadata
 
 from tensorferry._api import Engine
@@ -16,7 +15,7 @@ from tensorferry._engine.region import Region
 from tensorferry._engine.remote import Remote
 from tensorferry._engine.settings import choose_transports
 from tensorferry._errors import ClosedError, UnavailableError
-from tensorferry.integrations.ray import _parcels
+from tensorferry.integrations.ray import _internals, _parcels
 from tensorferry.integrations.ray._parcels import Parcel, Place, Tensor
 from tensorferry.integrations.ray._slabs import LIMITS, Pool, Slab
 from tensorferry.integrations.ray._source import Source
@@ -67,7 +66,7 @@ class Station:
     def __init__(self) -> None:
         self.node: str = ray.get_runtime_context().get_node_id()
         self.host: str = ray.util.get_node_ip_address()
-        self._connection = global_worker.node
+        self._connection = _internals.connection()
         self._transports = choose_transports(None)
         self._why_not_mapping = None if "mapped" in self._transports else _NOT_MAPPING
         self._pool = Pool()
@@ -135,7 +134,7 @@ class Station:
             self._started_engine.close()
 
     def _has_ended(self) -> bool:
-        return self._closed.is_set() or global_worker.node is not self._connection
+        return self._closed.is_set() or _internals.connection() is not self._connection
 
     def _listening_host(self) -> str:
         return self.host

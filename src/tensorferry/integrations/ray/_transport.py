@@ -9,16 +9,14 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import torch
-from ray._private.worker import global_worker
 from ray.experimental import register_tensor_transport
 from ray.experimental.rdt.tensor_transport_manager import (
     CommunicatorMetadata,
     TensorTransportManager,
 )
-from ray.experimental.rdt.util import transport_manager_info
 
 from tensorferry._errors import InvalidArgumentError
-from tensorferry.integrations.ray import _parcels
+from tensorferry.integrations.ray import _internals, _parcels
 from tensorferry.integrations.ray._arrival import Arrival
 from tensorferry.integrations.ray._parcels import Tensor
 from tensorferry.integrations.ray._station import Shipment, Station
@@ -84,10 +82,9 @@ class Transport(TensorTransportManager):  # type: ignore[misc]
         try:
             register_tensor_transport(cls.name, list(devices), cls, torch.Tensor)
         except ValueError:
-            known = transport_manager_info[cls.name]
-            if known.transport_manager_class is not cls:
+            if _internals.transport_class(cls.name) is not cls:
                 raise
-            transport_manager_info[cls.name] = known._replace(devices=list(devices))
+            _internals.set_transport_devices(cls.name, devices)
 
     def __init__(self) -> None:
         self._receiving: dict[int, Arrival] = {}
@@ -117,15 +114,14 @@ class Transport(TensorTransportManager):  # type: ignore[misc]
     ) -> Shipment:
         if isinstance(rdt_object, _OwnCopy):  # The task was retried after its reply got lost.
             return rdt_object.shipment
-        store = global_worker.rdt_manager.rdt_store
         # Also if the rest fails, since Ray never frees an object that it has no metadata for.
-        store.pop_object(obj_id)
+        _internals.drop_result(obj_id)
         device = self._device_to_declare(rdt_object)
         places, spans = _parcels.take_apart(rdt_object)
         station = self.station.current()
         described = [(tuple(tensor.shape), tensor.dtype) for tensor in rdt_object]
         shipment = Shipment(described, device, places, station.offer(obj_id, spans))
-        store.add_object(obj_id, _OwnCopy(station, obj_id, shipment), is_primary=True)
+        _internals.keep_result(obj_id, _OwnCopy(station, obj_id, shipment))
         return shipment
 
     def recv_multiple_tensors(
@@ -173,7 +169,7 @@ class Transport(TensorTransportManager):  # type: ignore[misc]
     def _device_to_declare(self, tensors: list[Tensor]) -> str | None:
         """Ray knows of one kind of device for a result, and checks it only after the snapshot."""
         kinds = {tensor.device.type for tensor in tensors}
-        allowed = transport_manager_info[self.name].devices
+        allowed = _internals.transport_devices(self.name)
         if refused := kinds.difference(allowed):
             raise InvalidArgumentError(
                 f"the {self.name} transport is registered for {', '.join(allowed)}, "

@@ -4,11 +4,11 @@ import json
 from typing import Any
 
 import ray
-from ray._private import ray_constants
 from ray.exceptions import RayActorError
 
 from tensorferry._engine.remote import Remote
 from tensorferry._errors import PeerLostError, UnavailableError
+from tensorferry.integrations.ray import _internals
 from tensorferry.integrations.ray._source import Source
 from tensorferry.integrations.ray._station import Station
 from tensorferry.integrations.ray._transport import Transport
@@ -37,7 +37,7 @@ class YrStation(Station):
             try:
                 if worker := self._worker_on(source.host):
                     # Ray aborts a transfer after this long, so no loan is needed for longer.
-                    loan = worker.lend.remote(source, ray_constants.RDT_FETCH_FAIL_TIMEOUT_SECONDS)
+                    loan = worker.lend.remote(source, _internals.fetch_timeout())
                     return self._engine().open(control.answer_to(loan)), b"done"
             except RayActorError:
                 self._workers.pop(source.host, None)
