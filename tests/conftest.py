@@ -4,8 +4,10 @@ import contextlib
 import gc
 import os
 import signal
+import sys
 from unittest import mock
 
+import cloudpickle
 import pytest
 
 from benchmarks.harness.local_ray import IMPORT_SETTINGS
@@ -50,7 +52,11 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_collection_finish():
-    """Spares each `gc.collect()` a walk through torch, Ray and thousands of tests."""
+    # A child gets the tests' functions by value, since importing their module could import torch.
+    for name, module in list(sys.modules.items()):
+        if name.startswith("tests.") and name.rpartition(".")[2].startswith("test_"):
+            cloudpickle.register_pickle_by_value(module)
+    # Freezing spares each `gc.collect()` a walk through torch, Ray and thousands of tests.
     gc.collect()
     gc.freeze()
 

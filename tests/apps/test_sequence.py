@@ -52,7 +52,6 @@ def test_a_file_is_split_into_header_and_operations(read):
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r"),
         "\ufeff" + CLEAN,
-        CLEAN.encode("utf-16"),
         "\n" + CLEAN.replace("\n", "\n\n"),
         CLEAN.replace("\n", " \t\n  "),
         CLEAN.lower(),
@@ -60,7 +59,7 @@ def test_a_file_is_split_into_header_and_operations(read):
         "".join(f"0x{word:x}\n" for word in WORDS).rstrip(),
         "# caf\xe9\n".encode("latin-1") + CLEAN.replace("\n", " # note\n").encode(),
     ],
-    ids="crlf cr bom utf16 blank spaces lower unterminated 0x comments".split(),  # noqa: SIM905
+    ids="crlf cr bom blank spaces lower unterminated 0x comments".split(),  # noqa: SIM905
 )
 def test_other_spellings_read_the_same(read, content):
     assert read(content).bin == WORDS
@@ -107,6 +106,7 @@ def test_parameter_values_are_checked_and_negative_ones_wrap(read):
         ("1\n1_0\n", "line 2: '1_0' is not"),
         ('{"application": 1}\n', "line 1: .* not a hexadecimal"),
         (b"xclbin2\0\xff", "binary data"),
+        (CLEAN.encode("utf-16"), "UTF-8"),
     ],
 )
 def test_a_bad_file_is_named_with_its_fault(read, content, cause):

@@ -12,7 +12,9 @@ import tempfile
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from tests.support import forker, shipping
+import cloudpickle
+
+from tests.support import forker
 from tests.support.data import assert_marked, pattern
 from tests.support.site import Site
 from tests.support.timing import PATIENCE
@@ -51,7 +53,7 @@ class Child:
                     start_new_session=True,
                 )
             else:
-                modules = (HOST, "asyncio", "pytest", *imports)
+                modules = (HOST, "asyncio", "cloudpickle", "pytest", *imports)
                 self._process = forker.fork(modules, ROOT, child_environment(), pipe, log)
         self._pipe = Connection(ours.detach())
         self.pid = self._process.pid
@@ -66,7 +68,7 @@ class Child:
 
     def begin(self, function, *args, **kwargs):
         """Like `call`, without waiting: `result` does that."""
-        self._pipe.send_bytes(shipping.dumps((function, args, kwargs)))
+        self._pipe.send_bytes(cloudpickle.dumps((function, args, kwargs)))
         self.busy = True
 
     def result(self, limit=PATIENCE):

@@ -1,6 +1,5 @@
 """The one place where an application's files are opened and decoded."""
 
-import codecs
 import os
 import stat
 from pathlib import Path
@@ -10,13 +9,6 @@ from tensorferry.apps._errors import AppFileError, MissingAppFileError
 StrPath = str | os.PathLike[str]
 
 _LARGEST_FILE = 256 << 20
-# UTF-32 comes first, because its little-endian mark starts with UTF-16's.
-_MARKED_ENCODINGS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 def sibling(path: StrPath, suffix: str) -> Path:
@@ -47,13 +39,9 @@ def read_bytes(path: StrPath) -> bytes:
 
 
 def read_text(path: StrPath) -> str:
-    """The file's text with plain newlines, whichever editor saved it."""
-    data = read_bytes(path)
-    encoding = next(
-        (name for mark, name in _MARKED_ENCODINGS.items() if data.startswith(mark)), "utf-8-sig"
-    )
+    """The file's UTF-8 text, with plain newlines and no byte-order mark."""
     # Stray bytes are harmless in a comment, and anywhere else the parser names their line.
-    text = data.decode(encoding, errors="replace")
+    text = read_bytes(path).decode("utf-8-sig", errors="replace")
     if "\0" in text:
-        raise AppFileError(f"{os.fspath(path)}: holds binary data where text was expected")
+        raise AppFileError(f"{os.fspath(path)}: holds binary data where UTF-8 text was expected")
     return text.replace("\r\n", "\n").replace("\r", "\n")
