@@ -13,6 +13,7 @@ import pytest
 from benchmarks.harness.local_ray import IMPORT_SETTINGS
 from tests.support import AUTOMATIC, Child, Nursery, Site
 from tests.support.hosts import NoNamespacesError, two_hosts
+from tests.support.sample import sample_of
 
 
 def pytest_addoption(parser):
@@ -21,7 +22,7 @@ def pytest_addoption(parser):
         type=int,
         default=1,
         metavar="N",
-        help="run each conformance test on one case in N, which differs from test to test",
+        help="run each conformance test on one case in N, which differs by test and by commit",
     )
     parser.addoption("--spread-devices", type=int, metavar="N", help="the same, for device cases")
 
@@ -32,6 +33,9 @@ def pytest_configure(config):
     # The caller's settings must not reach the engines under test.
     for name in ("TENSORFERRY_TRANSPORTS", "TENSORFERRY_KEY"):
         os.environ.pop(name, None)
+    # xdist's workers inherit this, so they agree even if a commit is made while they start.
+    if not os.environ.get("TEST_SAMPLE"):
+        os.environ["TEST_SAMPLE"] = sample_of(config.rootpath)
     # Collecting the tests imports Ray.
     os.environ.update(IMPORT_SETTINGS)
     # A shell's background job ignores these, and so would every child that the tests start.
@@ -41,6 +45,12 @@ def pytest_configure(config):
     ):
         if signal.getsignal(number) is signal.SIG_IGN:
             signal.signal(number, handler)
+
+
+def pytest_report_header(config):
+    if config.getoption("spread") > 1 or config.getoption("spread_devices"):
+        return f"conformance sample: set TEST_SAMPLE={os.environ['TEST_SAMPLE']} to repeat it"
+    return None
 
 
 @pytest.hookimpl(tryfirst=True)

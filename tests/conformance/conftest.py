@@ -1,11 +1,12 @@
 """Runs every test of this folder once for each case in tests/support/cases.py."""
 
-import zlib
+import os
 from pathlib import Path
 
 import pytest
 
 from tests.support import CASES
+from tests.support.sample import is_drawn
 
 
 @pytest.fixture(params=CASES, ids=lambda case: case.name)
@@ -50,8 +51,10 @@ def pytest_collection_modifyitems(config, items):
         case = item.callspec.params["case"] if item.path.parent == Path(__file__).parent else None
         if case is None:
             return True
-        test = zlib.crc32(item.nodeid.replace(case.name, "").encode())
+        other_parameters = f"-{item.callspec.id}-".replace(f"-{case.name}-", "-", 1)
+        test = f"{item.path.name} {item.originalname} {other_parameters}"
         of_devices = None if case.on_host else config.getoption("spread_devices")
-        return (test + CASES.index(case)) % (of_devices or config.getoption("spread")) == 0
+        spread = of_devices or config.getoption("spread")
+        return is_drawn(os.environ["TEST_SAMPLE"], test, CASES.index(case), spread)
 
     items[:] = [item for item in items if applies(item) and drawn(item)]
