@@ -9,7 +9,8 @@ NATIVE := $(shell find native -name '*.cpp' -o -name '*.hpp')
 PACKAGE := pyproject.toml CMakeLists.txt $(NATIVE) $(shell find src -name '*.py')
 FORMATTED := $(NATIVE) $(shell find tests -name '*.cpp' -o -name '*.hpp')
 # Other libraries' programs listen on every interface, so they run where there is only loopback.
-CONFINE := $(if $(filter 0,$(shell id -u)),$(wildcard ../shared/bin/loopback-only))
+# Where that is forbidden the launcher says why, and then the tests skip and the benchmarks refuse.
+CONFINE = $(shell scripts/loopback-only true && echo scripts/loopback-only)
 
 # Many tests wait for a timeout or a child, so there is one worker more than a small machine's cores.
 PARALLEL ?= --numprocesses 3 --dist loadgroup
@@ -27,7 +28,7 @@ demo: $(VENV)/.built
 	$(BIN)/tensorferry demo
 
 test: setup
-	$(BIN)/python -m pytest $(PARALLEL) $(SAMPLE) $(or $(ARGS),--ignore tests/cluster)
+	$(if $(findstring tests/cluster,$(ARGS)),$(CONFINE)) $(BIN)/python -m pytest $(PARALLEL) $(SAMPLE) $(or $(ARGS),--ignore tests/cluster)
 	$(if $(ARGS),,$(CONFINE) $(BIN)/python -m pytest $(SAMPLE) tests/cluster)
 
 setup: $(VENV)/.built $(VENV)/.dev

@@ -7,8 +7,6 @@ from tensorferry.apps import AppRunner, _backend, write_application
 from tensorferry.apps._cpu import registry
 from tests.apps import graphs
 
-ROOT = Path(__file__).parents[2]
-
 
 @pytest.fixture(autouse=True)
 def cpu_device(monkeypatch):
@@ -43,11 +41,3 @@ def riallto():
     if not folder:
         pytest.skip("set RIALLTO_APPS to Riallto's npu/lib/applications/binaries")
     return Path(folder)
-
-
-@pytest.fixture
-def shared():
-    folder = ROOT.parent / "shared"
-    if not folder.is_dir():
-        pytest.skip("the vendors' specifications are not at ../shared")
-    return folder

@@ -13,7 +13,7 @@ import pytest
 
 from tensorferry import apps
 from tensorferry.compat.npu import runtime
-from tests.apps.conftest import ROOT
+from tests.support.outside import PROGRAMS, ROOT, vendor_file
 
 EXAMPLES = ROOT / "examples" / "apps"
 
@@ -36,8 +36,8 @@ def test_the_package_exports_the_vendors_names(capsys):
     assert "~~~" in capsys.readouterr().out
 
 
-def test_every_name_in_the_specification_exists(shared):
-    text = (shared / "spec" / "npu-runtime.txt").read_text()
+def test_every_name_in_the_specification_exists():
+    text = vendor_file("spec/npu-runtime.txt").read_text()
 
     def find(path):
         module, *attributes = path.split(".")
@@ -63,8 +63,13 @@ def run_on_myapp(program, folder):
     return python("-m", "tensorferry", "run", program, cwd=folder)
 
 
-def test_the_vendors_example_runs_unchanged(shared, tmp_path):
-    printed = run_on_myapp(shared / "programs" / "npu_apprunner_example.py", tmp_path)
+def test_a_program_for_the_vendors_package_runs(tmp_path):
+    printed = run_on_myapp(PROGRAMS / "npu_threshold.py", tmp_path)
+    assert printed.split() == ["0"] * 128 + ["255"] * 128
+
+
+def test_the_vendors_example_runs_unchanged(tmp_path):
+    printed = run_on_myapp(vendor_file("programs/npu_apprunner_example.py"), tmp_path)
     values = printed.strip("[]\n").split()
     assert (len(values), set(values)) == (256, {"0", "255"})
 

@@ -10,6 +10,7 @@ import pytest
 from tensorferry.apps import AppRunner, Sequence, pyxrt, write_application
 from tensorferry.apps._formats.operations import RTPOp
 from tests.apps import graphs as g
+from tests.support.outside import vendor_file
 
 NAMES = [
     "color_detect",
@@ -72,8 +73,8 @@ def test_the_writer_compiles_the_same_transfers_as_the_vendor(riallto, name, siz
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_files_are_read_as_the_vendors_tools_read_them(riallto, shared, name):
-    record = json.loads((shared / "riallto-expected" / f"{name}_720p.json").read_text())
+def test_files_are_read_as_the_vendors_tools_read_them(riallto, name):
+    record = json.loads(vendor_file(f"riallto-expected/{name}_720p.json").read_text())
     path = riallto / f"{name}_720p.xclbin"
 
     sequence = Sequence(path.with_suffix(".seq"))

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.harness.local_ray import local_cluster
+from benchmarks.harness.machine import outside_interfaces
 from tensorferry import compat
 from tests.support.outside import ROOT
 
@@ -24,6 +25,8 @@ def cluster():
 
     Pin actors with `cluster.on(0 or 1, ActorClass)`.
     """
+    if outside_interfaces():
+        pytest.skip("Ray listens on every interface: run pytest under scripts/loopback-only")
     site = Path(compat.__file__).with_name("_site")
     variables = {"PYTHONPATH": f"{site}:{ROOT}", "TENSORFERRY_EMULATE_NPU": "2"}
     with local_cluster(["127.0.0.1", "127.0.0.2"], variables) as cluster:

@@ -15,7 +15,8 @@ from ray.util.collective.util import Info
 
 import tensorferry as ferry
 from tests.support import PATIENCE, eventually, promptly
-from tests.support.ray_programs import run_vendor_program
+from tests.support.outside import PROGRAMS
+from tests.support.ray_programs import run_program, run_vendor_program
 
 
 def register(_=None):
@@ -173,5 +174,14 @@ def test_a_timeout_that_is_no_number_names_its_variable(peers, name):
     assert "TENSORFERRY_COLLECTIVE_TIMEOUT must be" in str(on_all(peers[:1], join)[0])
 
 
+def test_a_program_for_ray_ascend_runs():
+    printed = run_program(PROGRAMS / "ray_ascend_ranks.py")
+    assert "allreduce: npu [10.0, 12.0, 14.0] npu [10.0, 12.0, 14.0]\n" in printed
+    assert "HCCL: npu [0.0, 1.0, 2.0]\n" in printed
+    assert "YR: npu [10.0, 11.0, 12.0]\n" in printed
+    assert "YR: cpu [10.0, 11.0, 12.0]\n" in printed
+
+
+@pytest.mark.slow
 def test_the_example_of_ray_ascend_runs_unchanged():
     assert run_vendor_program("ray_hccl_collective.py").count("tensor([4.])") == 4

@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.hosts import IPV4
 from tests.support.npu import emulating
-from tests.support.outside import ROOT, confined, shared
+from tests.support.outside import PROGRAMS, ROOT, confined, vendor_file
 
 SMOKE = "tests/python/smoke/test_python_api_smoke.py"
 NOTICE = "tensorferry: emulating npu:0 to npu:1 in host memory\n"
@@ -24,8 +24,13 @@ def run(*command, status=0, **environment):
     return done
 
 
+def test_a_program_for_the_vendors_packages_runs():
+    done = run(*confined(), *emulating(2), PROGRAMS / "yr_read.py")
+    assert (done.stdout, done.stderr) == ("[4, 5, 6, 7]\n", NOTICE)
+
+
 def test_the_quick_example_runs_unchanged():
-    done = run(*confined(), *emulating(2), shared("programs/yr_quick_example.py"))
+    done = run(*confined(), *emulating(2), vendor_file("programs/yr_quick_example.py"))
     assert (done.stdout, done.stderr) == ("code=0, msg=\nequal: True\n", NOTICE)
 
 

@@ -82,7 +82,7 @@ def test_a_jax_array_can_be_served(spawn, engine, dtype):
 
 def test_the_vendors_cupy_programs_run_unchanged(cupy):
     server, client = (
-        outside.shared(f"programs/ucxx_cupy_{role}.py") for role in ("server", "client")
+        outside.vendor_file(f"programs/ucxx_cupy_{role}.py") for role in ("server", "client")
     )
     run = f"{sys.executable} -m tensorferry run"
     listening = "grep -q ':3419 ' /proc/net/tcp /proc/net/tcp6"  # Port 13337.

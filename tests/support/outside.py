@@ -1,25 +1,36 @@
 """What some tests need from outside the repository. Each skips with a reason where it is absent."""
 
+import functools
 import os
+import subprocess
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parents[2]
+PROGRAMS = ROOT / "tests/programs"
+LOOPBACK_ONLY = str(ROOT / "scripts/loopback-only")
 
 
-def shared(name):
-    path = ROOT.parent / "shared" / name
-    if not path.exists():
-        pytest.skip(f"needs ../shared/{name}")
-    return path
+def vendor_file(name):
+    """A vendor's example, reference page or record, which is not ours to distribute."""
+    folder = os.environ.get("TEST_VENDOR_FILES")
+    if not folder or not Path(folder, name).exists():
+        pytest.skip(f"needs the vendor's {name} in the folder that TEST_VENDOR_FILES names")
+    return Path(folder, name).absolute()
+
+
+@functools.cache
+def _try_to_confine():
+    return subprocess.run([LOOPBACK_ONLY, "true"], capture_output=True, text=True)
 
 
 def confined():
     """The prefix that runs another project's program where loopback is the only network."""
-    if os.geteuid() != 0:
-        pytest.skip("needs root, to make a network namespace")
-    return [str(shared("bin/loopback-only"))]
+    trial = _try_to_confine()
+    if trial.returncode == 125:
+        pytest.skip(" ".join(trial.stderr.split()))
+    return [LOOPBACK_ONLY]
 
 
 def peer_python(package):

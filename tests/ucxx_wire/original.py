@@ -5,8 +5,9 @@ import json
 import sys
 import traceback
 
-import scripts
 import ucxx
+
+import scripts
 
 
 def tell(value):

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from tensorferry.compat import cufile
-from tests.support.outside import ROOT, shared
+from tests.support.outside import ROOT, vendor_file
 
 DTYPES = {
     "Descr": cufile.descr_dtype,
@@ -21,7 +21,7 @@ DTYPES = {
 
 @pytest.fixture(scope="module")
 def real():
-    return json.loads(shared("facts/cufile-surface.json").read_text())
+    return json.loads(vendor_file("facts/cufile-surface.json").read_text())
 
 
 def leaves(dtype, prefix="", start=0):
