@@ -14,20 +14,20 @@ CONFINE = $(shell scripts/loopback-only true && echo scripts/loopback-only)
 
 # Many tests wait for a timeout or a child, so there is one worker more than a small machine's cores.
 PARALLEL ?= --numprocesses 3 --dist loadgroup
-# QUICK=1 fits the tests into the time that CI has.
-SAMPLE := $(if $(QUICK),-m "not slow" --spread 2 --spread-devices 4)
 
 export PATH := $(abspath $(BIN)):$(PATH)
 # Otherwise each of the tests' many processes would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test setup lint format test-sanitized test-install wheel peers bench bench-ray bench-storage clean
-.PHONY: test-races fuzz soak test-gpu bench-messaging bench-collectives bench-limits
+.PHONY: test-all test-races fuzz soak test-gpu bench-messaging bench-collectives bench-limits
 
 demo: $(VENV)/.built
 	$(BIN)/tensorferry demo
 
-test: setup
+# A sample that fits in eight minutes on two cores. Tests that ARGS names all run.
+test: SAMPLE := $(if $(ARGS),,-m "not slow" --spread 3 --spread-devices 4)
+test test-all: setup
 	$(if $(findstring tests/cluster,$(ARGS)),$(CONFINE)) $(BIN)/python -m pytest $(PARALLEL) $(SAMPLE) $(or $(ARGS),--ignore tests/cluster)
 	$(if $(ARGS),,$(CONFINE) $(BIN)/python -m pytest $(SAMPLE) tests/cluster)
 
