@@ -11,7 +11,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from benchmarks.harness import machine, peers
+from benchmarks.harness import json_file, machine, peers
 from benchmarks.harness.tables import figure, markdown_table
 from benchmarks.harness.timing import alternate
 from benchmarks.harness.workers import Worker, WorkerError
@@ -75,6 +75,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 1
     print(f"{machine.describe()}. Half a round trip, median of {options.rounds} rounds.\n")
     print(report(seconds, options.workloads))
+    medians = {contestant.name: row for contestant, row in seconds.items()}
+    json_file.write(options.json, rounds=options.rounds, median_seconds=medians)
     return 0
 
 
@@ -92,6 +94,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("-w", "--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("-r", "--rounds", type=int, default=5, help="default: %(default)s")
     parser.add_argument("--duration", type=float, default=0.2, help="least seconds for a sample")
+    json_file.add_option(parser)
     peers.add_options(parser)
     return parser
 

@@ -6,8 +6,9 @@ It starts a Ray cluster of two nodes on loopback. A missed target does not chang
 import argparse
 import os
 import sys
+from dataclasses import asdict
 
-from benchmarks.harness import machine
+from benchmarks.harness import json_file, machine
 from benchmarks.harness.local_ray import IMPORT_SETTINGS, local_cluster
 from benchmarks.harness.workers import REPOSITORY
 
@@ -28,6 +29,7 @@ def main() -> int:
         action="store_true",
         help="run even though an interface other than loopback is up",
     )
+    json_file.add_option(parser)
     options = parser.parse_args()
     if options.turns < 1:
         parser.error("--turns must be at least 1")
@@ -43,6 +45,7 @@ def main() -> int:
     ) as cluster:
         duels = list(measure(cluster, options.rivals, options.workloads, options.turns))
     print(f"{machine.describe()}. Medians.\n\n{report(duels)}")
+    json_file.write(options.json, turns=options.turns, duels=[asdict(duel) for duel in duels])
     return 0
 
 

@@ -10,9 +10,10 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 
-from benchmarks.harness import machine
+from benchmarks.harness import json_file, machine
 from benchmarks.harness.workers import WorkerError
 from benchmarks.storage import checkpoints, files, targets
 
@@ -54,6 +55,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         checks += more
         print(f"\n## A file of {options.mebibytes} MiB\n\n{table}")
     print(f"\n## Targets\n\n{targets.as_table(checks)}")
+    json_file.write(
+        options.json,
+        rounds=options.rounds,
+        checkpoint=Path(options.checkpoint).name if options.checkpoint else "GPT-2",
+        checks=[{**asdict(check), "met": check.met} for check in checks],
+    )
     return 0
 
 
@@ -83,6 +90,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--mebibytes", type=int, default=1024, help="the file's size (default: %(default)s)"
     )
+    json_file.add_option(parser)
     return parser
 
 
