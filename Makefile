@@ -107,12 +107,18 @@ test-gpu: setup
 
 # Installs from a wheel built from the sdist, and from a git URL, each in a bare environment.
 # They are built without optimisation, which takes half the time and packages the same.
+# PYTHONS="python3.12 python3.13" builds and tries a wheel for each, instead of for the one in VENV.
+test-install: export TEST_PYTHONS := $(PYTHONS)
 test-install: setup
 	TEST_INSTALL=1 SKBUILD_CMAKE_BUILD_TYPE=None $(BIN)/python -m pytest --numprocesses 2 tests/install
 
-# Builds the sdist, and the wheel from that.
+# Builds the sdist, and the wheel from that, with the oldest manylinux tag that its symbols allow.
+DIST ?= dist
 wheel: $(VENV)/.tools
-	$(BIN)/python -m build --no-isolation --outdir $(or $(DIST),dist)
+	built=$$(mktemp -d) && trap 'rm -rf "$$built"' EXIT && \
+		$(BIN)/python -m build --no-isolation --outdir "$$built" && \
+		$(BIN)/auditwheel repair --wheel-dir "$(DIST)" "$$built"/*.whl && \
+		mv "$$built"/*.tar.gz "$(DIST)"
 
 # The libraries that benchmarks and some tests compare with, in an environment of their own.
 peers: .venv-peers/.installed

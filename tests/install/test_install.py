@@ -1,6 +1,8 @@
 """Each way to install, into a bare environment. Slow, so only `make test-install` runs these."""
 
 import os
+import re
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -13,6 +15,8 @@ pytestmark = [
     pytest.mark.skipif(not os.environ.get("TEST_INSTALL"), reason="run `make test-install`"),
     pytest.mark.timeout(900),
 ]
+
+PYTHONS = os.environ.get("TEST_PYTHONS", "").split()
 
 USE = """
 import importlib.util, pkgutil, sys
@@ -40,9 +44,9 @@ def run(*command, cwd):
     return done.stdout
 
 
-def install_and_use(requirement, folder, *options):
+def install_and_use(requirement, folder, *options, python=sys.executable):
     """Returns what `doctor` says there."""
-    run(sys.executable, "-m", "venv", "env", cwd=folder)
+    run(python, "-m", "venv", "env", cwd=folder)
     run("env/bin/pip", "install", *options, requirement, cwd=folder)
     run("env/bin/python", "-c", USE, cwd=folder)
     (folder / "program.py").write_text("from yr.datasystem import Result; print(Result())")
@@ -51,17 +55,27 @@ def install_and_use(requirement, folder, *options):
     return run("env/bin/tensorferry", "doctor", cwd=folder)
 
 
-def test_the_sdist_builds_a_wheel_that_runs_anywhere(tmp_path):
-    run("make", "wheel", f"DIST={tmp_path}", cwd=ROOT)
+@pytest.mark.parametrize("name", PYTHONS or [pytest.param(sys.executable, id="this")])
+def test_the_sdist_builds_a_manylinux_wheel(name, tmp_path):
+    found = shutil.which(name)
+    assert found, f"there is no interpreter {name}"
+    python = os.path.abspath(found)
+    tools = [f"PYTHON={python}", f"VENV={tmp_path / 'tools'}"] if PYTHONS else []
+    run("make", "wheel", f"DIST={tmp_path}", *tools, cwd=ROOT)
     (wheel,) = tmp_path.glob("*.whl")
+    assert len(list(tmp_path.glob("*.tar.gz"))) == 1
+    audit = run("auditwheel", "show", wheel, cwd=tmp_path)
+    tag = re.search(r'platform\s+tag:\s+"(manylinux_\w+)"', audit)
+    assert tag and tag[1] in wheel.name, audit
     names = zipfile.ZipFile(wheel).namelist()
     assert {name.split("/")[0].split("-")[0] for name in names} == {"tensorferry"}
     assert {"tensorferry/py.typed", "tensorferry/_native.pyi"} <= set(names)
-    install_and_use(wheel, tmp_path)
+    install_and_use(wheel, tmp_path, python=python)
     (library,) = tmp_path.glob("env/lib/*/site-packages/tensorferry/_native*.so")
     assert "liburing" not in run("ldd", library, cwd=tmp_path)
 
 
+@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git clone")
 def test_a_git_url_installs_without_liburing(tmp_path):
     doctor = install_and_use(f"git+{ROOT.as_uri()}", tmp_path, "-Ccmake.define.FERRY_LIBURING=OFF")
     assert "built without liburing" in doctor
