@@ -6,6 +6,7 @@ if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
 endif()
 
 set(FERRY_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
+set(FERRY_PLUGINS "" CACHE PATH "A folder of further transports to build in")
 option(FERRY_COVERAGE "Report coverage to a fuzzer" OFF)
 option(FERRY_WERROR "Treat warnings as errors" OFF)
 
@@ -31,6 +32,10 @@ if(FERRY_COVERAGE)
 endif()
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS native/*.cpp)
+if(FERRY_PLUGINS)
+  file(GLOB_RECURSE plugins CONFIGURE_DEPENDS ${FERRY_PLUGINS}/*.cpp)
+  list(APPEND sources ${plugins})
+endif()
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN tensorferry ${sources})
 target_include_directories(_native PRIVATE native)
 target_link_libraries(_native PRIVATE Threads::Threads)

@@ -60,7 +60,7 @@ MEMORY_CHECKS := address,undefined
 ASAN := TENSORFERRY_SANITIZED=1 UBSAN_OPTIONS=print_stacktrace=1 \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:verify_asan_link_order=0
 
-# The tests of native code, under AddressSanitizer and UBSan.
+# The tests of native code, under AddressSanitizer and UBSan. That build has tests/backends too.
 OF_NATIVE_CODE := -m "not slow" --spread 10 tests/conformance tests/engine tests/messaging \
 	tests/storage tests/devices tests/fuzz tests/soak/test_one_process.py tests/compat/test_yr_reads.py \
 	tests/collectives/test_reductions.py tests/collectives/test_faults.py
@@ -145,8 +145,8 @@ bench-storage: setup
 clean:
 	rm -rf build dist $(VENV) .venv-peers
 
-build/sanitized/.built: $(VENV)/.tools $(PACKAGE)
-	$(call instrument,sanitized,$(MEMORY_CHECKS))
+build/sanitized/.built: $(VENV)/.tools $(PACKAGE) $(wildcard tests/backends/*/*)
+	$(call instrument,sanitized,$(MEMORY_CHECKS),-Ccmake.define.FERRY_PLUGINS=$(abspath tests/backends))
 	touch $@
 
 build/races/.built: $(VENV)/.tools $(PACKAGE)

@@ -50,6 +50,10 @@ class Error : public std::exception {
   Status status_;
 };
 
+inline void require(const Status& status) {
+  if (!status.ok()) throw Error(status);
+}
+
 inline std::string errno_text(int number = errno) {
   std::string text = std::generic_category().message(number);
   return number == EMFILE ? text + " (raise `ulimit -n`)" : text;

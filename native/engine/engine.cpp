@@ -6,27 +6,27 @@ namespace ferry {
 
 constexpr Duration kTick = std::chrono::milliseconds(50);
 constexpr int kTicksPerTidy = 10;
-// A link that no remote uses is kept for the next one, but not for long and not in great numbers.
-constexpr Duration kIdleLinkTime = std::chrono::seconds(5);
-constexpr Duration kUnansweredLinkTime = std::chrono::milliseconds(500);
-constexpr size_t kMaxIdleLinks = 8;
 
-Engine::Engine(Settings settings, const Endpoint& endpoint)
-    : context_(std::make_shared<Context>(std::move(settings))),
-      server_(std::make_shared<Server>(context_)) {
-  try {
-    port_ = server_->listen(endpoint);
-    auto started = std::make_shared<Operation>();
-    timekeeper_ = start_thread("ferry-timers", [this, started] { keep_time(*started); });
-    started->wait();
-  } catch (...) {
-    close();
-    throw;
-  }
+void Engine::add(std::shared_ptr<Service> service) {
+  std::lock_guard lock(mutex_);
+  if (stop_.closed()) throw Error(Code::kClosed, "the engine is closed");
+  services_.push_back(std::move(service));
 }
 
-void Engine::keep_time(Operation& started) {
-  context_->regions.table().claim();
+std::vector<std::shared_ptr<Service>> Engine::services() {
+  std::lock_guard lock(mutex_);
+  return services_;
+}
+
+void Engine::start() {
+  auto started = std::make_shared<Operation>();
+  timer_ = start_thread("ferry-timers", [this, started] { run_timer(*started); });
+  started->wait();
+}
+
+void Engine::run_timer(Operation& started) {
+  auto first = services();
+  for (const auto& service : first) service->on_timer_start();
   started.finish({});
   for (int tick = 1;; ++tick) {
     Instant due = now() + kTick;
@@ -35,86 +35,20 @@ void Engine::keep_time(Operation& started) {
     if (now() - due > 4 * kTick && stop_.wait_until(now() + kTick)) break;
     attempt([&] {
       bool tidies = tick % kTicksPerTidy == 0;
-      for (const auto& link : open_links()) {
-        link->expire_stalled();
-        if (tidies) link->tidy();
-      }
-      if (tidies) {
-        close_idle_links();
-        server_->tidy();
-        reclaim_shared();
-      }
-      for (const auto& tenant : tenants()) tenant->tick(tidies);
+      for (const auto& service : services()) service->tick(tidies);
+      if (tidies) reclaim_shared();
     });
   }
-  context_->regions.table().abandon();
-}
-
-std::vector<std::shared_ptr<Link>> Engine::open_links() {
-  std::lock_guard lock(mutex_);
-  std::erase_if(links_, [](const auto& link) { return link->closed(); });
-  return links_;
-}
-
-void Engine::close_idle_links() {
-  std::multimap<Instant, std::shared_ptr<Link>, std::greater<>> idle;
-  for (const auto& link : open_links()) {
-    if (auto since = link->idle_since()) idle.emplace(*since, link);
-  }
-  size_t kept = 0;
-  for (const auto& [since, link] : idle) {
-    // A link that has only just been made looks idle too, until its first request.
-    bool unwanted = link->ready() ? now() - since > kIdleLinkTime || ++kept > kMaxIdleLinks
-                                  : now() - since > kUnansweredLinkTime;
-    if (unwanted) link->close({Code::kPeerLost, "the idle connection was closed"});
-  }
-}
-
-std::vector<std::shared_ptr<Operation>> Engine::background_writes() {
-  std::vector<std::shared_ptr<Operation>> all;
-  for (const auto& link : open_links())
-    std::ranges::move(link->background_writes(), std::back_inserter(all));
-  return all;
-}
-
-std::shared_ptr<Link> Engine::connect(Link::Target target) {
-  close_idle_links();
-  std::lock_guard lock(mutex_);
-  if (stop_.closed()) throw Error(Code::kClosed, "the engine is closed");
-  std::shared_ptr<Link> link = Link::connect(context_, std::move(target));
-  if (link) links_.push_back(link);
-  return link;
-}
-
-void Engine::host(std::shared_ptr<Tenant> tenant) {
-  std::lock_guard lock(mutex_);
-  if (stop_.closed()) throw Error(Code::kClosed, "the engine is closed");
-  tenants_.push_back(std::move(tenant));
-}
-
-std::vector<std::shared_ptr<Tenant>> Engine::tenants() {
-  std::lock_guard lock(mutex_);
-  return tenants_;
-}
-
-size_t Engine::connection_count() {
-  size_t count = server_->session_count();
-  for (const auto& link : open_links()) count += link->lane_count();
-  return count;
+  for (const auto& service : first) service->on_timer_stop();
 }
 
 void Engine::close() {
   std::call_once(closing_, [this] {
     stop_.finish({});
-    if (timekeeper_.joinable()) timekeeper_.join();
-    for (const auto& link : open_links()) link->close({Code::kCancelled, "the engine was closed"});
-    open_links();
-    for (const auto& tenant : tenants()) tenant->close();
-    server_->close();
+    if (timer_.joinable()) timer_.join();
+    for (const auto& service : services()) service->close();
     for (Reactor& reactor : context_->reactors) reactor.stop();
     context_->workers.stop();
-    context_->regions.close_all();
-    context_->inbox.close();
   });
 }
 

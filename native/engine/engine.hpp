@@ -1,53 +1,46 @@
 #pragma once
 
-#include "engine/link.hpp"
-#include "engine/server.hpp"
+#include "engine/context.hpp"
 
 namespace ferry {
 
-// A layer above that runs on an engine's threads.
-class Tenant {
+// A layer that runs on an engine's threads.
+class Service {
  public:
-  virtual ~Tenant() = default;
+  virtual ~Service() = default;
+  // The timer thread calls the first as it starts and the second as it ends.
+  virtual void on_timer_start() {}
+  virtual void on_timer_stop() {}
   // Called twenty times a second. `tidies` is set about twice a second.
   virtual void tick(bool tidies) = 0;
   // The threads are about to stop.
   virtual void close() = 0;
 };
 
-// Owns an engine's threads, its server and its links.
+// Owns an engine's threads, and runs the clocks of its services.
 class Engine {
  public:
-  Engine(Settings settings, const Endpoint& endpoint);
+  explicit Engine(Settings settings) : context_(std::make_shared<Context>(std::move(settings))) {}
   ~Engine() { close(); }
 
   const std::shared_ptr<Context>& context() const { return context_; }
-  uint16_t port() const { return port_; }
-  size_t connection_count();
 
-  // Null if the target is local and its owner is not here.
-  std::shared_ptr<Link> connect(Link::Target target);
-  std::vector<std::shared_ptr<Operation>> background_writes();
-  void host(std::shared_ptr<Tenant> tenant);
-  // Cancels the transfers, closes the regions and frees the port.
+  // Only a service that is added before `start` hears of the timer's start and stop.
+  void add(std::shared_ptr<Service> service);
+  void start();
+  // Closes the services in the order in which they were added, and stops the threads.
   void close();
 
  private:
-  void close_idle_links();
-  void keep_time(Operation& started);
-  std::vector<std::shared_ptr<Link>> open_links();
-  std::vector<std::shared_ptr<Tenant>> tenants();
+  void run_timer(Operation& started);
+  std::vector<std::shared_ptr<Service>> services();
 
   const std::shared_ptr<Context> context_;
-  const std::shared_ptr<Server> server_;
-  uint16_t port_ = 0;
-
   std::mutex mutex_;
-  std::vector<std::shared_ptr<Link>> links_;
-  std::vector<std::shared_ptr<Tenant>> tenants_;
+  std::vector<std::shared_ptr<Service>> services_;
   std::once_flag closing_;
   Operation stop_;
-  std::thread timekeeper_;
+  std::thread timer_;
 };
 
 }  // namespace ferry

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cstring>
 
-#include "memory/copy.hpp"
 #include "memory/streaming_copy.hpp"
 
 namespace ferry {
@@ -111,19 +110,7 @@ void Cursor::skip(uint64_t nbytes) {
   }
 }
 
-void Cursor::gather(std::byte* out, uint64_t nbytes) {
-  if (!layout_->on_device()) return gather_on_host(out, nbytes, Stores::kCached);
-  SpanCursor to(Span::contiguous(out, nbytes));
-  copy(to.cursor, *this, nbytes, kHere, Stores::kCached);
-}
-
-void Cursor::scatter(const std::byte* in, uint64_t nbytes) {
-  if (!layout_->on_device()) return scatter_on_host(in, nbytes, Stores::kCached);
-  SpanCursor from(Span::contiguous(in, nbytes));
-  copy(*this, from.cursor, nbytes, kHere, Stores::kCached);
-}
-
-void Cursor::gather_on_host(std::byte* out, uint64_t nbytes, Stores stores) {
+void Cursor::gather(std::byte* out, uint64_t nbytes, Stores stores) {
   for (std::byte* end = out + nbytes; out < end;) {
     Row row = take_row(end - out, UINT64_MAX);
     copy_runs(out, row.length, row.first, row.stride, row.length, row.count, stores);
@@ -131,7 +118,7 @@ void Cursor::gather_on_host(std::byte* out, uint64_t nbytes, Stores stores) {
   }
 }
 
-void Cursor::scatter_on_host(const std::byte* in, uint64_t nbytes, Stores stores) {
+void Cursor::scatter(const std::byte* in, uint64_t nbytes, Stores stores) {
   for (const std::byte* end = in + nbytes; in < end;) {
     Row row = take_row(end - in, UINT64_MAX);
     copy_runs(row.first, row.stride, in, row.length, row.length, row.count, stores);

@@ -48,12 +48,9 @@ class Cursor {
   // Takes nothing.
   Stretch stretch();
 
-  // The layout must not be raw. These throw what a device's driver does.
-  void gather(std::byte* out, uint64_t nbytes);
-  void scatter(const std::byte* in, uint64_t nbytes);
-  // The same, for bytes that are known to be on the host.
-  void gather_on_host(std::byte* out, uint64_t nbytes, Stores stores);
-  void scatter_on_host(const std::byte* in, uint64_t nbytes, Stores stores);
+  // The bytes must be on the host, and not raw.
+  void gather(std::byte* out, uint64_t nbytes, Stores stores);
+  void scatter(const std::byte* in, uint64_t nbytes, Stores stores);
 
  private:
   void reach_extent();
@@ -69,14 +66,15 @@ class SpanCursor {
  public:
   explicit SpanCursor(Span span) : whole_{0, span.nbytes} {
     layout_.append(std::move(span));
-    cursor = Cursor(layout_, {&whole_, 1});
+    cursor_ = Cursor(layout_, {&whole_, 1});
   }
   SpanCursor(const SpanCursor&) = delete;
   SpanCursor& operator=(const SpanCursor&) = delete;
 
-  Cursor cursor;
+  Cursor& cursor() { return cursor_; }
 
  private:
+  Cursor cursor_;
   Layout layout_;
   Extent whole_;
 };

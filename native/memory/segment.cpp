@@ -1,6 +1,7 @@
 #include "memory/segment.hpp"
 
 #include <sys/mman.h>
+#include <sys/stat.h>
 
 #include <atomic>
 #include <map>
@@ -35,7 +36,7 @@ Segment::Segment(uint64_t nbytes)
   // The user's arrays live here, and a child may read them.
   madvise(data(), mapping_.nbytes(), MADV_DOFORK);
   madvise(data(), mapping_.nbytes(), MADV_HUGEPAGE);
-  in_use(mapping_, nbytes_) = 1;
+  in_use(mapping_, nbytes_) = id_;
 }
 
 Segment::~Segment() {
@@ -82,17 +83,16 @@ void Segment::discard(Extent range) {
   std::fill_n(prepared_.begin() + range.offset / kHugePage, range.length / kHugePage, false);
 }
 
-std::shared_ptr<const Imports::Import> Imports::add(uint64_t id, uint64_t nbytes,
-                                                    const Descriptor& memfd) {
-  if (!memfd) throw Error(Code::kUnavailable, "a descriptor did not arrive (raise `ulimit -n`)");
-  if (nbytes % kTrailer != 0 || nbytes + kTrailer < nbytes) {
-    throw Error(Code::kUnavailable, "the peer's shared memory has an impossible size");
-  }
+void Imports::add(const Descriptor& memfd) {
+  struct stat facts;
+  if (fstat(memfd.get(), &facts) != 0 || facts.st_size <= 0 || facts.st_size % kTrailer != 0)
+    return;
+  uint64_t nbytes = facts.st_size - kTrailer;
   auto import = std::make_shared<const Import>(
       Import{Mapping::of(memfd, nbytes + kTrailer, Mapping::kReadOnly), nbytes});
   madvise(import->mapping.data(), import->mapping.nbytes(), MADV_HUGEPAGE);
   std::lock_guard lock(mutex_);
-  return by_id_.try_emplace(id, import).first->second;
+  if (uint64_t id = in_use(import->mapping, nbytes)) by_id_.try_emplace(id, import);
 }
 
 std::shared_ptr<const Imports::Import> Imports::find(uint64_t id) {

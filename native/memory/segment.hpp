@@ -9,8 +9,8 @@
 
 namespace ferry {
 
-// Memory of this process that local peers can map. A word after its end says that it is still in
-// use, so that peers can let go of it without being told.
+// Memory of this process that local peers can map. A word after its end holds its id while it is
+// in use, so that peers can tell which one a descriptor is, and let go of it without being told.
 class Segment {
  public:
   static std::shared_ptr<Segment> create(uint64_t nbytes);
@@ -51,7 +51,7 @@ class Imports {
     uint64_t nbytes;
   };
 
-  std::shared_ptr<const Import> add(uint64_t id, uint64_t nbytes, const Descriptor& memfd);
+  void add(const Descriptor& memfd);
   std::shared_ptr<const Import> find(uint64_t id);
   // Lets go of those that the peer has freed.
   void sweep();

@@ -13,12 +13,11 @@ constexpr uint64_t kMaxCopiedBytes = 1024 * MiB;
 
 Channel::Channel(std::unique_ptr<Stream> stream, std::shared_ptr<Switchboard> switchboard,
                  ChannelTerms terms)
-    : Connection(std::move(stream), switchboard->context().next_reactor()),
+    : Connection(std::move(stream), switchboard->context()),
       switchboard_(std::move(switchboard)),
       context_(switchboard_->context()),
       terms_(terms),
       watch_(context_.settings.timeout),
-      handshake_(wire(), context_.settings.key),
       reader_(read_frames()),
       writer_(write_frames()) {
   ended_->report_failure_to(context_.failures);
@@ -58,15 +57,37 @@ void Channel::run_tasks() {
   }
 }
 
-// An attendant looks for tasks after it has left, so none is missed.
-void Channel::notify() {
-  if (attendants_ > 0) return;
-  parked_ = false;
-  wake();
+bool Channel::worth_a_brief_poll(const Post& post) {
+  if (post.terms().layout.nbytes() > ProgressGuard::kPolledBytes) return false;
+  uint32_t skips = polls_to_skip_.load(std::memory_order_relaxed);
+  if (skips > 0) polls_to_skip_.store(skips - 1, std::memory_order_relaxed);
+  return skips == 0;
 }
 
-void Channel::unpark() {
-  if (parked_) notify();
+void Channel::poll_briefly(Post& post, ProgressGuard& guard) {
+  constexpr Duration kBriefPoll = std::chrono::microseconds(1500);
+  constexpr uint32_t kMaxBackoff = 256;
+  post.stop_helping();
+  ProgressGuard::poll({&guard, 1}, now() + kBriefPoll);
+  backoff_ = post.done() ? 0 : std::min(2 * backoff_ + 1, kMaxBackoff);
+  // Halved, so that a single miss skips nothing.
+  polls_to_skip_ = backoff_ / 2;
+}
+
+std::pair<Transport, Reasons> Channel::path() const {
+  Reasons passed_over;
+  const CopyBackend* best = nullptr;
+  for (const CopyBackend* backend : copy_backends()) {
+    if (stream_type_with(stream_->bit)->reach != StreamType::Reach::kThisHost) break;
+    if (!backend->info.expected_by(context_.settings.transports)) continue;
+    std::string why = peer_memory()->why_not_usable(*backend);
+    if (!why.empty()) {
+      passed_over[&backend->info] = why;
+    } else if (best = best && backend->limit ? best : backend; !backend->limit) {
+      break;  // It takes whatever memory the faster ones leave.
+    }
+  }
+  return {best ? &best->info : stream_, passed_over};
 }
 
 void Channel::send(std::shared_ptr<Send> send) {
@@ -138,7 +159,7 @@ void Channel::advance(bool) {
     opened_->finish({});
   }
   // The tasks that this turn makes are run by it, and need wake nobody.
-  ++attendants_;
+  ++pollers_;
   Status status = attempt([this] {
     inbound_.begin_turn();
     run_tasks();
@@ -149,7 +170,7 @@ void Channel::advance(bool) {
     write();
     inbound_.end_turn();
   });
-  --attendants_;
+  --pollers_;
   if (!status.ok()) throw Error(std::move(status));
   if (!write_failure_.ok()) {
     // What the peer sent before it went must still be read.
@@ -161,8 +182,8 @@ void Channel::advance(bool) {
     throw Error(write_failure_);
   }
   busy_ = !flushed_ || !line_.outbox.empty() || inbound_.busy() || leaving_;
-  lingers_ = inbound_.busy() && inbound_.streaming() && attendants_ == 0;
-  // An attendant that left during this turn took us for another one.
+  lingers_ = inbound_.busy() && inbound_.streaming() && pollers_ == 0;
+  // A thread that stopped polling during this turn left its tasks to us.
   if (has_tasks_ || (parked_ && awaited())) notify();
 }
 
@@ -170,10 +191,7 @@ bool Channel::awaited() const {
   return busy_ || pending_ > 0 || (terms_.pooled && switchboard_->pool()->awaited());
 }
 
-Wants Channel::wants() {
-  if (parked_ && attendants_ > 0) return {};
-  return {.input = !parked_, .output = wire().wants().output};
-}
+Wants Channel::wants() { return {.input = !parked_, .output = wire().wants().output}; }
 
 void Channel::hang_up() {
   if (hung_up_.exchange(true)) return;
@@ -236,10 +254,7 @@ void Channel::tick(bool tidies) {
 void Channel::check_clocks() {
   tick_due_ = false;
   Instant time = now();
-  if (!open_) {
-    if (time - born_ <= opening_time_) return;
-    throw Error(timed_out_after(opening_time_, "the peer is frozen or unreachable"));
-  }
+  if (!open_) return require(check_timeout(opening_time_, time - born_, kPeerIsSilent));
   if (leaving_) return check_goodbye(time);
 
   if (progressed_.exchange(false)) {
@@ -259,11 +274,6 @@ void Channel::check_clocks() {
   });
 }
 
-uint64_t Channel::bytes_delivered() {
-  uint64_t sent = wire().bytes_sent();
-  return sent - std::min(sent, wire().stream().undelivered());
-}
-
 void Channel::check_goodbye(Instant time) {
   uint64_t delivered = bytes_delivered();
   if (std::exchange(delivered_, delivered) != delivered) delivered_at_ = time;
@@ -273,8 +283,7 @@ void Channel::check_goodbye(Instant time) {
     // stays, since without the goodbye the peer would take us for dead.
     ended_->finish({});
   }
-  if (time - delivered_at_ > context_.settings.timeout)
-    throw Error(timed_out_after(context_.settings.timeout, "the peer is frozen or unreachable"));
+  require(check_timeout(context_.settings.timeout, time - delivered_at_, kPeerIsSilent));
 }
 
 void Channel::on_tidy() {

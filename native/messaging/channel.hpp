@@ -5,7 +5,7 @@
 #include "messaging/inbound.hpp"
 #include "messaging/mailbox.hpp"
 #include "messaging/outbound.hpp"
-#include "transport/connection.hpp"
+#include "net/connection.hpp"
 
 namespace ferry {
 
@@ -22,21 +22,11 @@ struct ChannelTerms {
 // none of them blocks: what needs the wire is deferred to whichever thread polls next.
 class Channel final : public Connection {
  public:
-  struct Dialling {
-    Hello hello;
-    std::string own_address;
-    std::string name;  // Of the listener, for messages.
-    Duration timeout;
-  };
-
   // What the opening showed.
   struct Peer {
     std::string name;
     Token listener{};
     TransportSet transports;
-    Transport stream = Transport::kTcp;
-    std::string why_not_pulled;
-    std::string why_no_cma;
   };
 
   Channel(std::unique_ptr<Stream> stream, std::shared_ptr<Switchboard> switchboard,
@@ -44,7 +34,7 @@ class Channel final : public Connection {
 
   std::shared_ptr<Channel> self() { return std::static_pointer_cast<Channel>(shared_from_this()); }
   // Call one of the two, once.
-  void dial(Dialling dialling);
+  void dial(Target target, Duration timeout);
   void answer(std::shared_ptr<ChannelListener> listener);
 
   // Cancels what is pending. The connection lasts until the peer has the completed sends.
@@ -60,16 +50,17 @@ class Channel final : public Connection {
   const std::shared_ptr<UnseenFailures>& failures() const { return failures_; }
   // Valid once opened.
   const Peer& peer() const { return peer_; }
-  // Empty if large messages can be pulled through cma.
-  std::string why_no_cma() const {
-    return inbound_.lost_cma() ? "the kernel has stopped allowing process_vm_readv"
-                               : peer_.why_no_cma;
-  }
+  Transport stream() const { return stream_; }
+  // How large messages arrive now, and why not by each copy back end that they do not use.
+  std::pair<Transport, Reasons> path() const;
   const std::shared_ptr<Mailbox>& mailbox_for(Label label) const;
 
   void tick(bool tidies);
-  // Has the reactor watch for input again.
-  void unpark();
+  bool has_tasks() const override { return has_tasks_; }
+  // An event loop polls for a moment before it waits for a post, unless that has lately been in
+  // vain.
+  bool worth_a_brief_poll(const Post& post);
+  void poll_briefly(Post& post, ProgressGuard& guard);
 
   // For posts and messages.
   void count_post(int change, bool timed) {
@@ -93,14 +84,13 @@ class Channel final : public Connection {
   Duration linger() const override { return lingers_ ? kSpin : Duration{}; }
 
  private:
-  friend class Attention;
   // Gets the reason if the channel has stopped before its turn, and then runs outside any lock.
   using Task = std::function<void(const Status& stopped)>;
 
   void defer(Task task);
   void defer_while_open(std::function<void()> work);
   void run_tasks();
-  void notify();
+  bool awaits_peer() const override { return busy_ || (parked_ && awaited()); }
   // Something waits for input, so the channel must not stay parked.
   bool awaited() const;
 
@@ -111,10 +101,10 @@ class Channel final : public Connection {
   void on_closed(const Status& why) override;
 
   // channel_opening.cpp
-  Routine greet(Dialling dialling);
+  Routine greet(Target target);
   Routine admit(std::shared_ptr<ChannelListener> listener);
   Routine read_opening();
-  void queue_opening();
+  void note_established();
 
   // channel_frames.cpp
   Routine read_frames();
@@ -129,7 +119,6 @@ class Channel final : public Connection {
   void say_goodbye(const Status& why, std::string_view complaint = {});
   void check_clocks();
   void check_goodbye(Instant time);
-  uint64_t bytes_delivered();
   // Whether the peer lacks a frame that a completed operation relies on.
   bool owes() { return line_.owes || bytes_delivered() < owed_until_; }
 
@@ -143,6 +132,7 @@ class Channel final : public Connection {
   const std::shared_ptr<UnseenFailures> failures_ =
       std::make_shared<UnseenFailures>(context_.failures);
   Peer peer_;
+  Transport stream_ = nullptr;
 
   std::mutex tasks_mutex_;
   std::vector<Task> tasks_;
@@ -161,10 +151,6 @@ class Channel final : public Connection {
       std::make_shared<std::atomic<uint64_t>>(0);
   std::atomic<bool> progressed_{false};
   std::atomic<bool> tick_due_{false};
-  // While a user's thread polls, or has just done so and left nothing pending, the reactor does
-  // not watch for input: waking it would cost more than the message. A tick ends that.
-  std::atomic<bool> parked_{false};
-  std::atomic<int> attendants_{0};
   std::atomic<bool> busy_{true};  // The last turn left work.
   std::atomic<bool> lingers_{false};
   // Polls that found nothing make an event loop skip the next ones, more each time.
@@ -173,14 +159,13 @@ class Channel final : public Connection {
 
   // The connection's lock guards the rest.
   Line line_;
-  Outbound outbound_{line_};
+  Outbound outbound_{*this, line_};
   Inbound inbound_{*this, context_, line_};
   Watch watch_;
-  Handshake handshake_;
   Routine opening_, reader_, writer_;
   std::vector<Task> running_;
   const Instant born_ = now();
-  Duration opening_time_{};
+  Duration opening_time_ = kForever;  // A listener limits it for those that it answers.
   bool open_ = false;
   bool flushed_ = false;
   Status write_failure_;

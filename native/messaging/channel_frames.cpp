@@ -85,15 +85,14 @@ void Channel::handle(const ChannelFrame& frame, const std::string& body) {
       return;
     case ChannelFrame::kProgress:
       return watch_.note_progress(now());
-    case ChannelFrame::kSegment:
-      return inbound_.map_segment(frame);
     case ChannelFrame::kOffer: {
+      if (frame.flags & ChannelFrame::kWithSegments) receive_segments();
       std::shared_ptr<Message> message = message_for(frame);
       if (stopping_) return;
       message->offer = frame.id;
       Decoder fields(body);
-      fields.get_list(message->runs);
-      if (frame.flags & ChannelFrame::kFromDevice) fields.get_list(message->device_export);
+      fields.get_list(message->memory);
+      message->on_device = frame.flags & ChannelFrame::kFromDevice;
       message->note = fields.rest();
       inbound_.add_offer(message, body.size());
       mailbox_for(message->label)->deliver(message);

@@ -1,7 +1,6 @@
 #include "messaging/inbound.hpp"
 
-#include "engine/pull.hpp"
-#include "memory/parallel_copy.hpp"
+#include "device/parallel_copy.hpp"
 #include "messaging/channel.hpp"
 
 namespace ferry {
@@ -11,36 +10,7 @@ namespace {
 constexpr uint64_t kPullBytesPerTurn = 4 * MiB;
 constexpr uint64_t kMaxAbsorbedBytes = 256 * MiB;
 
-struct PullJob {
-  std::unique_ptr<DeviceImport> devices;
-  PullSource source;
-  Plan plan;
-  Operation ended;
-};
-
 }  // namespace
-
-std::string Inbound::try_cma(const Opening& theirs) {
-  Token seen{};
-  Status status = attempt([&] {
-    SourceRun run{0, theirs.probe, sizeof seen};
-    PullSource source = process_source(*line_.trusted_ring, {&run, 1});
-    SpanCursor here(Span::contiguous(&seen, sizeof seen));
-    Cursor there(source.layout, source.ranges);
-    copy(here.cursor, there, sizeof seen, line_.trusted_ring->peer().pid, Stores::kCached);
-  });
-  may_use_cma_ = status.ok() && seen == theirs.token;
-  return may_use_cma_  ? ""
-         : status.ok() ? "the peer's pid is another process's here"
-                       : status.cause;
-}
-
-// If it fails, the messages in that segment come through the ring.
-void Inbound::map_segment(const ChannelFrame& frame) {
-  if (!line_.trusted_ring) throw_malformed("it offered memory that cannot be mapped");
-  Descriptor memfd = line_.trusted_ring->take_descriptor();
-  attempt([&] { imports_.add(frame.id, frame.nbytes, memfd); });
-}
 
 void Inbound::add_offer(std::shared_ptr<Message> message, uint64_t body_bytes) {
   uint64_t id = message->offer, charge = kMessageCharge + body_bytes;
@@ -59,7 +29,7 @@ void Inbound::withdrawn(uint64_t id, bool copied) {
   auto fetch = fetches_.find(id);
   if (copied && fetch != fetches_.end() && !fetch->second.absorbing &&
       fetch->second.receive->touched() > 0) {
-    message->runs.clear();
+    message->memory.clear();
     // A pull notices the withdrawal, and then turns to the stream by itself.
     if (!fetch->second.pulling) stream(fetch->second);
     return;
@@ -106,11 +76,9 @@ void Inbound::begin(Fetch fresh) {
   Fetch& fetch = fetches_[fresh.message->offer];
   if (fetch.absorbing) fetch.receive->finish({Code::kCancelled, "a receive has come"});
   fetch = std::move(fresh);
-  const auto& runs = fetch.message->runs;
   // A receiver on the host is not made to start a device's driver.
-  bool pulls = line_.trusted_ring && !runs.empty() &&
-               (fetch.message->device_export.empty() ? runs.front().segment != 0 || may_use_cma_
-                                                     : fetch.receive->terms().layout.on_device());
+  bool pulls = line_.own_words && !fetch.message->memory.empty() &&
+               (!fetch.message->on_device || fetch.receive->terms().layout.on_device());
   pulls ? pull(fetch) : stream(fetch);
 }
 
@@ -126,65 +94,43 @@ void Inbound::stream(Fetch& fetch) {
 void Inbound::pull(Fetch& fetch) {
   std::shared_ptr<Message> message = fetch.message;
   std::shared_ptr<Receive> receive = fetch.receive;
-  bool from_device = !message->device_export.empty();
-  bool mapped = from_device || message->runs.front().segment != 0;
-  std::shared_ptr<OfferCounters> counters = line_.trusted_ring->peer_offers();
-  counters->highest_pulled = std::max(counters->highest_pulled.load(), message->offer);
+  std::atomic<uint64_t>& highest = line_.own_words->highest_pulled;
+  highest = std::max(highest.load(), message->offer);
   // A sender counts a withdrawal before it reuses the memory. The count does not say of which
   // message, so any withdrawal that we have yet to read of ends the pull.
-  auto check_source = [counters, known = withdrawals_] {
+  auto check_source = [channel = channel_.self(), words = line_.peer_words, known = withdrawals_] {
+    channel->note_progress();
     std::atomic_thread_fence(std::memory_order_acquire);
-    return counters->withdrawn == known ? Status{} : Status{Code::kStale, "withdrawn"};
+    return words->withdrawn == known ? Status{} : Status{Code::kStale, "withdrawn"};
   };
   if (!check_source().ok()) return stream(fetch);
-  auto job = std::make_shared<PullJob>();
-  Status listed = attempt([&] {
-    if (from_device)
-      job->devices = device_imports_.open(message->device_export, receive->terms().layout.device());
-    job->source = from_device ? device_source(*job->devices, message->runs)
-                  : mapped    ? mapped_source(imports_, message->runs)
-                              : process_source(*line_.trusted_ring, message->runs);
-  });
-  if (!listed.ok()) return stream(fetch);
-  Extent whole{0, message->nbytes};
-  if (!attempt([&] { job->plan = job->source.plan_into({&whole, 1}); }).ok())
-    throw_malformed("an offer does not add up");
+  const Layout& to = receive->terms().layout;
+  auto plan = std::make_shared<Plan>();
+  plan->add({0, 0, message->nbytes});
+  ParallelCopy::Terms terms{.to = &to,
+                            .plan = plan.get(),
+                            .stores = ParallelCopy::stores_for(message->nbytes),
+                            .gate = receive.get(),
+                            .check_source = check_source};
+  if (!attempt([&] {
+         terms.from = channel_.peer_memory()->import(message->memory, to.device());
+       }).ok())
+    return stream(fetch);
+  if (terms.from->layout.nbytes() != message->nbytes) throw_malformed("an offer does not add up");
 
-  bool attended = pulled_in_turn_ + message->nbytes <= kPullBytesPerTurn;
-  auto channel = channel_.self();
-  auto copy = std::make_shared<ParallelCopy>(
-      ParallelCopy::Terms{.to = &receive->terms().layout,
-                          .from = &job->source.layout,
-                          .source = mapped ? kHere : line_.trusted_ring->peer().pid,
-                          .plan = &job->plan,
-                          .stores = ParallelCopy::stores_for(message->nbytes),
-                          .gate = receive.get(),
-                          .check_source =
-                              [channel, check_source] {
-                                channel->note_progress();
-                                return check_source();
-                              },
-                          .on_end =
-                              [=, number = fetch.number](Status outcome) {
-                                job->devices.reset();  // Before the sender may free the memory.
-                                if (attended) return void(job->ended.finish(std::move(outcome)));
-                                channel->pull_ended(message->offer, number, receive,
-                                                    std::move(outcome));
-                              },
-                          .source_gate = from_device ? job->devices->gate() : nullptr},
-      context_.workers);
   fetch.pulling = true;
   receive->note_touched(message->nbytes);
   streaming_ = false;
-  if (!attended) {
-    line_.queue({.kind = ChannelFrame::kPulling, .id = message->offer});
-    return copy->start();
+  uint64_t id = message->offer, number = fetch.number;
+  if (pulled_in_turn_ + message->nbytes <= kPullBytesPerTurn) {
+    pulled_in_turn_ += message->nbytes;
+    return pull_ended(id, number, *receive, ParallelCopy::run(std::move(terms), context_.workers));
   }
-  pulled_in_turn_ += message->nbytes;
-  copy->start_attended();
-  copy->attend(job->ended, now() + kForever);
-  job->ended.wait();
-  pull_ended(message->offer, fetch.number, *receive, job->ended.outcome());
+  terms.on_end = [channel = channel_.self(), plan, id, number, receive](Status outcome) {
+    channel->pull_ended(id, number, receive, std::move(outcome));
+  };
+  line_.queue({.kind = ChannelFrame::kPulling, .id = id});
+  std::make_shared<ParallelCopy>(std::move(terms), context_.workers)->start();
 }
 
 void Inbound::pull_ended(uint64_t id, uint64_t number, Receive& receive, const Status& outcome) {
@@ -193,11 +139,7 @@ void Inbound::pull_ended(uint64_t id, uint64_t number, Receive& receive, const S
   fetch->pulling = false;
   if (receive.closed()) return;
   // The pid of a sender that has died can be another process's.
-  if (outcome.ok() && line_.trusted_ring->peer_is_connected()) return complete(*fetch);
-  if (outcome.code == Code::kPathRefused && fetch->message->device_export.empty()) {
-    may_use_cma_ = false;
-    lost_cma_ = true;
-  }
+  if (outcome.ok() && channel_.same_host()->peer_is_connected()) return complete(*fetch);
   // The stream shows whose fault it was, if it was anyone's.
   stream(*fetch);
 }
@@ -264,8 +206,6 @@ void Inbound::expire(const Watch& watch, Instant time) {
 }
 
 void Inbound::tidy() {
-  imports_.sweep();
-  device_imports_.age();
   if (!offers_.empty()) return;
   offers_ = decltype(offers_)();
   fetches_ = decltype(fetches_)();
@@ -279,8 +219,6 @@ void Inbound::fail_all(const Status& why) {
     fetch.receive->finish(why);
   }
   offers_.clear();
-  imports_.clear();
-  device_imports_.clear();
 }
 
 }  // namespace ferry

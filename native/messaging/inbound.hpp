@@ -3,7 +3,6 @@
 #include <deque>
 #include <unordered_map>
 
-#include "memory/segment.hpp"
 #include "messaging/line.hpp"
 
 namespace ferry {
@@ -16,11 +15,6 @@ class Inbound {
   Inbound(Channel& channel, Context& context, Line& line)
       : channel_(channel), context_(context), line_(line) {}
 
-  // Why we cannot read the peer's memory through cma, or nothing if we can.
-  std::string try_cma(const Opening& theirs);
-  // Whether the kernel has refused cma since. Any thread may ask.
-  bool lost_cma() const { return lost_cma_; }
-  void map_segment(const ChannelFrame& frame);
   void add_offer(std::shared_ptr<Message> message, uint64_t body_bytes);
   // `copied`: the sender can still deliver the message, through the stream.
   void withdrawn(uint64_t id, bool copied);
@@ -83,10 +77,6 @@ class Inbound {
   Channel& channel_;
   Context& context_;
   Line& line_;
-  Imports imports_;
-  RecentImports device_imports_;
-  bool may_use_cma_ = false;
-  std::atomic<bool> lost_cma_{false};
   std::unordered_map<uint64_t, Offer> offers_;
   std::unordered_map<uint64_t, Fetch> fetches_;
   std::deque<Completed> completed_;

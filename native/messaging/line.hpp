@@ -2,7 +2,6 @@
 
 #include "engine/context.hpp"
 #include "messaging/message.hpp"
-#include "transport/ring_stream.hpp"
 
 namespace ferry {
 
@@ -17,9 +16,8 @@ struct Line {
   std::string outbox;
   // The outbox holds a frame that a completed operation relies on.
   bool owes = false;
-  // Set if the peer is local and the same user, so that either end may pull.
-  RingStream* trusted_ring = nullptr;
-  TransportSet transports;  // Those that both ends allow.
+  // Both are set if the peer is local and the same user, so that either end may pull.
+  std::shared_ptr<SharedWords> own_words, peer_words;
 };
 
 // Tells a peer that has nothing to say from one that is frozen or has vanished.
@@ -49,7 +47,5 @@ class Watch {
   Instant reachable_;
   Instant progress_;
 };
-
-Status timed_out_after(Duration timeout, const char* cause);
 
 }  // namespace ferry

@@ -1,8 +1,8 @@
 #include "messaging/message.hpp"
 
+#include "device/copy.hpp"
 #include "memory/allocate.hpp"
-#include "memory/copy.hpp"
-#include "messaging/attention.hpp"
+#include "messaging/channel.hpp"
 #include "messaging/mailbox.hpp"
 
 namespace ferry {
@@ -12,7 +12,7 @@ void copy_head(const Layout& to, const Layout& from, uint64_t nbytes) {
   if (nbytes == 0) return;
   Extent head{0, nbytes};
   Cursor out(to, {&head, 1}), in(from, {&head, 1});
-  copy(out, in, nbytes, kHere, Stores::kCached);
+  copy(out, in, nbytes);
 }
 
 Status withdrawn() { return {Code::kStale, "its sender has withdrawn the message"}; }
@@ -73,8 +73,15 @@ void Post::settle() {
 
 void Post::help(Instant deadline) {
   if (!channel_ || closed() || helped_.exchange(true)) return;
-  Attention attention(*this);
-  Attention::poll({&attention, 1}, deadline);
+  ProgressGuard polling = guard();
+  ProgressGuard::poll({&polling, 1}, deadline);
+}
+
+ProgressGuard Post::guard() { return ProgressGuard(*channel_, this, terms_.layout.nbytes()); }
+
+void Post::start_under(ProgressGuard& guard) {
+  start();
+  if (!done() || channel_->has_tasks()) guard.turn();
 }
 
 Send::Send(std::shared_ptr<Channel> channel, Terms terms, uint8_t form, std::string note)
@@ -84,24 +91,21 @@ Send::Send(std::shared_ptr<Channel> channel, Terms terms, uint8_t form, std::str
 
 void Send::start() { channel()->send(shared_from_this()); }
 
-void Send::note_offer(uint64_t id, std::shared_ptr<OfferCounters> counters) {
+void Send::note_offer(uint64_t id, std::shared_ptr<SharedWords> own,
+                      std::shared_ptr<SharedWords> peers) {
   offer_ = id;
-  counters_ = std::move(counters);
-}
-
-std::string Send::export_devices() {
-  if (!device_export_) device_export_ = DeviceExport::of(terms().layout);
-  return device_export_->description();
+  own_words_ = std::move(own);
+  peer_words_ = std::move(peers);
 }
 
 void Send::settle() {
   if (offer_ != 0 && !outcome().ok()) {
-    if (counters_) ++counters_->withdrawn;
-    bool begun = streaming_ || (counters_ && counters_->highest_pulled >= offer_);
+    if (own_words_) ++own_words_->withdrawn;
+    bool begun = streaming_ || (peer_words_ && peer_words_->highest_pulled >= offer_);
     channel()->withdraw(offer_, begun ? channel()->copy_of(*this) : nullptr);
   }
-  counters_.reset();
-  if (device_export_) device_export_->withdraw();
+  own_words_ = peer_words_ = nullptr;
+  exported_.revoke();
   Post::settle();
 }
 

@@ -3,10 +3,7 @@
 #include <memory>
 #include <optional>
 
-#include "base/gate.hpp"
-#include "device/sharing.hpp"
-#include "memory/cursor.hpp"
-#include "transport/ring_stream.hpp"
+#include "net/progress_guard.hpp"
 #include "wire/channel_frames.hpp"
 
 namespace ferry {
@@ -35,9 +32,9 @@ struct Message {
   std::shared_ptr<std::byte> room;  // Of one that was offered.
   std::atomic<uint64_t> charge{0};
 
-  uint64_t offer = 0;           // 0 if it holds its bytes.
-  std::vector<SourceRun> runs;  // Where a local receiver can pull it from, if anywhere.
-  std::string device_export;    // In which those runs lie, if they are on a device.
+  uint64_t offer = 0;  // 0 if it holds its bytes.
+  std::string memory;  // For `PeerMemory::import`. Empty unless a local receiver may pull it.
+  bool on_device = false;
   std::atomic<bool> gone{false};
 };
 
@@ -60,6 +57,10 @@ class Post : public Operation {
   // Of the message, once it has succeeded.
   virtual uint64_t nbytes() const { return terms_.layout.nbytes(); }
   virtual void start() = 0;
+  // Lets the calling thread do its channel's work.
+  ProgressGuard guard();
+  // Starts it, and takes a first turn if one is needed.
+  void start_under(ProgressGuard& guard);
 
   void help(Instant deadline) override;
   // Polling has been tried, so `help` need not.
@@ -84,11 +85,12 @@ class Send final : public Post, public std::enable_shared_from_this<Send> {
   void start() override;
   uint8_t form() const { return form_; }
   const std::string& note() const { return note_; }
-  // Call it under a pin. If the send fails from now on, `counters` show that before it is done.
-  void note_offer(uint64_t id, std::shared_ptr<OfferCounters> counters);
+  // Call it under a pin. If the send fails from now on, `own` words show that before it is done.
+  void note_offer(uint64_t id, std::shared_ptr<SharedWords> own,
+                  std::shared_ptr<SharedWords> peers);
   void note_streaming() { streaming_ = true; }
-  // Call it under a pin. The export lasts as long as the send.
-  std::string export_devices();
+  // Use it under a pin. What it exports lasts as long as the send.
+  ExportedMemory& exported() { return exported_; }
 
  private:
   void settle() override;
@@ -96,9 +98,9 @@ class Send final : public Post, public std::enable_shared_from_this<Send> {
   const uint8_t form_;
   std::string note_;
   uint64_t offer_ = 0;
-  std::shared_ptr<OfferCounters> counters_;
+  std::shared_ptr<SharedWords> own_words_, peer_words_;
   std::atomic<bool> streaming_{false};
-  std::shared_ptr<DeviceExport> device_export_;
+  ExportedMemory exported_;
 };
 
 // One that fails leaves its message in the mailbox.

@@ -4,8 +4,6 @@ namespace ferry {
 namespace {
 
 constexpr uint64_t kChunkBytes = 4 * MiB;
-// Below this, the ring's second copy costs less than listing a run.
-constexpr uint64_t kMinPullRunBytes = 512;
 // Withdrawn offers free their room at once, so they could pile up before a frozen peer.
 constexpr size_t kMaxBacklog = 2 * kEagerWindow;
 
@@ -46,66 +44,33 @@ bool Outbound::try_eager(Send& send) {
 bool Outbound::try_offer(const std::shared_ptr<Send>& send) {
   uint64_t least = kMessageCharge + sizeof(uint64_t) + send->note().size();
   if (least > offer_room_) return false;
-  std::vector<SourceRun> runs = list_runs(send->terms().layout);
-  bool from_device = !runs.empty() && send->terms().layout.on_device();
+  const Layout& layout = send->terms().layout;
+  std::optional<ExportedMemory::Offer> memory;
+  if (line_.own_words && layout.nbytes() > kMaxEagerBytes &&
+      ExportedMemory::pays(layout, layout.nbytes(), 1))
+    memory = send->exported().offer(layout, connection_.peer_memory()->exportable());
+  std::string description = memory ? ExportedMemory::describe(*memory, layout) : "";
+  if (description.size() > offer_room_ - least) description.clear();
+  uint8_t flags = layout.on_device() ? ChannelFrame::kFromDevice : 0;
+  if (!description.empty() && connection_.pass_segments(memory->segments))
+    flags |= ChannelFrame::kWithSegments;
   std::string body;
-  Encoder(body).put_list<SourceRun>(runs);
-  if (from_device) Encoder(body).put_list<char>(send->export_devices());
-  if (body.size() - sizeof(uint64_t) > offer_room_ - least) {
-    from_device = false;
-    body.assign(sizeof(uint64_t), 0);
-  }
+  Encoder(body).put_list<char>(description);
   body += send->note();
 
   uint64_t id = ++last_offer_, charge = kMessageCharge + body.size();
   offers_.emplace(id, Offer{send, charge, send->since()});
   offer_room_ -= charge;
-  send->note_offer(id, line_.trusted_ring ? line_.trusted_ring->own_offers() : nullptr);
+  send->note_offer(id, line_.own_words, line_.peer_words);
   Label label = send->terms().label;
   line_.queue({.kind = ChannelFrame::kOffer,
-               .flags = from_device ? ChannelFrame::kFromDevice : uint8_t{0},
+               .flags = flags,
                .space = label.space,
                .form = send->form(),
                .id = id,
                .tag = label.tag,
                .nbytes = send->nbytes()},
               body);
-  return true;
-}
-
-// Empty if the peer cannot pull it, or had better not.
-std::vector<SourceRun> Outbound::list_runs(const Layout& layout) {
-  uint64_t nbytes = layout.nbytes();
-  if (!line_.trusted_ring || nbytes <= kMaxEagerBytes || layout.fine()) return {};
-  std::vector<std::shared_ptr<Segment>> segments;
-  bool mapped = line_.transports.has(Transport::kMapped);
-  if (layout.on_device() && !(mapped && layout.all_on_device())) return {};
-  mapped &= !layout.on_device();
-  for (size_t i = 0; mapped && i < layout.size(); ++i) {
-    auto [low, high] = layout[i].reach();
-    segments.push_back(Segment::holding(low, high));
-    mapped = segments.back() && share(segments.back());
-  }
-  if (!mapped && !layout.on_device() && !line_.transports.has(Transport::kCma)) return {};
-
-  std::vector<SourceRun> runs;
-  Extent whole{0, nbytes};
-  Cursor cursor(layout, {&whole, 1});
-  for (uint64_t left = nbytes; left > 0; left -= runs.back().length) {
-    if (runs.size() >= std::min<uint64_t>(kMaxOfferRuns, nbytes / kMinPullRunBytes)) return {};
-    iovec run = cursor.take_run(left);
-    const Segment* segment = mapped ? segments[cursor.span_index()].get() : nullptr;
-    runs.push_back(segment ? SourceRun{segment->id(), segment->offset_of(run.iov_base), run.iov_len}
-                           : SourceRun{0, reinterpret_cast<uintptr_t>(run.iov_base), run.iov_len});
-  }
-  return runs;
-}
-
-bool Outbound::share(const std::shared_ptr<Segment>& segment) {
-  if (shared_.contains(segment->id())) return true;
-  if (!line_.trusted_ring->send_descriptor(segment->memfd())) return false;
-  shared_[segment->id()] = segment;
-  line_.queue({.kind = ChannelFrame::kSegment, .id = segment->id(), .nbytes = segment->nbytes()});
   return true;
 }
 
@@ -147,7 +112,8 @@ void Outbound::hear(const ChannelFrame& frame) {
     offer.streamed = frame.nbytes;
     if (offer.streamed > offer.send->nbytes()) throw_malformed("it fetches past a message's end");
     if (offer.fetch != 0) streams_.emplace_back(frame.id, offer.fetch);
-    if (streams_.size() > 2 * kOfferWindow / kMessageCharge) throw_malformed("it fetches no end");
+    if (streams_.size() > 2 * kOfferWindow / kMessageCharge)
+      throw_malformed("it has too many fetches pending");
   }
 }
 
@@ -185,7 +151,6 @@ void Outbound::expire(const Watch& watch, Instant time) {
 
 void Outbound::tidy() {
   std::erase_if(waiting_, [](const auto& send) { return send->closed(); });
-  std::erase_if(shared_, [](const auto& entry) { return entry.second.expired(); });
   if (offers_.empty()) offers_ = decltype(offers_)();
 }
 

@@ -3,7 +3,6 @@
 #include <deque>
 #include <unordered_map>
 
-#include "memory/segment.hpp"
 #include "messaging/line.hpp"
 
 namespace ferry {
@@ -18,7 +17,7 @@ class Outbound {
     Extent extent;
   };
 
-  explicit Outbound(Line& line) : line_(line) {}
+  Outbound(Connection& connection, Line& line) : connection_(connection), line_(line) {}
 
   void add(std::shared_ptr<Send> send) { waiting_.push_back(std::move(send)); }
   // Puts the waiting sends in the outbox, in order, as far as the windows allow.
@@ -48,15 +47,13 @@ class Outbound {
 
   bool try_eager(Send& send);
   bool try_offer(const std::shared_ptr<Send>& send);
-  std::vector<SourceRun> list_runs(const Layout& layout);
-  bool share(const std::shared_ptr<Segment>& segment);
   std::shared_ptr<Send> retire(uint64_t id);
 
+  Connection& connection_;
   Line& line_;
   std::deque<std::shared_ptr<Send>> waiting_;
   std::unordered_map<uint64_t, Offer> offers_;
   std::deque<std::pair<uint64_t, uint64_t>> streams_;  // An offer, and the fetch that wants it.
-  std::unordered_map<uint64_t, std::weak_ptr<Segment>> shared_;
   uint64_t last_offer_ = 0;
   uint64_t eager_room_ = kEagerWindow;
   uint64_t offer_room_ = kOfferWindow;

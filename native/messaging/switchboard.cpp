@@ -1,7 +1,6 @@
 #include "messaging/switchboard.hpp"
 
 #include "messaging/listener.hpp"
-#include "transport/tcp_stream.hpp"
 
 namespace ferry {
 
@@ -23,18 +22,11 @@ std::shared_ptr<ChannelListener> Switchboard::listen(const Endpoint& endpoint, C
   return listener;
 }
 
-std::shared_ptr<Channel> Switchboard::dial(const std::optional<Endpoint>& endpoint,
-                                           Channel::Dialling dialling, ChannelTerms terms) {
-  std::unique_ptr<Stream> stream;
-  if (endpoint) {
-    stream = std::make_unique<TcpStream>(connect_tcp(*endpoint));
-  } else if (Descriptor socket = connect_local(dialling.hello.owner)) {
-    stream = std::make_unique<RingStream>(std::move(socket));
-  } else {
-    return nullptr;
-  }
+std::shared_ptr<Channel> Switchboard::dial(Target target, Duration timeout, ChannelTerms terms) {
+  std::unique_ptr<Stream> stream = target.connect();
+  if (!stream) return nullptr;
   auto channel = std::make_shared<Channel>(std::move(stream), shared_from_this(), terms);
-  channel->dial(std::move(dialling));
+  channel->dial(std::move(target), timeout);
   open(channel);
   return channel;
 }
@@ -80,7 +72,7 @@ void Switchboard::tick(bool tidies) {
     if (tidies) channel->tidy();
   }
   if (!tidies) return;
-  for (const auto& listener : open_listeners()) listener->tidy();
+  for (const auto& listener : open_listeners()) listener->listener().tidy();
 }
 
 std::vector<std::shared_ptr<Channel>> Switchboard::hang_up_all() {

@@ -6,19 +6,16 @@
 namespace ferry {
 
 // An engine's listeners and channels. It keeps each until it has ended, and runs their clocks.
-class Switchboard final : public Tenant, public std::enable_shared_from_this<Switchboard> {
+class Switchboard final : public Service, public std::enable_shared_from_this<Switchboard> {
  public:
   explicit Switchboard(std::shared_ptr<Context> context) : context_(std::move(context)) {}
 
   Context& context() const { return *context_; }
-  // What a local peer reads to try cma.
-  const Token& token() const { return token_; }
   const std::shared_ptr<Mailbox>& pool() const { return pool_; }
 
   std::shared_ptr<ChannelListener> listen(const Endpoint& endpoint, ChannelTerms terms);
-  // With no endpoint, dials the local socket of the hello's owner. Null if that is not here.
-  std::shared_ptr<Channel> dial(const std::optional<Endpoint>& endpoint, Channel::Dialling dialling,
-                                ChannelTerms terms);
+  // Null if the target is local and its listener is not here.
+  std::shared_ptr<Channel> dial(Target target, Duration timeout, ChannelTerms terms);
   // For a receive that any pooled channel may serve.
   void unpark_all();
   // Closes the listeners and hangs up the channels, which then take their time to end.
@@ -37,7 +34,6 @@ class Switchboard final : public Tenant, public std::enable_shared_from_this<Swi
   void require_open() const;
 
   const std::shared_ptr<Context> context_;
-  const Token token_ = random_token();
   const std::shared_ptr<Mailbox> pool_ = std::make_shared<Mailbox>();
 
   std::mutex mutex_;

@@ -1,6 +1,6 @@
 // A copy between two buffers of this process, on as many threads as pay.
 
-#include "memory/parallel_copy.hpp"
+#include "device/parallel_copy.hpp"
 #include "python/loan.hpp"
 
 namespace ferry::python {
@@ -8,15 +8,15 @@ namespace {
 
 class LocalCopy final : public Operation {
  public:
-  LocalCopy(Layout to, Layout from) : to_(std::move(to)), from_(std::move(from)) {
+  LocalCopy(Layout to, Layout from)
+      : to_(std::move(to)), from_(std::make_shared<CopySource>(std::move(from))) {
     plan_.add({0, 0, to_.nbytes()});
   }
 
   static void start(const std::shared_ptr<LocalCopy>& self) {
     self->copy_ = std::make_shared<ParallelCopy>(
         ParallelCopy::Terms{.to = &self->to_,
-                            .from = &self->from_,
-                            .source = kHere,
+                            .from = self->from_,
                             .plan = &self->plan_,
                             .stores = ParallelCopy::stores_for(self->to_.nbytes()),
                             .gate = self.get(),
@@ -31,7 +31,8 @@ class LocalCopy final : public Operation {
  private:
   Status confirm() const override { return to_.check_in_place(); }
 
-  Layout to_, from_;
+  Layout to_;
+  std::shared_ptr<const CopySource> from_;
   Plan plan_;
   std::shared_ptr<ParallelCopy> copy_;
 };

@@ -1,5 +1,5 @@
 #include "memory/overlap.hpp"
-#include "messaging/attention.hpp"
+#include "net/progress_guard.hpp"
 #include "python/posts.hpp"
 
 namespace ferry::python {
@@ -43,11 +43,11 @@ class Exchange {
   void run() {
     started_ = true;
     without_gil([&] {
-      std::vector<Attention> all;
+      std::vector<ProgressGuard> all;
       all.reserve(posts_.size());
-      for (const auto& post : posts_) all.emplace_back(*post);
-      for (Attention& each : all) each.start();
-      if (!succeeded()) Attention::poll(all, now() + kSignalCheck);
+      for (const auto& post : posts_) all.push_back(post->guard());
+      for (size_t i = 0; i < all.size(); ++i) posts_[i]->start_under(all[i]);
+      if (!succeeded()) ProgressGuard::poll(all, now() + kSignalCheck);
     });
     if (succeeded()) return;
     auto left = std::make_shared<std::atomic<size_t>>(posts_.size());

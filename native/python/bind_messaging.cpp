@@ -1,8 +1,8 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 
-#include "messaging/attention.hpp"
 #include "python/posts.hpp"
+#include "python/transports.hpp"
 
 namespace ferry::python {
 namespace {
@@ -22,14 +22,15 @@ bool loop_needs_a_turn(bool waits) {
 }
 
 void begin(Post& post, Manner manner) {
-  Attention attention(post);
-  auto start = [&] { attention.start(); };
+  ProgressGuard guard = post.guard();
+  auto start = [&] { post.start_under(guard); };
   post.terms().layout.nbytes() <= kMaxEagerBytes ? start() : without_gil(start);
   if (post.done() || manner == Manner::kStart) return;
   if (manner == Manner::kBlock) {
-    without_gil([&] { Attention::poll({&attention, 1}, now() + kSignalCheck); });
-  } else if (attention.worth_a_brief_poll()) {
-    without_gil([&] { attention.poll_briefly(); });
+    post.stop_helping();
+    without_gil([&] { ProgressGuard::poll({&guard, 1}, now() + kSignalCheck); });
+  } else if (post.channel()->worth_a_brief_poll(post)) {
+    without_gil([&] { post.channel()->poll_briefly(post, guard); });
   }
 }
 
@@ -86,7 +87,7 @@ Posted claim(const Owned& self, uint8_t space, uint64_t tag, nb::handle timeout,
 
 std::optional<uint64_t> probe(const Owned& self, uint8_t space, uint64_t tag) {
   if (self->hung_up()) throw Error(Code::kClosed, "the channel is closed");
-  Attention(*self).turn();
+  ProgressGuard(*self).turn();
   auto message = self->mailbox_for({space, tag})->peek({space, tag});
   return message ? std::optional(message->nbytes) : std::nullopt;
 }
@@ -110,10 +111,12 @@ void bind_messaging(nb::module_& module) {
       .def_prop_ro("peer", [](Self self) { return self->peer().name; })
       .def_prop_ro("listener", [](Self self) { return as_bytes(bytes_of(self->peer().listener)); })
       .def_prop_ro("peer_transports", [](Self self) { return self->peer().transports.bits; })
-      .def_prop_ro("stream",
-                   [](Self self) { return kTransportNames[static_cast<int>(self->peer().stream)]; })
-      .def_prop_ro("why_not_pulled", [](Self self) { return self->peer().why_not_pulled; })
-      .def_prop_ro("why_no_cma", [](Self self) { return self->why_no_cma(); })
+      .def_prop_ro("stream", [](Self self) { return self->stream()->name; })
+      .def("path",
+           [](Self self) {
+             auto [transport, passed_over] = self->path();
+             return nb::make_tuple(transport->name, by_name(passed_over));
+           })
       .def_prop_ro("closed",
                    [](Self self) {
                      return self.inherited() || self->hung_up() || self->stopped()->closed();
@@ -143,9 +146,9 @@ void bind_messaging(nb::module_& module) {
            })
       .def("hang_up", [](Self self) {
         if (self.inherited()) return false;
-        Attention attention(*self);
+        ProgressGuard guard(*self);
         self->hang_up();
-        attention.turn();
+        guard.turn();
         return true;
       });
 }

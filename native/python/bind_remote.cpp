@@ -1,9 +1,9 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 
-#include "engine/transfer.hpp"
 #include "python/pending.hpp"
-#include "wire/codec.hpp"
+#include "python/transports.hpp"
+#include "rma/transfer.hpp"
 
 namespace ferry::python {
 namespace {
@@ -12,14 +12,6 @@ namespace {
 // second, it is not worth a `Transfer`.
 constexpr uint64_t kKeepGilBytes = 32 * KiB;
 constexpr uint64_t kDirectReadBytes = 512 * KiB;
-
-const char* name_of(Transport transport) { return kTransportNames[static_cast<int>(transport)]; }
-
-nb::dict by_name(const std::map<Transport, std::string>& reasons) {
-  nb::dict named;
-  for (const auto& [transport, why] : reasons) named[name_of(transport)] = why;
-  return named;
-}
 
 Duration timeout_on(const Link& link, nb::handle timeout) {
   return timeout_from(timeout, link.context().settings.timeout);
@@ -68,10 +60,9 @@ class Verb {
     Order::check_range(offset, to.nbytes(), remote_size());
     to.require_disjoint();
     bool done = false;
-    auto read = [&] {
-      done = remote_->try_read_directly(*path.source, path.transport, to, offset);
-    };
-    bool quick = to.nbytes() <= kKeepGilBytes && !to.on_device() && !path.source->devices;
+    auto read = [&] { done = remote_->try_read_directly(path, to, offset); };
+    bool quick =
+        to.nbytes() <= kKeepGilBytes && !to.on_device() && !path.source->layout.on_device();
     quick ? read() : without_gil(read);
     return done;
   }
@@ -185,7 +176,7 @@ void bind_remote(nb::module_& module) {
       .def_prop_ro("description", [](Self self) { return as_bytes(self->listing().description); })
       .def_prop_ro("transport",
                    [](Self self) -> std::optional<std::string> {
-                     if (auto transport = self->transport()) return name_of(*transport);
+                     if (auto transport = self->transport()) return transport->name;
                      return std::nullopt;
                    })
       .def_prop_ro("passed_over", [](Self self) { return by_name(self->passed_over()); })
@@ -225,7 +216,7 @@ void bind_remote(nb::module_& module) {
       });
 
   module.def("transport_of", [](const Pending& pending) {
-    return name_of(dynamic_cast<Transfer&>(pending.operation()).transport());
+    return dynamic_cast<Transfer&>(pending.operation()).transport()->name;
   });
   module.def("passed_over_by", [](const Pending& pending) {
     auto& transfer = dynamic_cast<Transfer&>(pending.operation());

@@ -4,8 +4,8 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "device/copy.hpp"
 #include "device/driver.hpp"
-#include "memory/copy.hpp"
 #include "python/arrays.hpp"
 #include "python/pending.hpp"
 #include "storage/arena.hpp"

@@ -5,23 +5,19 @@
 #include "messaging/listener.hpp"
 #include "messaging/switchboard.hpp"
 #include "python/posts.hpp"
+#include "rma/transfer_engine.hpp"
 
 namespace ferry::python {
 namespace {
 
 using Board = const Handle<Switchboard>&;
 
-std::optional<Owned> dial(Board self, std::optional<std::pair<std::string, uint16_t>> endpoint,
-                          nb::bytes listener, bool inquiry, bool over_ucx, std::string own_address,
-                          std::string name, nb::handle timeout, uint64_t limit, bool pooled) {
-  Channel::Dialling dialling{{}, std::move(own_address), name, timeout_from(timeout, kForever)};
-  dialling.hello.owner = Decoder(as_string(listener)).get<Token>();
-  dialling.hello.purpose = inquiry ? Purpose::kInquiry : Purpose::kChannel;
-  dialling.hello.over_ucx = over_ucx;
-  std::optional<Endpoint> target;
-  if (endpoint) target = Endpoint{endpoint->first, endpoint->second};
-  auto channel = titled("connecting to", name,
-                        [&] { return self->dial(target, std::move(dialling), {limit, pooled}); });
+std::optional<Owned> dial(Board self, Target target, bool inquiry, nb::handle timeout,
+                          uint64_t limit, bool pooled) {
+  target.hello.purpose = inquiry ? Purpose::kInquiry : Purpose::kChannel;
+  auto channel = titled("connecting to", target.name, [&] {
+    return self->dial(target, timeout_from(timeout, kForever), {limit, pooled});
+  });
   return channel ? std::optional<Owned>(std::in_place, std::move(channel)) : std::nullopt;
 }
 
@@ -50,17 +46,17 @@ void bind_switchboard(nb::module_& module) {
   auto flag = nb::arg();
   using Listening = const Handle<ChannelListener>&;
   nb::class_<Handle<ChannelListener>>(module, "Listener")
-      .def_prop_ro("id", [](Listening self) { return as_bytes(bytes_of(self->id())); })
-      .def_prop_ro("port", [](Listening self) { return self->port(); })
+      .def_prop_ro("id", [](Listening self) { return as_bytes(bytes_of(self->listener().id())); })
+      .def_prop_ro("port", [](Listening self) { return self->listener().port(); })
       .def_prop_ro("closed", [](Listening self) { return self.inherited() || self->closed(); })
       .def("accept",
            [](Listening self) {
-             auto channel = self->accept();
-             return channel ? std::optional<Owned>(std::in_place, std::move(channel))
+             auto channel = self->waiting().take();
+             return channel ? std::optional<Owned>(std::in_place, std::move(*channel))
                             : std::nullopt;
            })
-      .def("waiting", [](Listening self) { return self.inherited() ? 0 : self->waiting(); })
-      .def("arrival", [](Listening self) { return Pending(self->arrival(), "", ""); })
+      .def("waiting", [](Listening self) { return self.inherited() ? 0 : self->waiting().size(); })
+      .def("arrival", [](Listening self) { return Pending(self->waiting().arrival(), "", ""); })
       .def("close", [](Listening self) {
         if (!self.inherited()) self->close();
         return !self.inherited();
@@ -68,9 +64,9 @@ void bind_switchboard(nb::module_& module) {
 
   nb::class_<Handle<Switchboard>>(module, "Switchboard")
       .def("__init__",
-           [](Handle<Switchboard>* self, const Handle<Engine>& engine) {
+           [](Handle<Switchboard>* self, const Handle<TransferEngine>& engine) {
              auto switchboard = std::make_shared<Switchboard>(engine->context());
-             engine->host(switchboard);
+             engine->add(switchboard);
              new (self) Handle(std::move(switchboard));
            })
       .def("listen",
@@ -78,7 +74,7 @@ void bind_switchboard(nb::module_& module) {
               bool unattended) {
              return Handle(self->listen({ip, port}, {limit, pooled, unattended}));
            })
-      .def("dial", dial, any, flag, flag, flag, flag, flag, flag, flag, flag)
+      .def("dial", dial)
       .def("receive_pooled", receive_pooled, any, flag)
       .def("close", close_switchboard);
 }

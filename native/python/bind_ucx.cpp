@@ -2,8 +2,8 @@
 #include <nanobind/stl/string.h>
 
 #include "python/bridge.hpp"
-#include "ucx/context.hpp"
-#include "ucx/library.hpp"
+#include "streams/ucx/context.hpp"
+#include "streams/ucx/library.hpp"
 
 namespace ferry::python {
 

@@ -60,10 +60,6 @@ void await_ends(const std::vector<std::shared_ptr<Operation>>& operations) {
   for (const auto& operation : operations) wait_until(*operation, now() + kForever);
 }
 
-void require(const Status& status) {
-  if (!status.ok()) throw Error(status);
-}
-
 bool cancel(Operation& operation) {
   bool first = false;
   operation.mark_seen();

@@ -104,8 +104,6 @@ bool wait_until(Operation& operation, Instant deadline);
 void await(Operation& operation);
 // Waits for the end of each, whatever its outcome.
 void await_ends(const std::vector<std::shared_ptr<Operation>>& operations);
-// Throws unless it is a success.
-void require(const Status& status);
 // Returns once the operation is done, and says whether this call ended it.
 bool cancel(Operation& operation);
 
@@ -114,6 +112,7 @@ void bind_memory(nb::module_& module);
 void bind_torch(nb::module_& module);
 void bind_copy(nb::module_& module);
 void bind_devices(nb::module_& module);
+void bind_transports(nb::module_& module);
 void bind_ucx(nb::module_& module);
 void bind_operation(nb::module_& module);
 void bind_remote(nb::module_& module);

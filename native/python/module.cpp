@@ -9,6 +9,7 @@ NB_MODULE(_native, module) {
   bind_torch(module);
   bind_copy(module);
   bind_devices(module);
+  bind_transports(module);
   bind_ucx(module);
   bind_operation(module);
   bind_remote(module);

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <array>
 
-#include "memory/device_copy.hpp"
+#include "device/copy.hpp"
 
 namespace ferry {
 namespace {
@@ -156,9 +156,9 @@ void Chunk::copy_bounce(uint64_t nbytes) {
   }
   SpanCursor bounced(Span::contiguous(bounce_.get() + lead_, nbytes));
   if (writes()) {
-    copy(bounced.cursor, local, nbytes, kHere, Stores::kCached);
+    copy(bounced.cursor(), local, nbytes);
   } else {
-    copy(local, bounced.cursor, nbytes, kHere, terms_->stores);
+    copy(local, bounced.cursor(), nbytes, kHere, terms_->stores);
   }
 }
 

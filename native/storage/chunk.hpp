@@ -1,7 +1,7 @@
 #pragma once
 
 #include "device/staging.hpp"
-#include "engine/order.hpp"
+#include "memory/order.hpp"
 #include "storage/bounces.hpp"
 #include "storage/inode.hpp"
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/threads.hpp"
-#include "memory/parallel_copy.hpp"
+#include "device/parallel_copy.hpp"
 
 namespace ferry {
 

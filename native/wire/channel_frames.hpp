@@ -16,7 +16,6 @@ inline constexpr uint64_t kOfferWindow = 16 * MiB;
 // What a message takes of its window beyond its body, so that empty ones are bounded too.
 inline constexpr uint64_t kMessageCharge = 256;
 inline constexpr uint64_t kMaxNoteBytes = 8 * MiB;
-inline constexpr size_t kMaxOfferRuns = 1 << 18;
 inline constexpr uint64_t kMaxGoodbyeBytes = 512;
 
 // Messages match receives with the same label, in order.
@@ -40,7 +39,6 @@ struct ChannelFrame {
     kPong,
     // From the sender of a message.
     kEager,
-    kSegment,
     kOffer,
     kWithdraw,
     kChunk,
@@ -55,25 +53,19 @@ struct ChannelFrame {
 
   // The sender of a withdrawn offer has a copy, from which a receive that has begun can finish.
   static constexpr uint8_t kCopied = 1;
-  // The offer's runs lie in a `DeviceExport`, whose description follows them.
+  // The offered memory is on a device.
   static constexpr uint8_t kFromDevice = 2;
+  // Descriptors of segments were sent just before the offer.
+  static constexpr uint8_t kWithSegments = 4;
 
   Kind kind = kOpen;
   uint8_t flags = 0;
   uint8_t space = 0;
   uint8_t form = 0;  // How the layer above reads the note. 0: there is none.
   uint32_t body_bytes = 0;
-  uint64_t id = 0;   // Of an offer or a segment.
+  uint64_t id = 0;   // Of an offer.
   uint64_t tag = 0;  // In frames about a fetch, the number that the receiver gave it.
   uint64_t nbytes = 0;
-};
-
-// The body of each side's first frame.
-struct Opening {
-  TransportSet transports;
-  uint32_t reserved = 0;
-  uint64_t probe = 0;  // Where a local peer can read `token` through cma.
-  Token token{};
 };
 
 }  // namespace ferry

@@ -13,17 +13,13 @@ namespace ferry {
 
 static_assert(std::endian::native == std::endian::little, "the wire is little-endian");
 
-// Fastest first.
-enum class Transport : uint8_t { kMapped, kCma, kRing, kUcx, kTcp };
-inline constexpr const char* kTransportNames[] = {"mapped", "cma", "ring", "ucx", "tcp"};
-
+// Each transport has a fixed bit.
 struct TransportSet {
   uint32_t bits = 0;
 
-  bool has(Transport transport) const { return bits >> static_cast<int>(transport) & 1; }
-  bool has_local() const {
-    return has(Transport::kMapped) || has(Transport::kCma) || has(Transport::kRing);
-  }
+  bool has(int bit) const { return bits >> bit & 1; }
+  void add(int bit) { bits |= 1u << bit; }
+  void remove(int bit) { bits &= ~(1u << bit); }
 };
 
 inline constexpr uint32_t kMagic = 0x59524654;  // "TFRY"
@@ -48,6 +44,7 @@ enum class Purpose : uint32_t {
   kTransfers,
   kChannel,
   kInquiry,  // Ends at the welcome, which tells how best to reach a listener.
+  kStripe,   // A further connection of the channel whose hello had the same `link`.
 };
 
 struct Hello {
@@ -58,7 +55,7 @@ struct Hello {
   uint64_t epoch;
   Purpose purpose;
   uint16_t keyed;
-  uint16_t over_ucx;  // Both ends change to UCX after the welcome.
+  uint16_t upgrade;  // One more than the bit of the stream to change to after the welcome, or 0.
 };
 
 struct Challenge {
@@ -66,27 +63,35 @@ struct Challenge {
   uint64_t keyed;
 };
 
+// What each end of a connection says of itself.
+struct Capabilities {
+  TransportSet transports;
+  uint32_t reserved = 0;
+  // Only for a local peer of the same user: where it can read `token`, to try a back end.
+  uint64_t probe = 0;
+  Token token{};
+};
+
 struct Proof {
   Digest mac;
   std::array<char, 288> address;  // Padded with zeros.
+  Capabilities capabilities;
 };
 
 struct Welcome {
   Code code;
   uint16_t trusted;  // The region table's descriptor has been sent.
-  TransportSet transports;
+  uint32_t reserved;
   Token owner;
-  uint64_t probe;  // Where the owner keeps `owner`, to try cma on.
+  Capabilities capabilities;
   Digest mac;
 };
 
 enum class Op : uint16_t {
   kOpen,
   kLookUp,
-  kMap,
   kRead,
   kWrite,
-  kOffer,
   kPull,
   kNotify,
   kCheck,
@@ -102,8 +107,10 @@ struct RegionKey {
 struct Request {
   // The request is part of a transfer that is too large for the cache.
   static constexpr uint16_t kLarge = 1;
-  // A pull's body starts with the description of a `DeviceExport`, in which its runs lie.
-  static constexpr uint16_t kFromDevice = 2;
+  // The client could not import what an earlier open gave it, so segments must be passed anew.
+  static constexpr uint16_t kRetry = 2;
+  // Descriptors of segments were sent just before the request.
+  static constexpr uint16_t kWithSegments = 4;
 
   Op op = Op::kCheck;
   uint16_t flags = 0;
@@ -113,19 +120,13 @@ struct Request {
 };
 
 struct Reply {
-  static constexpr uint16_t kWithDescriptor = 1;
+  // A pull was refused for a reason that will hold for the next one too.
+  static constexpr uint16_t kLasting = 1;
 
   Code code = Code::kOk;
   uint16_t flags = 0;
   uint32_t body_bytes = 0;
   uint64_t value = 0;
-};
-
-// Where the owner finds the next bytes of a pull.
-struct SourceRun {
-  uint64_t segment;  // 0: `position` is an address in the writer.
-  uint64_t position;
-  uint64_t length;
 };
 
 }  // namespace ferry

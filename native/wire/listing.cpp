@@ -1,35 +1,27 @@
 #include "wire/listing.hpp"
 
-#include "wire/codec.hpp"
-
 namespace ferry {
-namespace {
 
 constexpr size_t kMaxAxes = 64;
 
-Listing::Part decode_part(Decoder& in) {
-  auto address = in.get<uintptr_t>();
-  auto run = in.get<uint64_t>();
-  auto device = in.get<Device>();
-  bool raw = in.get<uint8_t>();
-  std::vector<Axis> axes;
-  in.get_list(axes);
-  if (run == 0 || axes.size() > kMaxAxes) throw_malformed("a span is impossible");
-  Listing::Part part{Span::strided(reinterpret_cast<void*>(address), run, axes),
-                     in.get<Listing::Place>()};
-  part.span.device = device;
-  part.span.raw = raw;
-
-  // Offsets wrap if the span reaches below the segment, and then fail this too.
-  auto [low, high] = part.span.reach();
-  uint64_t first = part.place.offset + (low - address), end = part.place.offset + (high - address);
-  if (part.place.segment != 0 && (first >= end || end > part.place.segment_bytes)) {
-    throw_malformed("a span lies outside its segment");
-  }
-  return part;
+void encode_span(Encoder& out, const Span& span) {
+  out.put(reinterpret_cast<uintptr_t>(span.base));
+  out.put(span.run);
+  out.put(span.device);
+  out.put_list<Axis>(span.axes);
 }
 
-}  // namespace
+Span decode_span(Decoder& in) {
+  auto* address = reinterpret_cast<void*>(in.get<uintptr_t>());
+  auto run = in.get<uint64_t>();
+  auto device = in.get<Device>();
+  std::vector<Axis> axes;
+  in.get_list(axes);
+  if (run == 0 || axes.size() > kMaxAxes) throw_malformed("a span has no bytes or too many axes");
+  Span span = Span::strided(address, run, axes);
+  span.device = device;
+  return span;
+}
 
 std::string Listing::encode() const {
   std::string body;
@@ -44,16 +36,13 @@ std::string Listing::encode() const {
     out.put(range);
     out.put_list<char>(dtype);
   }
-  out.put_list<char>(device_export);
-  out.put<uint64_t>(parts.size());
-  for (const auto& [span, place] : parts) {
-    out.put(reinterpret_cast<uintptr_t>(span.base));
-    out.put(span.run);
-    out.put(span.device);
-    out.put<uint8_t>(span.raw);
-    out.put_list<Axis>(span.axes);
-    out.put(place);
+  out.put<uint8_t>(on_device);
+  out.put<uint8_t>(passed_over.size());
+  for (const auto& [bit, why] : passed_over) {
+    out.put(bit);
+    out.put_list<char>(why);
   }
+  body += memory;
   return body;
 }
 
@@ -69,10 +58,12 @@ Listing Listing::decode(std::string_view body) {
     auto range = in.get<Extent>();
     in.get_list(listing.types.emplace_back(range).dtype);
   }
-  in.get_list(listing.device_export);
-  auto count = in.get<uint64_t>();
-  if (count > Layout::kMaxSpans) throw_malformed("a region has too many spans");
-  while (count-- > 0) listing.parts.push_back(decode_part(in));
+  listing.on_device = in.get<uint8_t>();
+  for (auto count = in.get<uint8_t>(); count > 0; --count) {
+    auto bit = in.get<uint8_t>();
+    in.get_list(listing.passed_over.emplace_back(bit, "").second);
+  }
+  listing.memory = in.rest();
   return listing;
 }
 

@@ -3,23 +3,16 @@
 #include <string>
 #include <vector>
 
+#include "base/codec.hpp"
 #include "memory/layout.hpp"
 
 namespace ferry {
 
+void encode_span(Encoder& out, const Span& span);
+Span decode_span(Decoder& in);
+
 // What an owner tells a peer that opens a region.
 struct Listing {
-  struct Place {
-    uint64_t segment = 0;  // 0: not in one.
-    uint64_t offset = 0;
-    uint64_t segment_bytes = 0;
-  };
-
-  struct Part {
-    Span span;  // At the owner's addresses.
-    Place place;
-  };
-
   // A stretch of the region whose elements have one type.
   struct TypedRange {
     Extent range;
@@ -32,9 +25,10 @@ struct Listing {
   uint64_t sequence = 0;  // At which `description` was current.
   std::string description;
   std::vector<TypedRange> types;  // In order. Plain bytes have none.
-  // These two are only for trusted peers.
-  std::vector<Part> parts;
-  std::string device_export;  // Empty if all spans are on the host.
+  // The rest is only for trusted peers.
+  bool on_device = false;
+  std::vector<std::pair<uint8_t, std::string>> passed_over;  // By the bit of each transport.
+  std::string memory;  // For `PeerMemory::import`. Empty if no back end can export the region.
 
   std::string encode() const;
   static Listing decode(std::string_view body);

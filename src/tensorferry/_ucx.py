@@ -29,6 +29,13 @@ def load(wheel_first: bool = False) -> None:
     raise UnavailableError(f"UCX could not be loaded ({'; '.join(failures)}): {REMEDY}")
 
 
+def prepare_for(transports: tuple[str, ...]) -> None:
+    if "ucx" in transports:
+        load()
+    if transports == ("ucx",):  # An engine with other transports can fall back on them.
+        _native.require_usable_ucx()
+
+
 def _in_wheel() -> list[str]:
     spec = importlib.util.find_spec("libucx")
     folders = spec.submodule_search_locations if spec else None

@@ -87,7 +87,7 @@ def widths(*types):
 
 
 def native_functions():
-    source = (ROOT / "native/ucx/library.cpp").read_text()
+    source = (ROOT / "native/streams/ucx/library.cpp").read_text()
     found = re.findall(r'find\(ucp->(\w+), "(\w+)"\)', source)
     assert found
     for ours, theirs in found:

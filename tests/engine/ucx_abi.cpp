@@ -1,5 +1,5 @@
-// Compiles only if native/ucx/library.hpp agrees with UCX's headers. test_ucx_abi.py appends the
-// checks of the functions, and of wire mode's declarations.
+// Compiles only if native/streams/ucx/library.hpp agrees with UCX's headers. test_ucx_abi.py
+// appends the checks of the functions, and of wire mode's declarations.
 
 #include <netinet/in.h>
 #include <ucp/api/ucp.h>
@@ -8,7 +8,7 @@
 #include <cstdio>
 #include <type_traits>
 
-#include "ucx/library.hpp"
+#include "streams/ucx/library.hpp"
 
 using namespace ferry::ucx;
 

@@ -15,7 +15,7 @@ from tests.fuzz.target import Target
 from tests.support import MARK, PATIENCE, KiB, marked, pattern
 from tests.support.relay import split_address
 
-OPEN, GOODBYE, PING, _, EAGER, _, OFFER, WITHDRAW, CHUNK, CREDIT, FETCH, _, PAUSE, DONE = range(14)
+OPEN, GOODBYE, PING, _, EAGER, OFFER, WITHDRAW, CHUNK, CREDIT, FETCH, _, PAUSE, DONE = range(13)
 PLAIN, MANY, TREE = range(3)
 
 
@@ -27,9 +27,9 @@ def eager(tag, payload, note=b""):
     return frame(EAGER, 0, tag, len(payload), note, form=tag) + payload
 
 
-OPENING = frames.greeting(b"", purpose=1) + frame(OPEN, body=words(frames.ALL_TRANSPORTS, 0, 0, 0))
+OPENING = frames.greeting(b"", purpose=1) + frame(OPEN)
 # The handshake, the opening and the offer.
-OPENED_BYTES = frames.CHALLENGE_BYTES + frames.WELCOME_BYTES + 64 + 40
+OPENED_BYTES = frames.CHALLENGE_BYTES + frames.WELCOME_BYTES + 32 + 40
 GREETED = eager(PLAIN, b"hello")
 OFFERED = frame(OFFER, 5, PLAIN, 12, words(0)) + TURN
 CUT_SHORT = frame(CHUNK, 5, 2, 12) + fragment(b"four") + fragment(b"")

@@ -19,7 +19,7 @@ from tests.support import PATIENCE, assert_marked, marked
 
 OWNER = b"O" * 16
 DESCRIPTION = description.encode(arrays=[Spec.of((4, 4), "uint8").to_json()], list=False)
-SPAN = frames.span(1 << 20, 2, [(2, 64), (4, 8)], (1, 0, 4096))
+MEMORY = frames.memory(frames.CMA, b"", frames.span(1 << 20, 2, [(2, 64), (4, 8)]))
 
 
 def script(listing, *rest):
@@ -32,7 +32,7 @@ class Replies(Target):
 
     seeds = (
         script(frames.listing(16, DESCRIPTION), reply(), reply()),
-        script(frames.listing(16, DESCRIPTION, [SPAN]), reply(), reply(b"full", code=8)),
+        script(frames.listing(16, DESCRIPTION, MEMORY), reply(), reply(b"full", code=8)),
     )
 
     def __init__(self, folder):

@@ -61,6 +61,8 @@ def drain(client, data):
 class Owner(Target):
     """Whatever it is sent, an owner survives, and shows or changes only what it has opened."""
 
+    FIRST_REPLY_AT = frames.CHALLENGE_BYTES + frames.WELCOME_BYTES
+
     def __init__(self, folder):
         super().__init__(folder)
         self.engine = self.enter_context(ferry.Engine())
@@ -88,7 +90,7 @@ class Owner(Target):
         answer = self.send(data)
         self.engine.notifications()
         assert all(part.tobytes() == contents for part, contents in self.fixed)
-        first_reply = answer[frames.CHALLENGE_BYTES + frames.WELCOME_BYTES :]
+        first_reply = answer[self.FIRST_REPLY_AT :]
         if first_reply[:2] != bytes(2):
             raise RefusedError
 
@@ -110,31 +112,43 @@ class Requests(Owner):
         return super().send(frames.greeting(self.id) + data)
 
 
-class LocalRequests(Owner):
-    """A trusted client, on the rings. It has offered one segment, and wants pull number 1."""
+def mapped(*runs):
+    """Runs of segment 7, which its process has at address 0."""
+    return frames.memory(frames.MAPPED, words(7, 0), *(frames.span(*run) for run in runs))
 
+
+class LocalRequests(Owner):
+    """A trusted client, on the rings. It has passed one segment, and wants pull number 1."""
+
+    FIRST_REPLY_AT = Owner.FIRST_REPLY_AT + 16 + 40  # After that to the look-up.
     RING, HEADER = 512 * KiB, 4 * KiB
     # Places in the rings' header.
-    OWNER_WROTE, CLIENT_WROTE, OWNER_READ, OWNER_SLEEPS, WANTED_PULL = 0, 192, 256, 320, 384
+    OWNER_WROTE, CLIENT_WROTE, OWNER_READ, OWNER_SLEEPS, WANTED_PULL = 0, 192, 256, 320, 576
 
     seeds = (
         *CONVERSATIONS,
-        request(frames.PULL, WRITABLE, 1, words(2, 0, 10, 90, 20, 7, 100, 25, 7, 0, 5)),
-        request(frames.PULL, STRIDED, 1, words(1, 5, 500, 7, 1, 500), flags=1),
-        request(frames.CHECK, WRITABLE) + request(frames.PULL, STRIDED, 1, words(1, 0, 8, 0, 8, 8)),
-        request(frames.CHECK, WRITABLE) + request(frames.MAP, WRITABLE, 1),
+        request(frames.PULL, WRITABLE, 1, words(2, 0, 10, 90, 20) + mapped((100, 25), (0, 5))),
+        request(frames.PULL, STRIDED, 1, words(1, 5, 500) + mapped((1, 500)), flags=1),
+        request(frames.CHECK, WRITABLE)
+        + request(
+            frames.PULL,
+            STRIDED,
+            1,
+            words(1, 0, 8) + frames.memory(frames.CMA, b"", frames.span(8, 8)),
+        ),
+        request(frames.OPEN, WRITABLE, 0b11, flags=2),
     )
 
     def __init__(self, folder):
         super().__init__(folder)
         self.segment = os.memfd_create("fuzz", os.MFD_ALLOW_SEALING)
         self.callback(os.close, self.segment)
-        os.write(self.segment, bytes(4 * KiB) + words(1))
+        os.write(self.segment, bytes(4 * KiB) + words(7))
         fcntl.fcntl(self.segment, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
         self.name = "\0tensorferry-" + hmac.digest(self.id, b"socket", "sha256")[:16].hex()
 
     def send(self, data):
-        data = frames.greeting(self.id) + request(frames.OFFER, b"", 7, words(4 * KiB)) + data
+        data = frames.greeting(self.id) + request(frames.LOOK_UP, b"", flags=4) + data
         with socket.socket(socket.AF_UNIX) as client:
             client.connect(self.name)
             _, (memfd,), _, _ = socket.recv_fds(client, 1, 1)

@@ -8,11 +8,11 @@ import struct
 import pytest
 
 import tensorferry as ferry
-from tests.fuzz.frames import fragment
+from tests.fuzz.frames import CHALLENGE_BYTES, WELCOME_BYTES, fragment, greeting
 from tests.support import BRIEF, PROMPT, KiB, MiB, pattern, promptly
 from tests.support.relay import Relay, split_address
 
-OPEN, GOODBYE, _, _, EAGER, SEGMENT, OFFER, WITHDRAW, CHUNK, CREDIT, FETCH, _, _, DONE = range(14)
+OPEN, GOODBYE, _, _, EAGER, OFFER, WITHDRAW, CHUNK, CREDIT, FETCH, _, _, DONE = range(13)
 FRAME = struct.Struct("<BBBBIQQQ")
 NO_RUNS = bytes(8)
 
@@ -31,9 +31,8 @@ def raw(listener):
     """A socket that has opened a channel, a function that reads a frame, and the other end."""
     with socket.create_connection(split_address(listener.address), PROMPT) as peer:
         replies = peer.makefile("rb")
-        peer.sendall(struct.pack("<4sI48xIHH", b"TFRY", 2, 1, 0, 0) + bytes(32 + 288))
-        peer.sendall(frame(OPEN, struct.pack("<I28x", 1 << 4)))
-        replies.read(8 + 24 + 64 + 32 + 32)
+        peer.sendall(greeting(b"", purpose=1) + frame(OPEN))
+        replies.read(CHALLENGE_BYTES + WELCOME_BYTES + FRAME.size)
         yield peer, lambda: FRAME.unpack(replies.read(FRAME.size)), listener.accept(PROMPT)
         replies.close()
 
@@ -67,10 +66,9 @@ BROKEN = {
     "endless empty messages": frame(EAGER, tag=9) * 17_000,
     "endless offers": b"".join(frame(OFFER, NO_RUNS, id=n + 1, tag=9) for n in range(66_000)),
     "one offer twice": frame(OFFER, NO_RUNS, id=1, tag=9) * 2,
-    "runs that are not there": frame(OFFER, struct.pack("<Q", 2**60), id=1),
+    "a description that is not there": frame(OFFER, struct.pack("<Q", 2**60), id=1),
     "a message past the limit": frame(OFFER, NO_RUNS, id=1, size=2**63),
     "credit that was never used": frame(CREDIT, size=1),
-    "a segment over tcp": frame(SEGMENT, id=1, size=4096),
 }
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from tensorferry import DeviceArray, UnavailableError, _ucx
 from tensorferry._buffers import copy
+from tensorferry._engine.transports import TRANSPORTS
 from tests.support.device_arrays import Array
 from tests.support.drivers import DRIVERS, driver_of
 
@@ -98,6 +99,8 @@ class Case:
 
     def missing(self):
         """Why the case cannot run on this host, or None."""
+        if self.transport and self.transport not in TRANSPORTS:
+            return f"this build has no {self.transport}: `make test-sanitized` builds it in"
         try:
             if self.transport == "ucx":
                 _ucx.load()
@@ -120,6 +123,7 @@ def over_ucx(name, choice, **capabilities):
 CASES = [
     Case("mapped", "mapped", MappableMemory(), reads_need_owner=False, serves_any_address=False),
     Case("cma", "cma", HeapMemory(), reads_need_owner=False),
+    Case("procmem", "procmem", HeapMemory(), reads_need_owner=False),
     Case("ring", "ring", HeapMemory()),
     Case("tcp", "tcp", HeapMemory()),
     over_ucx("ucx-tcp", "tcp", one_port=False),

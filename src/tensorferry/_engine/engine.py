@@ -22,6 +22,7 @@ from tensorferry._engine.region import Region
 from tensorferry._engine.remote import Remote
 from tensorferry._engine.share import Share
 from tensorferry._engine.ticket import Ticket, as_ticket
+from tensorferry._engine.transports import transport_bits
 from tensorferry._errors import (
     ClosedError,
     FerryError,
@@ -64,16 +65,13 @@ class CoreEngine(ClosingWriter):
         if public.is_wildcard:
             raise InvalidArgumentError(f"no peer can reach the advertised address {advertise!r}")
         self._transports = settings.choose_transports(transports)
-        if "ucx" in self._transports:
-            _ucx.load()
-        if self._transports == ("ucx",):  # An engine with other transports can fall back on them.
-            _native.require_usable_ucx()
+        _ucx.prepare_for(self._transports)
         self._timeout = settings.checked_timeout(timeout, _DEFAULT_TIMEOUT)
         try:
             self._native = _native.Engine(
                 bound.resolve(self._timeout)[0],
                 bound.port,
-                settings.transport_bits(self._transports),
+                transport_bits(self._transports),
                 settings.choose_key(key),
                 self._timeout,
             )

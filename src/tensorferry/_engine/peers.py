@@ -11,13 +11,12 @@ from tensorferry import _native
 from tensorferry._engine.address import Address
 from tensorferry._engine.settings import checked_timeout
 from tensorferry._engine.ticket import Ticket
+from tensorferry._engine.transports import PORT_STREAM, StreamChoice, Transport
 from tensorferry._errors import OutOfRangeError, PeerLostError, UnavailableError
 
 T = TypeVar("T")
 
 _ANY_OWNER = bytes(16)
-# The kinds of link, fastest first, and the transports that each offers.
-LINKS = {"local": ("mapped", "cma", "ring"), "ucx": ("ucx",), "tcp": ("tcp",)}
 
 
 class Published(NamedTuple):
@@ -27,7 +26,7 @@ class Published(NamedTuple):
 
 
 class _Route(NamedTuple):
-    kind: str
+    stream: Transport
     owner: bytes
     address: Address
 
@@ -40,7 +39,6 @@ class Peers:
         self._address = str(address)
         self._transports = transports
         self._timeout = timeout
-        self._kinds = [kind for kind, names in LINKS.items() if set(names) & set(transports)]
         self._lock = threading.Lock()
         self._links: dict[_Route, _native.Link] = {}
         self._salt = secrets.token_bytes(16)
@@ -49,41 +47,37 @@ class Peers:
     def open(self, ticket: Ticket, timeout: float | None) -> tuple[_native.Remote, dict[str, str]]:
         """Return the region on its fastest transport, and why those of faster links lost."""
 
-        def open_on(kind: str) -> _native.Remote:
-            route = _Route(kind, ticket._owner, ticket._address)
+        def open_on(stream: Transport) -> _native.Remote:
+            route = _Route(stream, ticket._owner, ticket._address)
             return self._use(
                 route, lambda link: link.open(ticket._region, ticket._secret, timeout), timeout
             )
 
-        reasons: dict[str, str] = {}
-        answered = False
-        for kind, names in LINKS.items():
-            if kind == "ucx" and kind not in self._kinds:
-                continue
-            faster = dict(reasons)
-            reasons |= dict.fromkeys(names, "not among this engine's transports")
-            if kind not in self._kinds:
-                continue
+        choice = StreamChoice(self._transports)
+        may_be_gone = True
+        for stream in choice:
+            may_be_gone &= stream.local
             try:
-                remote = open_on(kind)
+                remote = open_on(stream)
             except UnavailableError as error:
-                reasons |= {name: str(error) for name in names if name in self._transports}
+                choice.pass_over(stream, str(error))
                 continue
             if remote.transport:
-                return remote, faster
-            reasons |= remote.passed_over
-            answered = True
-        if not answered and self._kinds == ["local"]:
+                return remote, choice.faster
+            choice.reasons |= remote.passed_over
+            may_be_gone = False
+        if may_be_gone:
             # Only its port can tell an owner that is gone from one that is elsewhere.
-            open_on("tcp")
-        causes = "; ".join(f"{name}: {why}" for name, why in reasons.items())
-        raise UnavailableError(f"no transport can read the region of {ticket.address} ({causes})")
+            open_on(PORT_STREAM)
+        raise choice.failure(f"read the region of {ticket.address}")
 
     def look_up(self, address: Address, position: int) -> Published | None:
         """The published region that holds a position, if there is one."""
         try:
             start, nbytes, owner, region, secret = self._use(
-                _Route("tcp", _ANY_OWNER, address), lambda link: link.look_up(position, None), None
+                _Route(PORT_STREAM, _ANY_OWNER, address),
+                lambda link: link.look_up(position, None),
+                None,
             )
         except OutOfRangeError:
             return None
@@ -97,8 +91,8 @@ class Peers:
             # It may have died unnoticed, with its owner alive or restarted since.
             with contextlib.suppress(PeerLostError):
                 return use(link)
-        if route.kind == "local":
-            return use(self._link(route, None))
+        if route.stream.local:
+            return use(self._link(route, ("", 0)))
         *others, last = route.address.resolve(checked_timeout(timeout, self._timeout))
         for ip in others:
             with contextlib.suppress(PeerLostError):
@@ -109,7 +103,7 @@ class Peers:
         link = self._links.get(route)
         return link if link and not link.closed else None
 
-    def _link(self, route: _Route, endpoint: tuple[str, int] | None) -> _native.Link:
+    def _link(self, route: _Route, endpoint: tuple[str, int]) -> _native.Link:
         with self._lock:
             if link := self._live_link(route):
                 return link
@@ -117,15 +111,10 @@ class Peers:
             # drop the writes that an earlier link left in flight.
             number = int.from_bytes(hashlib.sha256(self._salt + repr(route).encode()).digest()[:8])
             self._epoch += 1
-            link = self._native.connect(
-                endpoint,
-                route.kind == "ucx",
-                route.owner,
-                number,
-                self._epoch,
-                self._address,
-                str(route.address),
+            target = _native.Target(
+                route.stream.bit, endpoint, route.owner, self._address, str(route.address)
             )
+            link = self._native.connect(target, number, self._epoch)
             if link is None:
                 raise UnavailableError(
                     "the owner is on another host or network namespace, or has no local transport"

@@ -3,11 +3,10 @@
 import os
 from collections.abc import Iterable
 
-from tensorferry import _native
+from tensorferry._engine.transports import TRANSPORTS
 from tensorferry._errors import InvalidArgumentError
 
-# UCX is used only on request.
-_AUTOMATIC = [name for name in _native.TRANSPORTS if name != "ucx"]
+_AUTOMATIC = [each.name for each in TRANSPORTS.values() if each.automatic]
 
 
 def choose_transports(names: Iterable[str] | None) -> tuple[str, ...]:
@@ -19,17 +18,13 @@ def choose_transports(names: Iterable[str] | None) -> tuple[str, ...]:
     if isinstance(names, str):
         names = names.lower().replace(",", " ").split()
     wanted = list(names)
-    known = ", ".join(_native.TRANSPORTS)
+    known = ", ".join(TRANSPORTS)
     for name in wanted:
-        if name not in _native.TRANSPORTS:
+        if name not in TRANSPORTS:
             raise InvalidArgumentError(f"{origin} names {name!r}, but the transports are {known}")
     if not wanted:
         raise InvalidArgumentError(f"{origin} is empty: name one or more of {known}")
-    return tuple(name for name in _native.TRANSPORTS if name in wanted)
-
-
-def transport_bits(names: Iterable[str]) -> int:
-    return sum(1 << _native.TRANSPORTS.index(name) for name in names)
+    return tuple(name for name in TRANSPORTS if name in wanted)
 
 
 def choose_key(key: str | bytes | None) -> bytes | None:

@@ -5,20 +5,15 @@ from typing import Any, NamedTuple
 
 from tensorferry import _native
 from tensorferry._buffers import on_stream
-from tensorferry._engine.settings import transport_bits
 from tensorferry._engine.transfer import Handle
 from tensorferry._errors import StaleTicketError, TransferCancelledError
 from tensorferry._messaging.contents import Form, Parcel, Room
 from tensorferry._messaging.steps import START, Steps, outcome_of
 from tensorferry._messaging.tags import Label, Tag, label_of
 
-NOT_OURS = "not among this engine's transports"
-NOT_THEIRS = "not among the peer's transports"
-
 
 class Opened(NamedTuple):
     native: _native.Channel
-    transports: tuple[str, ...]  # This engine's.
     passed_over: dict[str, str]  # The transports of faster kinds of connection.
 
 
@@ -98,16 +93,12 @@ class BaseChannel:
 
         With "cma", those from ``engine.empty`` are mapped. With "mapped", others take the ring.
         """
-        if self._native.stream != "ring":
-            return self._native.stream
-        return next((name for name in ("cma", "mapped") if not self._why_not(name)), "ring")
+        return self._native.path()[0]
 
     @property
     def passed_over(self) -> dict[str, str]:
         """Each faster transport, with the reason why it is not used."""
-        if self._native.stream != "ring":
-            return dict(self._opened.passed_over)
-        return {name: why for name in ("mapped", "cma") if (why := self._why_not(name))}
+        return self._opened.passed_over | self._native.path()[1]
 
     @property
     def closed(self) -> bool:
@@ -146,13 +137,6 @@ class BaseChannel:
     def __repr__(self) -> str:
         state = "closed" if self.closed else f"to {self.peer} over {self.transport}"
         return f"<{type(self).__name__} {state}>"
-
-    def _why_not(self, name: str) -> str:
-        if name not in self._opened.transports:
-            return NOT_OURS
-        if not self._native.peer_transports & transport_bits([name]):
-            return NOT_THEIRS
-        return self._native.why_not_pulled or (self._native.why_no_cma if name == "cma" else "")
 
     def _post(
         self, parcel: Parcel, label: Label, timeout: float | None, stream: object, manner: int

@@ -9,6 +9,7 @@ from tensorferry import _native
 from tensorferry._engine.address import Address
 from tensorferry._engine.closing import Closing
 from tensorferry._engine.settings import checked_timeout
+from tensorferry._engine.transports import STREAMS, TRANSPORTS
 from tensorferry._errors import ClosedError, TransferTimeoutError
 from tensorferry._messaging.base import Opened
 from tensorferry._messaging.blocking import BlockingChannel
@@ -58,9 +59,10 @@ class _BaseListener:
         native = self._native.accept()
         if native is None:
             return None
-        faster = _native.TRANSPORTS[: _native.TRANSPORTS.index(native.stream)]
-        names = [name for name in faster if name != "ucx" or name in self._transports]
-        return Opened(native, self._transports, dict.fromkeys(names, "the peer did not choose it"))
+        streams = STREAMS[: STREAMS.index(TRANSPORTS[native.stream])]
+        faster = [TRANSPORTS[name] for stream in streams for name in stream.carries]
+        names = [each.name for each in faster if each.automatic or each.name in self._transports]
+        return Opened(native, dict.fromkeys(names, "the peer did not choose it"))
 
 
 class BlockingListener(_BaseListener, Closing):

@@ -10,15 +10,15 @@ from tensorferry import _native
 from tensorferry._engine.address import Address
 from tensorferry._engine.closing import Closing
 from tensorferry._engine.engine import CoreEngine
-from tensorferry._engine.peers import LINKS
-from tensorferry._engine.settings import checked_timeout, transport_bits
+from tensorferry._engine.settings import checked_timeout
+from tensorferry._engine.transports import PORT_STREAM, StreamChoice, Transport, transport_bits
 from tensorferry._errors import (
     InvalidArgumentError,
     OwnerGoneError,
     PeerLostError,
     UnavailableError,
 )
-from tensorferry._messaging.base import NOT_OURS, NOT_THEIRS, Opened
+from tensorferry._messaging.base import Opened
 from tensorferry._messaging.listener import Port
 from tensorferry._messaging.steps import Steps, run_async, run_blocking
 
@@ -26,8 +26,8 @@ MAX_MESSAGE_BYTES = 64 << 30
 
 _ANY_LISTENER = bytes(16)
 
-# Takes an endpoint or None, the listener's id, whether only to inquire, and whether to use UCX.
-_Dial = Callable[[tuple[str, int] | None, bytes, bool, bool], Steps[_native.Channel]]
+# Takes a stream, an endpoint, the listener's id and whether only to inquire.
+_Dial = Callable[[Transport, tuple[str, int], bytes, bool], Steps[_native.Channel]]
 
 
 class Switchboard(Closing):
@@ -86,43 +86,34 @@ class Switchboard(Closing):
         return (yield from self._choose(dial, target, (ips[-1], target.port)))
 
     def _choose(self, dial: _Dial, target: Address, endpoint: tuple[str, int]) -> Steps[Opened]:
-        listener, theirs = _ANY_LISTENER, transport_bits(["tcp"])
-        if self._transports != ("tcp",):
-            inquiry = yield from dial(endpoint, _ANY_LISTENER, True, False)
+        listener, theirs = _ANY_LISTENER, transport_bits([PORT_STREAM.name])
+        if self._transports != (PORT_STREAM.name,):
+            inquiry = yield from dial(PORT_STREAM, endpoint, _ANY_LISTENER, True)
             listener, theirs = inquiry.listener, inquiry.peer_transports
 
-        reasons: dict[str, str] = {}
-        for kind, names in LINKS.items():
-            if not set(names) & set(self._transports):
-                reasons |= {} if kind == "ucx" else dict.fromkeys(names, NOT_OURS)
-            elif not transport_bits(names) & theirs:
-                reasons |= dict.fromkeys(names, NOT_THEIRS)
-            else:
-                try:
-                    where = None if kind == "local" else endpoint
-                    native = yield from dial(where, listener, False, kind == "ucx")
-                except UnavailableError as error:
-                    reasons |= dict.fromkeys(names, str(error))
-                else:
-                    return Opened(native, self._transports, reasons)
-        causes = "; ".join(f"{name}: {why}" for name, why in reasons.items())
-        raise UnavailableError(f"no transport can reach the listener at {target} ({causes})")
+        choice = StreamChoice(self._transports)
+        for stream in choice:
+            try:
+                if not transport_bits(stream.carries) & theirs:
+                    raise UnavailableError("not among the peer's transports")
+                return Opened((yield from dial(stream, endpoint, listener, False)), choice.faster)
+            except UnavailableError as error:
+                choice.pass_over(stream, str(error))
+        raise choice.failure(f"reach the listener at {target}")
 
     def _dial(
         self,
         name: str,
         timeout: float,
         limit: int,
-        endpoint: tuple[str, int] | None,
+        stream: Transport,
+        endpoint: tuple[str, int],
         listener: bytes,
         inquiry: bool,
-        over_ucx: bool,
     ) -> Steps[_native.Channel]:
-        own = str(self._address)
+        target = _native.Target(stream.bit, endpoint, listener, str(self._address), name)
         try:
-            native = self.native.dial(
-                endpoint, listener, inquiry, over_ucx, own, name, timeout, limit, self._pooled
-            )
+            native = self.native.dial(target, inquiry, timeout, limit, self._pooled)
             if native is None:
                 raise UnavailableError("the listener is on another host or network namespace")
             try:

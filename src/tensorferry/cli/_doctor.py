@@ -11,8 +11,9 @@ from pathlib import Path
 import numpy as np
 
 import tensorferry as ferry
-from tensorferry import _native, _ucx
+from tensorferry import _ucx
 from tensorferry._engine.settings import choose_key, choose_transports
+from tensorferry._engine.transports import TRANSPORTS
 from tensorferry.cli import _doctor_devices
 from tensorferry.cli._child import in_child
 
@@ -61,7 +62,7 @@ def _own() -> Iterator[dict[str, ferry.Ticket | str]]:
     """A ticket on each transport, or the reason why there is none."""
     with contextlib.ExitStack() as engines:
         tickets: dict[str, ferry.Ticket | str] = {}
-        for name in _native.TRANSPORTS:
+        for name in TRANSPORTS:
             try:
                 engine = engines.enter_context(ferry.Engine(transports=[name]))
                 words = engine.empty(_WORDS, np.int64)

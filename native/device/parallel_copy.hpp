@@ -1,0 +1,71 @@
+#pragma once
+
+#include <functional>
+
+#include "base/gate.hpp"
+#include "base/workers.hpp"
+#include "device/copy.hpp"
+#include "memory/plan.hpp"
+#include "memory/streaming_copy.hpp"
+
+namespace ferry {
+
+// What a copy reads: memory of this process, or a peer's that a back end has imported.
+struct CopySource {
+  Layout layout;
+  const ForeignMemory* foreign = kHere;
+  Gate* gate = nullptr;  // If set, the memory may be touched only under a pin.
+  std::vector<std::shared_ptr<const void>> keepers;
+};
+
+// Carries out a plan between two layouts, on as many threads as call `step()`.
+class ParallelCopy : public Job, public std::enable_shared_from_this<ParallelCopy> {
+ public:
+  // All that these point to must live until `on_end` has been called.
+  struct Terms {
+    const Layout* to;
+    std::shared_ptr<const CopySource> from;  // Released before `on_end`.
+    Plan* plan;
+    Stores stores;
+    Gate* gate;  // Of the destination. The copy ends with kCancelled if it closes.
+    // Asked after each piece, and believed before the piece's own error. If it fails, the source
+    // may have been put to another use during the copy, so the piece is erased.
+    std::function<Status()> check_source;
+    // Called once, when no thread is copying any more.
+    std::function<void(Status)> on_end;
+    // If set, it is asked before each store, so a failure leaves every byte old or new.
+    SourceGuard guard;
+  };
+
+  // The stores that suit a transfer of this size.
+  static Stores stores_for(uint64_t nbytes);
+
+  ParallelCopy(Terms terms, Workers& workers);
+
+  // Copies to the end, with as many workers as pay. `on_end` is not used.
+  static Status run(Terms terms, Workers& workers);
+  // Leaves the copy to the workers.
+  void start();
+  // Enlists as many workers as pay beside the calling thread, which must then attend to the end.
+  void start_attended();
+  // Copies until the deadline. If the pieces run out first, polls a moment for `end`.
+  void attend(const Gate& end, Instant deadline);
+  bool step() override;
+
+ private:
+  void copy_and_check(const Piece& piece);
+  void copy_while_guarded(const Piece& piece);
+
+  Terms terms_;
+  Workers& workers_;
+  bool between_devices_ = false;
+  unsigned hands_;
+  uint64_t piece_bytes_;
+
+  std::mutex mutex_;
+  bool dealing_ = true;
+  unsigned copying_ = 0;
+  Status outcome_;
+};
+
+}  // namespace ferry

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdio>
+#include <optional>
+
+#include "base/threads.hpp"
+#include "base/workers.hpp"
+#include "net/reactor.hpp"
+#include "wire/frames.hpp"
+
+namespace ferry {
+
+using Key = std::optional<std::string>;
+
+struct Settings {
+  TransportSet transports;
+  Key key;
+  Duration timeout;
+};
+
+// What the connections of one engine share.
+struct Network {
+  explicit Network(Settings settings)
+      : settings(std::move(settings)), reactors(std::clamp(core_count(), 2u, 4u)) {}
+
+  // In turn, so that the connections of one peer get a thread each.
+  Reactor& next_reactor() { return reactors[reactor_turn++ % reactors.size()]; }
+
+  const Settings settings;
+  Workers workers;
+  std::vector<Reactor> reactors;
+  std::atomic<size_t> reactor_turn{0};
+};
+
+// Success unless more than `timeout` has passed since the last progress.
+inline Status check_timeout(Duration timeout, Duration waited, const char* cause) {
+  if (waited <= timeout) return {};
+  char text[64];
+  std::snprintf(text, sizeof text, "timed out after %g s without progress: ", to_seconds(timeout));
+  return {Code::kTimeout, text + std::string(cause)};
+}
+
+inline constexpr const char* kPeerIsSilent = "the peer is frozen or unreachable";
+
+}  // namespace ferry

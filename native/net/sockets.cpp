@@ -1,0 +1,56 @@
+#include "net/sockets.hpp"
+
+#include <netinet/in.h>
+
+namespace ferry {
+
+Descriptor socket_for(const SocketAddress& address) {
+  auto made = Descriptor::open([&] {
+    return socket(address.storage.ss_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+  });
+  if (!made) throw_errno("socket");
+  return made;
+}
+
+void listen_on(const Descriptor& socket, SocketAddress address) {
+  if (bind(socket.get(), address.get(), address.length) != 0) throw_errno("bind");
+  if (listen(socket.get(), SOMAXCONN) != 0) throw_errno("listen");
+}
+
+uint16_t port_of(const Descriptor& socket) {
+  SocketAddress address;
+  if (getsockname(socket.get(), address.get(), &address.length) != 0) throw_errno("getsockname");
+  // The port is at the same place in both families.
+  return ntohs(reinterpret_cast<sockaddr_in*>(&address.storage)->sin_port);
+}
+
+Descriptor accept_from(const Descriptor& listener) {
+  return Descriptor::open(
+      [&] { return accept4(listener.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC); });
+}
+
+bool peer_is_on_loopback(int socket) {
+  SocketAddress address;
+  if (getpeername(socket, address.get(), &address.length) != 0) return false;
+  if (address.storage.ss_family == AF_INET) {
+    return ntohl(reinterpret_cast<sockaddr_in*>(&address.storage)->sin_addr.s_addr) >> 24 == 127;
+  }
+  const in6_addr& ip = reinterpret_cast<sockaddr_in6*>(&address.storage)->sin6_addr;
+  return IN6_IS_ADDR_LOOPBACK(&ip) || (IN6_IS_ADDR_V4MAPPED(&ip) && ip.s6_addr[12] == 127);
+}
+
+Error peer_out_of_descriptors() {
+  return {Code::kUnavailable, "the peer has run out of file descriptors: raise its `ulimit -n`"};
+}
+
+Error connection_error(int number) {
+  if (number == ECONNREFUSED) {
+    return {Code::kOwnerGone,
+            "connection refused: the owner has exited or closed its engine, or is not at this "
+            "address"};
+  }
+  if (number == 0) return {Code::kPeerLost, "the peer exited or closed the connection"};
+  return {Code::kPeerLost, "the connection was lost: " + errno_text(number)};
+}
+
+}  // namespace ferry

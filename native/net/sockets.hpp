@@ -1,0 +1,44 @@
+#pragma once
+
+#include <sys/socket.h>
+
+#include <string>
+
+#include "base/descriptor.hpp"
+#include "base/secrets.hpp"
+#include "base/status.hpp"
+
+namespace ferry {
+
+// All sockets made here are non-blocking.
+
+struct Endpoint {
+  std::string ip;  // Numeric: looking up a name can block.
+  uint16_t port = 0;
+};
+
+struct SocketAddress {
+  sockaddr_storage storage{};
+  socklen_t length = sizeof storage;
+
+  sockaddr* get() { return reinterpret_cast<sockaddr*>(&storage); }
+};
+
+Descriptor socket_for(const SocketAddress& address);
+void listen_on(const Descriptor& socket, SocketAddress address);
+uint16_t port_of(const Descriptor& socket);
+// Empty, with errno set, if there is no connection to take.
+Descriptor accept_from(const Descriptor& listener);
+
+bool peer_is_on_loopback(int socket);
+
+struct LocalPeer {
+  pid_t pid = 0;  // 0 if it is in a pid namespace that ours cannot see.
+  bool same_user = false;
+};
+
+Error peer_out_of_descriptors();
+// What a failed call on a connection means to its user.
+Error connection_error(int number);
+
+}  // namespace ferry

@@ -1,0 +1,119 @@
+#pragma once
+
+#include <sys/socket.h>
+#include <sys/uio.h>
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+
+#include "net/transports.hpp"
+
+namespace ferry {
+
+struct Wants {
+  bool input = false;
+  bool output = false;
+};
+
+// The same flow of bytes as its stream's, through buffers that are in device memory.
+class DeviceCarrier {
+ public:
+  // Both are empty where the stream would block. What has arrived may be on the host after all.
+  virtual Span room_on_device() = 0;
+  virtual Span arrived_anywhere() = 0;
+  virtual void send_from_room(size_t nbytes) = 0;
+  virtual void consume_arrived(size_t nbytes) = 0;
+
+ protected:
+  ~DeviceCarrier() = default;
+};
+
+// Words that one end of a local connection stores, and the other loads without asking.
+struct SharedWords {
+  // The pull that a writer still wants.
+  alignas(64) std::atomic<uint64_t> wanted_pull;
+  // A sender that withdraws a message and a receiver that pulls it each store their own number
+  // before they load the other's, so at least one of them notices.
+  alignas(64) std::atomic<uint64_t> withdrawn;       // How many offers this end has withdrawn.
+  alignas(64) std::atomic<uint64_t> highest_pulled;  // Of the peer's offers that it has pulled.
+};
+
+// What a stream between two processes of one host offers beside its bytes.
+class SameHost {
+ public:
+  virtual const LocalPeer& peer() const = 0;
+  // Asks the kernel.
+  virtual bool peer_is_connected() = 0;
+  // Send one before the frame that needs it, so that it is there when that frame is read.
+  virtual bool send_descriptor(const Descriptor& descriptor) = 0;
+  // The oldest that has arrived. It is empty if we had no room for it.
+  virtual std::optional<Descriptor> take_descriptor() = 0;
+  // Both results keep the words mapped.
+  virtual std::shared_ptr<SharedWords> own_words() const = 0;
+  virtual std::shared_ptr<SharedWords> peer_words() const = 0;
+
+ protected:
+  ~SameHost() = default;
+};
+
+// An ordered flow of bytes each way. No call blocks, and one thread calls at a time. A stream whose
+// peer is gone throws, once what had arrived has been received.
+class Stream {
+ public:
+  // A stream that another replaces, with the bytes that were still on their way through its wire.
+  struct Handover {
+    std::unique_ptr<Stream> stream;
+    std::string unsent;
+    std::string unread;
+  };
+
+  // In place of a count: the first byte is unmapped.
+  static constexpr size_t kUnmapped = SIZE_MAX;
+
+  Stream(const StreamType& type, Descriptor socket) : type_(type), socket_(std::move(socket)) {}
+  // Shuts down, because a child that has just been forked may still hold the socket.
+  virtual ~Stream() { shutdown(fd(), SHUT_RDWR); }
+
+  int fd() const { return socket_.get(); }
+  const StreamType& type() const { return type_; }
+  // Null unless the stream is local.
+  virtual SameHost* same_host() { return nullptr; }
+  virtual void take_over(Handover) {}
+
+  // Both return the bytes moved: 0 if the call would block. `send` copies the bytes that it takes,
+  // so that nothing stored there later can reach the peer. `raw`: the addresses may be unmapped.
+  virtual size_t send(std::span<const iovec> runs) = 0;
+  virtual size_t receive(std::span<const iovec> runs, bool raw) = 0;
+  // How many bytes the next `send` is likely to take whole.
+  virtual size_t send_hint() = 0;
+  // Passes on bytes that `send` accepted and kept. True when there are none left.
+  virtual bool drain() { return true; }
+  // How many of the bytes that `send` accepted have yet to reach the peer.
+  virtual uint64_t undelivered() { return 0; }
+
+  // Null unless it can carry that device's memory without the host.
+  virtual DeviceCarrier* carrier_for(Device) { return nullptr; }
+
+  // Called when `fd()` has fired.
+  virtual void on_signal() {}
+  // The epoll events of `fd()` to sleep on, or nothing if what is wanted is possible already.
+  virtual std::optional<uint32_t> prepare_to_sleep(Wants wants) = 0;
+  // Called now and then, to give up what only a busy stream needs.
+  virtual void tidy() {}
+
+ protected:
+  enum Flow { kIntoBuffer, kOutOfBuffer };
+
+  // For streams with a buffer of their own. Returns what `send` and `receive` do.
+  static size_t copy_runs(std::span<const iovec> runs, Flow flow, std::span<std::byte> buffer,
+                          bool raw = false);
+
+ private:
+  const StreamType& type_;
+  Descriptor socket_;
+};
+
+}  // namespace ferry

@@ -1,0 +1,123 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "base/codec.hpp"
+#include "base/gate.hpp"
+#include "memory/cursor.hpp"
+#include "net/stream.hpp"
+
+namespace ferry {
+
+// A user's bytes on their way to or from a stream. They travel in fragments, each a length and that
+// many bytes, and a length of 0 cuts the payload short. A sender starts only a fragment that it can
+// finish without the user's memory, so no byte that it sends is made up or stored after a cancel.
+struct Payload {
+  using Length = uint32_t;
+  // Of our own memory. Once that is lost, a sender cuts the payload short and a receiver drops the
+  // rest.
+  enum Fate { kIntact, kWithdrawn, kUnmapped };
+  struct Outflow;
+
+  Gate* gate = nullptr;
+  Cursor cursor;
+  uint64_t left = 0;
+  Length left_in_fragment = 0;  // Only a receiver uses it.
+  bool cut_short = false;
+  Fate fate = kIntact;
+  Status failure;  // Why it is kUnmapped: a bad address, or a device's error.
+  std::shared_ptr<Outflow> outflow;
+
+  void count_received(uint64_t nbytes) {
+    left -= nbytes;
+    left_in_fragment -= nbytes;
+  }
+  void fail(Status why) {
+    fate = kUnmapped;
+    failure = std::move(why);
+  }
+  // Runs work on the memory, and says whether it succeeded.
+  template <class Work>
+  bool guard(Work&& work) {
+    Status status = attempt(work);
+    if (status.ok()) return true;
+    fail(std::move(status));
+    return false;
+  }
+};
+
+// Frames over a stream. A call that returns false would have blocked or has used up its turn, and
+// must be repeated with the same arguments.
+class Wire {
+ public:
+  Wire(std::unique_ptr<Stream> stream);
+
+  Stream& stream() { return *stream_; }
+  // What is queued or unread by now still belongs to the old stream.
+  void change_to(std::unique_ptr<Stream> stream);
+
+  template <Plain T>
+  bool read(T& frame) {
+    return read_exactly(&frame, sizeof frame);
+  }
+  // Appends until `body` has `size` bytes, so memory grows only with what has arrived.
+  bool read(std::string& body, size_t size);
+  bool read(Payload& payload);
+  bool has_input() const { return in_begin_ < in_end_; }
+
+  void queue(std::string_view bytes) { out_ += bytes; }
+  // Sends what is queued first. The payload's last bytes may be left queued.
+  bool write(Payload& payload);
+  bool flush();
+  // So much is queued that it should be flushed before more is.
+  bool congested() const;
+
+  // A turn moves a bounded amount each way, so that one peer cannot keep a thread.
+  void begin_turn();
+  void end_turn() { in_budget_ = out_budget_ = 0; }
+  // What this turn stopped for.
+  Wants wants() const { return wants_; }
+  uint64_t bytes_received() const { return received_; }
+  uint64_t bytes_sent() const { return sent_; }
+  void tidy();
+
+ private:
+  bool read_exactly(void* out, size_t size, size_t read_ahead = SIZE_MAX);
+  bool fill(size_t limit = SIZE_MAX);
+  size_t receive(std::span<const iovec> runs, bool raw = false);
+  // Whether a fragment has bytes to come. If not, the call would block or the payload is cut short.
+  bool enter_fragment(Payload& payload);
+  bool receive_directly(Payload& payload);
+  size_t send(std::span<const iovec> runs);
+  size_t count_received(size_t moved);
+  size_t count_sent(size_t moved);
+  // Appends the payload's next bytes to the queue, or fails the payload and appends nothing.
+  void queue_from(Payload& payload, size_t nbytes);
+  void queue_fragment(Payload& payload);
+  bool send_fragment(Payload& payload);
+  void cut_short(Payload& payload);
+  void queue_staged(Payload& payload);
+  // These four also return true when the payload has failed, for the caller to go on with.
+  bool read_staged(Payload& payload);
+  bool write_staged(Payload& payload);
+  bool read_carried(Payload& payload, DeviceCarrier& carrier);
+  bool write_carried(Payload& payload, DeviceCarrier& carrier);
+  iovec queued() { return {out_.data() + out_begin_, out_.size() - out_begin_}; }
+  size_t dequeue(size_t sent);
+
+  std::unique_ptr<Stream> stream_;
+  std::unique_ptr<std::byte[]> in_;
+  size_t in_begin_ = 0;
+  size_t in_end_ = 0;
+  std::string out_;
+  size_t out_begin_ = 0;
+
+  int64_t in_budget_ = 0;
+  int64_t out_budget_ = 0;
+  Wants wants_;
+  uint64_t received_ = 0;
+  uint64_t sent_ = 0;
+};
+
+}  // namespace ferry

@@ -1,0 +1,15 @@
+#include "rma/errand.hpp"
+
+#include "rma/link.hpp"
+
+namespace ferry {
+
+void Errand::help(Instant deadline) { link_->drive(*this, deadline); }
+
+void Errand::answered(Answer& answer) {
+  if (!answer.status.ok()) finish(answer.status);
+}
+
+void Errand::settle() { link_->unwatch(*this); }
+
+}  // namespace ferry

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <deque>
+
+#include "engine/context.hpp"
+#include "net/progress_guard.hpp"
+#include "rma/errand.hpp"
+
+namespace ferry {
+
+// A client's end of one connection. It takes requests from its link, keeps several in flight, and
+// matches the replies to them by their order.
+class Lane final : public Connection {
+ public:
+  Lane(std::unique_ptr<Stream> stream, std::shared_ptr<Link> link, bool bulk);
+
+  bool bulk() const { return bulk_; }
+  // When it last got further, and whether it has been waiting for the owner since.
+  Instant last_progress() const { return last_progress_; }
+  bool waiting() const { return waiting_; }
+
+  // Counts a send buffer that drains as progress, since on a slow network that takes long.
+  void note_delivery();
+
+  // Sends what it can on the calling thread, and leaves the rest to the reactor.
+  void take_turn() { ProgressGuard(*this).turn(); }
+
+  Duration linger() const override { return lingers_ ? kSpin : Duration{}; }
+
+ private:
+  void advance(bool signalled) override;
+  Wants wants() override;
+  bool has_tasks() const override;
+  bool awaits_peer() const override { return waiting_ || !established(); }
+  void on_closing(const Status& why) override;
+  void on_closed(const Status& why) override;
+
+  Routine send_requests();
+  Routine receive_replies();
+  bool has_room() const;
+  void check(const Reply& reply) const;
+  void complete(const Reply& reply, Answer& answer, const Payload& payload);
+
+  const std::shared_ptr<Link> link_;
+  const bool bulk_;
+  Routine greeting_, sender_, receiver_;
+
+  std::deque<Exchange> in_flight_;
+  size_t sent_ = 0;  // How many of them have been written in full.
+  uint64_t bytes_in_flight_ = 0;
+  std::optional<uint64_t> delivered_;  // When last looked at, if more was on its way.
+
+  std::atomic<bool> lingers_{false};
+  std::atomic<bool> waiting_{false};
+  std::atomic<Instant> last_progress_{};
+};
+
+}  // namespace ferry

@@ -1,0 +1,143 @@
+#pragma once
+
+#include <deque>
+#include <unordered_map>
+#include <unordered_set>
+
+#include "engine/context.hpp"
+#include "rma/errand.hpp"
+#include "rma/lane.hpp"
+#include "rma/region_table.hpp"
+#include "wire/listing.hpp"
+
+namespace ferry {
+
+class Remote;
+
+// One engine's connections to one owner: a first lane for small requests and, to another host,
+// further ones for bulk. It queues errands for them and times them out. Once closed it stays
+// closed.
+//
+// Lock order: a lane's, then the link's. No errand is finished under the link's lock.
+class Link : public std::enable_shared_from_this<Link> {
+ public:
+  // What the handshake showed.
+  struct Owner {
+    Token id{};
+    std::shared_ptr<PeerMemory> memory;
+    // Only a trusted local owner has these two.
+    std::optional<RegionTable> table;
+    std::shared_ptr<SharedWords> own_words;
+  };
+
+  // Who does the work of an errand at first.
+  enum class Start {
+    kByCaller,  // The caller goes on to `help`.
+    kNow,       // The caller sends what it can. It must hold no lane's lock.
+    kByReactor,
+  };
+
+  // Null if the target is local and its owner is not here.
+  static std::shared_ptr<Link> connect(std::shared_ptr<Context> context, Target target);
+  Link(std::shared_ptr<Context> context, Target target);
+
+  Context& context() const { return *context_; }
+  const Target& target() const { return target_; }
+  bool local() const { return target_.stream->reach == StreamType::Reach::kThisHost; }
+  // Of its lanes.
+  Transport transport() const { return &target_.stream->info; }
+  // Valid once any errand has succeeded.
+  const Owner& owner() const { return owner_; }
+  // Imports a region's memory. Device memory stays open here until the region or the link closes.
+  std::shared_ptr<const CopySource> import(uint64_t region_id, const Listing& listing);
+
+  bool ready() const { return ready_; }
+  bool closed() const { return closed_.load(std::memory_order_acquire); }
+  // Valid once closed.
+  const Status& why_closed() const { return why_closed_; }
+  // Fails every errand.
+  void close(const Status& why);
+
+  // Starts the errand's clock without queueing it.
+  bool watch(const std::shared_ptr<Errand>& errand);
+  void unwatch(Errand& errand);
+  void submit(const std::shared_ptr<Errand>& errand, Errand::Route route, Start start);
+  // For a write that must be done again, before those that were behind it.
+  void resubmit(const std::shared_ptr<Errand>& errand, Errand::Route route);
+  // Writes that wait for a stream still land in the order of their starts. A write gets a turn
+  // if it `waits`, or if an earlier one still does. It must finish its turn once it is submitted.
+  struct Turn {
+    std::shared_ptr<Operation> previous;
+    std::shared_ptr<Operation> own;
+  };
+  Turn take_write_turn(bool waits);
+  void drive(Errand& errand, Instant deadline);
+  // For work on the link's behalf that no lane sees.
+  void note_progress() { other_progress_ = now(); }
+
+  // The remotes that are open on it.
+  void attach(Remote& remote);
+  void detach(Remote& remote);
+  // Nothing if a remote or an errand uses it.
+  std::optional<Instant> idle_since();
+  std::vector<std::shared_ptr<Operation>> background_writes();
+
+  void expire_stalled();
+  void tidy();
+  size_t lane_count();
+
+  // For lanes.
+  void on_ready(Lane& lane, const Welcome& welcome);
+  bool has_queued() const { return queued_ > 0; }
+  bool pick(const Lane& lane, Exchange& exchange);
+  // Says whether that was the errand's last request.
+  bool retire(const Lane& lane, const Exchange& exchange);
+
+ private:
+  using Queue = std::deque<std::shared_ptr<Errand>>;
+
+  std::vector<std::shared_ptr<Lane>> lanes();
+  void add_bulk_lanes();
+  void recount();
+  bool suits(const Lane& lane, const Errand& errand) const;
+  bool may_write(const Lane& lane, const Errand& errand) const;
+  bool pick_from(Queue& queue, const Lane& lane, Exchange& exchange);
+  void notify_lanes(const Errand& errand, const Lane* except);
+  Instant quiet_since() const;
+  // An idle remote must not keep the owner's memory from being freed.
+  void release_closed_regions();
+
+  const std::shared_ptr<Context> context_;
+  const Target target_;
+  Owner owner_;
+  std::atomic<Instant> other_progress_{};
+
+  std::mutex remotes_mutex_;  // Comes before a remote's lock.
+  std::unordered_set<Remote*> remotes_;
+  std::atomic<Instant> last_used_{now()};
+
+  std::mutex mutex_;
+  std::atomic<bool> closed_{false};
+  Status why_closed_;
+  std::atomic<bool> ready_{false};
+  std::vector<std::shared_ptr<Lane>> lanes_;  // The first is for small requests.
+  bool bulk_tried_ = false;
+  bool bulk_ready_ = false;
+  struct Imported {
+    uint32_t slot;
+    std::shared_ptr<const CopySource> memory;
+  };
+  std::unordered_map<uint64_t, Imported> device_imports_;  // By region.
+  std::shared_ptr<Operation> last_write_turn_;
+
+  std::unordered_map<Errand*, std::shared_ptr<Errand>> watched_;
+  Queue small_, bulk_;  // Their errands take turns.
+  Queue writes_;        // Only the first is served.
+  std::atomic<size_t> queued_{0};
+  unsigned turn_ = 0;
+  unsigned writes_in_flight_ = 0;
+  // Those that a later write on the first lane could overtake.
+  unsigned unordered_in_flight_ = 0;
+};
+
+}  // namespace ferry

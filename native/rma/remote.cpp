@@ -1,0 +1,229 @@
+#include "rma/remote.hpp"
+
+#include "memory/overlap.hpp"
+#include "rma/transfer.hpp"
+
+namespace ferry {
+namespace {
+
+void copy_range(const Layout& to, const CopySource& from, uint64_t offset) {
+  Extent to_range{0, to.nbytes()}, from_range{offset, to.nbytes()};
+  Cursor out(to, {&to_range, 1}), in(from.layout, {&from_range, 1});
+  copy(out, in, to.nbytes(), from.foreign);
+}
+
+void require_type(const std::string& dtype, Extent in_region, const Listing& listing) {
+  auto typed = std::ranges::partition_point(listing.types, [&](const auto& each) {
+    return each.range.offset + each.range.length <= in_region.offset;
+  });
+  for (; typed != listing.types.end() && typed->range.offset < in_region.offset + in_region.length;
+       ++typed) {
+    if (typed->dtype != dtype) throw Error(type_mismatch("region", printable(typed->dtype), dtype));
+  }
+}
+
+void require_same_types(const Layout& local, uint64_t offset, Extent in_region,
+                        const Listing& listing) {
+  for (size_t i = local.index_at(offset); in_region.length > 0; ++i) {
+    uint64_t step = std::min(in_region.length, local.start_of(i) + local[i].nbytes - offset);
+    if (local[i].dtype) require_type(*local[i].dtype, {in_region.offset, step}, listing);
+    offset += step;
+    in_region = {in_region.offset + step, in_region.length - step};
+  }
+}
+
+}  // namespace
+
+Answer call(const std::shared_ptr<Link>& link, Request request, Duration timeout,
+            const Await& await) {
+  auto call = std::make_shared<Call>(link, timeout, request);
+  link->submit(call, {}, Link::Start::kByCaller);
+  await(*call);
+  return std::move(call->answer());
+}
+
+Remote::Remote(std::shared_ptr<Link> link, const RegionKey& key, Duration timeout,
+               const Await& await)
+    : link_(std::move(link)), key_(key) {
+  fetch_listing(0, timeout, await);
+  for (const CopyBackend* backend : copy_backends()) {
+    if (path_ || !link_->local()) break;
+    if (!backend->info.expected_by(link_->context().settings.transports)) continue;
+    std::string why = try_backend(*backend, timeout, await);
+    if (!path_) passed_over_[&backend->info] = why;
+  }
+  if (std::string why = path_ ? "" : try_stream(); !path_) passed_over_[link_->transport()] = why;
+  listing_.memory = std::string();
+  link_->attach(*this);
+}
+
+void Remote::fetch_listing(uint16_t flags, Duration timeout, const Await& await) {
+  TransportSet wanted = link_->context().settings.transports;
+  for (const auto& [transport, _] : passed_over_) wanted.remove(transport->bit);
+  Request request{.op = Op::kOpen, .flags = flags, .region = key_, .argument = wanted.bits};
+  listing_ = Listing::decode(call(link_, request, timeout, await).body);
+}
+
+std::string Remote::try_backend(const CopyBackend& backend, Duration timeout, const Await& await) {
+  const Link::Owner& owner = link_->owner();
+  if (std::string why = owner.memory->why_not_usable(backend); !why.empty()) return why;
+  if (!owner.table) return "the owner's region table could not be mapped";
+  auto offered = [&]() -> Transport {
+    return listing_.memory.empty() ? nullptr : &PeerMemory::backend_of(listing_.memory).info;
+  };
+  // The owner offers the memory by one back end, which may be one that has not worked here.
+  if (offered() && passed_over_.contains(offered())) fetch_listing(Request::kRetry, timeout, await);
+  for (const auto& [bit, why] : listing_.passed_over) {
+    if (bit == backend.info.bit) return printable(why);
+  }
+  if (offered() != &backend.info) return "the owner does not offer the region by it";
+
+  std::shared_ptr<const CopySource> source;
+  Status status = attempt([&] { source = link_->import(key_.id, listing_); });
+  if (status.code == Code::kPathRefused || status.code == Code::kUnavailable ||
+      status.code == Code::kNoMemory) {
+    return status.cause;
+  }
+  if (!status.ok()) throw Error(std::move(status));
+  if (source->layout.nbytes() != listing_.nbytes) throw_malformed("the spans do not add up");
+  if (source->foreign && source->layout.fine() &&
+      owner.memory->why_not_allowed(link_->transport()).empty())
+    return "the region is so finely strided that the owner packs it faster";
+  path_ = {&backend.info, std::move(source)};
+  return {};
+}
+
+std::string Remote::try_stream() {
+  std::string why = link_->owner().memory->why_not_allowed(link_->transport());
+  if (why.empty()) path_ = {link_->transport(), nullptr};
+  return why;
+}
+
+Transport Remote::transport() {
+  std::lock_guard lock(mutex_);
+  return path_ ? path_->transport : nullptr;
+}
+
+Reasons Remote::passed_over() {
+  std::lock_guard lock(mutex_);
+  return passed_over_;
+}
+
+void Remote::check_blocks(Direction direction, const Layout& local,
+                          std::span<const Plan::Block> blocks) const {
+  bool reads = direction == Direction::kRead;
+  const auto& types = listing_.types;
+  if (local.typed() && !types.empty() &&
+      !(types.size() == 1 && local.dtype() && *local.dtype() == types[0].dtype)) {
+    for (auto [from, to, length] : blocks)
+      require_same_types(local, reads ? to : from, {reads ? from : to, length}, listing_);
+  }
+  auto own = own_region_.lock();
+  if (own && !own->closed() && own->layout().nbytes() == listing_.nbytes &&
+      overwrites_source(reads ? local : own->layout(), reads ? own->layout() : local, blocks)) {
+    throw Error(Code::kInvalid, "the source and the destination overlap: go through a copy");
+  }
+}
+
+Remote::Path Remote::read_path() {
+  std::lock_guard lock(mutex_);
+  if (closed_) throw Error(Code::kClosed, "the remote is closed");
+  if (path_ && link_->closed()) path_->source.reset();
+  if (!path_ || link_->closed()) throw Error(Code::kLinkDown, "the connection has ended");
+  return *path_;
+}
+
+Status Remote::check_source() {
+  Status status = link_->owner().table->check(listing_.slot, key_.id);
+  if (status.ok() && link_->closed()) status = link_->why_closed();
+  if (!status.ok()) {
+    // Our mapping must not keep the owner's memory from being freed.
+    std::lock_guard lock(mutex_);
+    if (path_) path_->source.reset();
+  }
+  return status;
+}
+
+void Remote::tidy() {
+  if (link_->owner().table) check_source();
+}
+
+bool Remote::try_read_directly(const Path& path, const Layout& to, uint64_t offset) {
+  const CopySource& source = *path.source;
+  Plan::Block block{offset, 0, to.nbytes()};
+  check_blocks(Direction::kRead, to, {&block, 1});
+  Status status = check_source();
+  if (status.ok()) {
+    to.note_written({0, to.nbytes()});
+    Gate::Pin pin(source.gate);
+    status =
+        source.gate && !pin ? region_closed() : attempt([&] { copy_range(to, source, offset); });
+    if (Status after = check_source(); !after.ok()) {
+      status = std::move(after);
+      // The copy may have seen what the owner stored after it closed the region.
+      Extent whole{0, to.nbytes()};
+      Cursor copied(to, {&whole, 1});
+      attempt([&] { erase(copied, whole.length); });
+    }
+  }
+  if (status.code == Code::kPathRefused) return false;
+  if (status.ok()) status = to.check_in_place();
+  Stats& stats = link_->context().stats;
+  if (!status.ok()) {
+    ++stats.failed;
+    throw Error(std::move(status));
+  }
+  stats.count(path.transport, Direction::kRead, to.nbytes());
+  return true;
+}
+
+bool Remote::give_up(Transport backend, const std::string& why) {
+  std::lock_guard lock(mutex_);
+  passed_over_[backend] = why;
+  path_.reset();
+  return try_stream().empty();
+}
+
+std::vector<std::shared_ptr<Transfer>> Remote::track(const std::shared_ptr<Transfer>& transfer,
+                                                     bool follows) {
+  std::vector<std::shared_ptr<Transfer>> earlier;
+  std::lock_guard lock(mutex_);
+  if (closed_) throw Error(Code::kClosed, "the remote is closed");
+  if (follows) {
+    if (std::exchange(follow_all_, false)) unfollowed_ = pending_;
+    for (const auto& [_, pending] : std::exchange(unfollowed_, {})) earlier.push_back(pending);
+  }
+  pending_[transfer.get()] = unfollowed_[transfer.get()] = transfer;
+  return earlier;
+}
+
+void Remote::untrack(const Transfer& transfer, bool stopped_following) {
+  decltype(pending_)::node_type dropped;
+  std::lock_guard lock(mutex_);
+  follow_all_ |= stopped_following;
+  unfollowed_.erase(&transfer);
+  dropped = pending_.extract(&transfer);
+}
+
+std::vector<std::shared_ptr<Operation>> Remote::background_writes() {
+  std::vector<std::shared_ptr<Operation>> writes;
+  std::lock_guard lock(mutex_);
+  for (const auto& [_, transfer] : pending_) {
+    if (transfer->report()) writes.push_back(transfer);
+  }
+  return writes;
+}
+
+void Remote::close() {
+  link_->detach(*this);
+  std::unique_lock lock(mutex_);
+  closed_ = true;
+  auto pending = pending_;
+  std::shared_ptr<const CopySource> source = path_ ? std::move(path_->source) : nullptr;
+  lock.unlock();
+  for (const auto& [_, transfer] : pending)
+    transfer->finish({Code::kCancelled, "the remote was closed"});
+  for (const auto& [_, transfer] : pending) transfer->wait();
+}
+
+}  // namespace ferry

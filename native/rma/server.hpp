@@ -1,0 +1,60 @@
+#pragma once
+
+#include "base/arrival_queue.hpp"
+#include "engine/engine.hpp"
+#include "net/listener.hpp"
+#include "rma/regions.hpp"
+
+namespace ferry {
+
+class Session;
+
+struct Notification {
+  uint64_t region_id;
+  std::string peer;
+  std::string payload;
+};
+
+// An engine's regions, its port, and the sessions that came through that.
+class Server final : public Service, public std::enable_shared_from_this<Server> {
+ public:
+  explicit Server(std::shared_ptr<Context> context) : context_(std::move(context)) {}
+
+  void listen(const Endpoint& endpoint);
+  Context& context() const { return *context_; }
+  const Token& id() const { return listener_.id(); }
+  uint16_t port() const { return listener_.port(); }
+  Regions& regions() { return regions_; }
+  // Those that the owner has not collected yet.
+  ArrivalQueue<Notification>& notifications() { return notifications_; }
+  size_t session_count() { return sessions().size(); }
+
+  // Ends the sessions of the link's earlier epochs, so that their writes cannot land later.
+  void admit(Session& session, const Hello& hello);
+  void forget(Session& session);
+
+  // The owner counts as alive for as long as the timer thread is.
+  void on_timer_start() override { regions_.table().claim(); }
+  void on_timer_stop() override { regions_.table().abandon(); }
+  void tick(bool tidies) override;
+  void close() override;
+
+ private:
+  struct Entry {
+    std::shared_ptr<Session> session;
+    uint64_t link = 0;
+    uint64_t epoch = 0;
+  };
+
+  std::vector<std::shared_ptr<Session>> sessions();
+
+  const std::shared_ptr<Context> context_;
+  Listener listener_;
+  Regions regions_;
+  ArrivalQueue<Notification> notifications_{65536, 64 * MiB};
+  std::mutex mutex_;
+  std::unordered_map<Session*, Entry> sessions_;
+  std::set<std::pair<uint64_t, Session*>> by_link_;
+};
+
+}  // namespace ferry

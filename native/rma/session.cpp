@@ -1,0 +1,221 @@
+#include "rma/session.hpp"
+
+#include "rma/server.hpp"
+
+namespace ferry {
+
+Session::Session(std::unique_ptr<Stream> stream, std::shared_ptr<Server> server)
+    : Connection(std::move(stream), server->context()),
+      server_(std::move(server)),
+      context_(server_->context()),
+      routine_(serve()) {}
+
+void Session::advance(bool) {
+  routine_.step();
+  wire().flush();
+}
+
+void Session::on_closing(const Status& why) {
+  routine_ = {};
+  region_.reset();
+  if (why.code == Code::kOwnerGone && between_frames_) refuse(why);
+  wire().begin_turn();
+  wire().flush();
+}
+
+void Session::on_closed(const Status&) { server_->forget(*this); }
+
+void Session::admit() {
+  const Hello& hello = handshake().hello();
+  Welcome welcome{};
+  bool expected = hello.owner == Token{} ? server_->regions().publishing()
+                                         : same_secret(hello.owner, server_->id());
+  if (!expected || hello.purpose != Purpose::kTransfers) {
+    welcome.code = Code::kStale;
+    handshake().answer(welcome);
+    throw Error(Code::kStale, "the peer expects another owner");
+  }
+  server_->admit(*this, hello);
+  welcome.owner = server_->id();
+  welcome.trusted = handshake().peer().process.same_user &&
+                    same_host()->send_descriptor(server_->regions().table().memfd());
+  handshake().answer(welcome);
+  establish();
+}
+
+Routine Session::serve() {
+  for (Routine challenge = handshake().challenge(); !challenge.step();) co_await Pause{};
+  admit();
+
+  while (true) {
+    between_frames_ = true;
+    if (!wire().has_input()) wire().flush();
+    while (wire().congested() && !wire().flush()) co_await Pause{};
+    while (!wire().read(request_)) co_await Pause{};
+    if (request_.body_bytes > (peer_memory()->trusted() ? kMaxLongBody : kMaxRequestBody)) {
+      throw_malformed("a request is too long");
+    }
+    body_.clear();
+    while (!wire().read(body_, request_.body_bytes)) co_await Pause{};
+
+    // A refused write's payload must still be taken off the stream.
+    payload_ = {};
+    if (request_.op == Op::kWrite) payload_.left = request_.argument;
+    lingers_ = same_host() || !(request_.flags & Request::kLarge);
+    Status accepted = attempt([this] { handle(); });
+    if (request_.op == Op::kWrite) {
+      while (!wire().read(payload_)) co_await Pause{};
+    }
+    if (!accepted.ok()) {
+      refuse(accepted);
+    } else if (request_.op == Op::kRead) {
+      between_frames_ = false;
+      reply();
+      while (!wire().write(payload_)) co_await Pause{};
+      if (payload_.cut_short) report_payload();
+    } else if (request_.op == Op::kWrite) {
+      report_payload();
+    }
+    region_.reset();
+  }
+}
+
+void Session::handle() {
+  if (request_.flags & Request::kWithSegments) receive_segments();
+  if (request_.op == Op::kLookUp) {
+    return reply(0, bytes_of(server_->regions().look_up(request_.argument)));
+  }
+  region_ = server_->regions().find(request_.region);
+  Versions& versions = region_->versions();
+  switch (request_.op) {
+    case Op::kOpen:
+      return open_region();
+    case Op::kRead:
+    case Op::kWrite:
+      return prepare_payload();
+    case Op::kPull:
+      return pull();
+    case Op::kNotify:
+      if (body_.size() > kMaxNotificationBytes)
+        throw Error(Code::kInvalid, "the payload is too long");
+      if (!server_->notifications().put({request_.region.id, handshake().peer_address(), body_},
+                                        body_.size())) {
+        throw Error(Code::kUnavailable,
+                    "the owner's notification queue is full: it must call notifications()");
+      }
+      return reply();
+    case Op::kHold:
+      versions.hold(request_.argument);
+      return reply(versions.sequence());
+    case Op::kRelease:
+      versions.release(request_.argument);
+      return reply(versions.sequence());
+    case Op::kCheck:
+      return reply(versions.sequence());
+    default:
+      throw Error(Code::kUnavailable, "the owner does not know this request");
+  }
+}
+
+uint64_t Session::check_access(Direction direction) const {
+  if (direction == Direction::kWrite && !region_->writable()) {
+    throw Error(Code::kDenied, "the region is read-only");
+  }
+  if (extents_.size() > kMaxRequestBlocks) throw Error(Code::kInvalid, "too many blocks");
+  uint64_t size = region_->layout().nbytes(), total = 0;
+  for (const Extent& extent : extents_) {
+    if (extent.offset > size || extent.length > size - extent.offset ||
+        __builtin_add_overflow(total, extent.length, &total)) {
+      throw Error(Code::kOutOfRange, "a range lies outside the region");
+    }
+  }
+  return total;
+}
+
+void Session::prepare_payload() {
+  bool reads = request_.op == Op::kRead;
+  // A local stream takes the small writes of every copy back end.
+  if ((reads || !same_host()) &&
+      !context_.settings.transports.has(wire().stream().type().info.bit)) {
+    throw Error(Code::kUnavailable, "the owner does not allow this transport");
+  }
+  Decoder(body_).get_rest(extents_);
+  if (check_access(reads ? Direction::kRead : Direction::kWrite) != request_.argument) {
+    throw Error(Code::kInvalid, "the ranges do not add up to the payload");
+  }
+  if (!reads) region_->note_written(extents_);
+  payload_.gate = region_.get();
+  payload_.cursor = Cursor(region_->layout(), extents_);
+  payload_.left = request_.argument;
+}
+
+void Session::report_payload() {
+  if (payload_.fate == Payload::kWithdrawn) return refuse(region_closed());
+  if (payload_.fate == Payload::kUnmapped) return refuse(payload_.failure);
+  if (payload_.cut_short) return refuse({Code::kCancelled, "the writer has cancelled"});
+  reply();
+}
+
+void Session::open_region() {
+  TransportSet wanted{peer_memory()->exportable().bits & static_cast<uint32_t>(request_.argument)};
+  std::vector<std::shared_ptr<Segment>> segments;
+  std::string listing = region_->listing(wanted, segments).encode();
+  if (request_.flags & Request::kRetry) forget_passed_segments();
+  pass_segments(segments);
+  reply(0, listing);
+}
+
+// The owner does a local write by reading the writer's memory.
+void Session::pull() {
+  PeerMemory& writer = *peer_memory();
+  if (!writer.trusted()) throw Error(Code::kPathRefused, "the writer is another user");
+  Decoder body(body_);
+  body.get_list(extents_);
+  uint64_t nbytes = check_access(Direction::kWrite);
+  region_->note_written(extents_);
+  std::shared_ptr<SharedWords> words = same_host()->peer_words();
+  SourceGuard wanted{&words->wanted_pull, request_.argument};
+  auto still_wanted = [wanted] {
+    return wanted.holds() ? Status{} : Status{Code::kCancelled, "the writer has cancelled"};
+  };
+  if (Status status = still_wanted(); !status.ok()) throw Error(std::move(status));
+
+  const CopyBackend& backend = PeerMemory::backend_of(body.rest());
+  Status status = attempt([&] {
+    auto source = writer.import(body.rest(), region_->layout().device());
+    if (source->layout.nbytes() != nbytes)
+      throw Error(Code::kInvalid, "the source and the ranges differ in size");
+    Plan plan;
+    plan.reserve(extents_.size());
+    for (uint64_t from = 0; const Extent& to : extents_)
+      plan.add({std::exchange(from, from + to.length), to.offset, to.length});
+    Status copied = ParallelCopy::run(
+        {.to = &region_->layout(),
+         .from = std::move(source),
+         .plan = &plan,
+         .stores = request_.flags & Request::kLarge ? Stores::kStreaming : Stores::kCached,
+         .gate = region_.get(),
+         .check_source = still_wanted,
+         .guard = wanted},
+        context_.workers);
+    if (!copied.ok()) throw Error(region_->closed() ? region_closed() : copied);
+  });
+  bool lasting = status.code == Code::kPathRefused && !writer.why_not_usable(backend).empty();
+  status.ok() ? reply() : refuse(status, lasting ? Reply::kLasting : 0);
+  wire().flush();
+  wire().end_turn();
+}
+
+void Session::reply(uint64_t value, std::string_view body) {
+  if (body.size() > kMaxLongBody)
+    throw Error(Code::kUnavailable, "the region is too complex to list");
+  wire().queue(bytes_of(Reply{Code::kOk, 0, static_cast<uint32_t>(body.size()), value}));
+  wire().queue(body);
+}
+
+void Session::refuse(const Status& why, uint16_t flags) {
+  wire().queue(bytes_of(Reply{why.code, flags, static_cast<uint32_t>(why.cause.size()), 0}));
+  wire().queue(why.cause);
+}
+
+}  // namespace ferry

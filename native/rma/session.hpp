@@ -1,0 +1,50 @@
+#pragma once
+
+#include "engine/context.hpp"
+#include "net/connection.hpp"
+#include "rma/regions.hpp"
+
+namespace ferry {
+
+class Server;
+
+// The owner's end of a connection. It answers one request after another, and trusts none.
+class Session final : public Connection {
+ public:
+  Session(std::unique_ptr<Stream> stream, std::shared_ptr<Server> server);
+
+  Duration linger() const override { return lingers_ ? kSpin : Duration{}; }
+
+ private:
+  void advance(bool signalled) override;
+  void on_closing(const Status& why) override;
+  void on_closed(const Status& why) override;
+
+  Routine serve();
+  void admit();
+  // Sets `payload_` if one follows the request or its reply.
+  void handle();
+  // Returns the size of `extents_`.
+  uint64_t check_access(Direction direction) const;
+  void prepare_payload();
+  void open_region();
+  void pull();
+  void reply(uint64_t value = 0, std::string_view body = {});
+  void refuse(const Status& why, uint16_t flags = 0);
+  void report_payload();
+
+  const std::shared_ptr<Server> server_;
+  Context& context_;
+  Routine routine_;
+  bool between_frames_ = false;
+  std::atomic<bool> lingers_{true};
+
+  // Of the request in hand.
+  Request request_;
+  std::string body_;
+  std::shared_ptr<Region> region_;
+  std::vector<Extent> extents_;
+  Payload payload_;
+};
+
+}  // namespace ferry

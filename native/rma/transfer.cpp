@@ -1,0 +1,276 @@
+#include "rma/transfer.hpp"
+
+namespace ferry {
+namespace {
+
+constexpr uint64_t kBulkBytes = 4 * MiB;
+constexpr uint64_t kMinPieceBytes = 512 * KiB;
+constexpr uint64_t kMaxPieceBytes = 4 * MiB;
+// The owner's threads meet after each piece of a pull, so those are larger.
+constexpr uint64_t kPullPieceBytes = 64 * MiB;
+constexpr uint64_t kDevicePullPieceBytes = 1024 * MiB;
+
+std::atomic<uint64_t> last_pull_number{0};
+
+}  // namespace
+
+Transfer::Transfer(std::shared_ptr<Remote> remote, std::optional<Order> order, Options options)
+    : Errand(remote->link(), options.timeout),
+      remote_(std::move(remote)),
+      order_(std::move(order)),
+      options_(std::move(options)) {}
+
+void Transfer::start() {
+  auto require_no_failure = [this] {
+    Status failure = order_ ? Status{} : remote_->failures()->take();
+    if (!failure.ok()) throw Error(std::move(failure));
+  };
+  require_no_failure();
+  Remote::Path path = remote_->read_path();
+  bool writes = order_ && order_->direction == Direction::kWrite;
+  if (writes && !remote_->listing().writable) {
+    throw Error(Code::kDenied,
+                "the region is read-only: its owner must register it with writable=True");
+  }
+  if (options_.notification && options_.notification->size() > kMaxNotificationBytes) {
+    throw Error(Code::kInvalid, "a notification holds at most 64 KiB, and this one has " +
+                                    std::to_string(options_.notification->size()) + " bytes");
+  }
+  if (order_) {
+    remote_->check_blocks(order_->direction, order_->local, order_->plan.blocks());
+    order_->note_written();
+    writes ? choose_write_transport() : void(transport_ = path.transport);
+  }
+
+  if (!options_.attended && (writes || !order_)) {
+    report_failure_to(remote_->failures());
+    report()->notifies = options_.notification.has_value();
+  }
+  ++link_->context().stats.pending;
+  std::vector<std::shared_ptr<Transfer>> earlier;
+  Status started = attempt([&] {
+    earlier = remote_->track(self(), !order_);
+    // A write may have failed just before it would have been among the earlier ones.
+    require_no_failure();
+    if (!order_) return follow(earlier);
+    Link::Turn turn = writes ? link_->take_write_turn(options_.ready != nullptr) : Link::Turn{};
+    if (options_.ready || turn.own) return move_data_later(std::move(path.source), turn);
+    move_data(std::move(path.source),
+              options_.attended ? Link::Start::kByCaller : Link::Start::kNow);
+  });
+  if (!started.ok()) finish(std::move(started));
+}
+
+void Transfer::move_data(std::shared_ptr<const CopySource> source, Link::Start start) {
+  if (order_->direction == Direction::kRead && pulled()) return copy_from(std::move(source));
+  link_->submit(self(), data_route(), start);
+}
+
+void Transfer::move_data_later(std::shared_ptr<const CopySource> source, Link::Turn turn) {
+  options_.attended = false;
+  link_->watch(self());
+  auto move = [self = self(), source, own = turn.own] {
+    Status status = self->options_.ready ? self->options_.ready->outcome() : Status{};
+    if (status.ok() && !self->closed()) {
+      status = attempt([&] { self->move_data(source, Link::Start::kByReactor); });
+    }
+    if (!status.ok()) self->finish(std::move(status));
+    if (own) own->finish({});
+  };
+  auto move_when_ready = [ready = options_.ready, move] {
+    ready ? ready->when_done(move) : move();
+  };
+  turn.previous ? turn.previous->when_done(move_when_ready) : move_when_ready();
+}
+
+Reasons Transfer::passed_over() const {
+  return order_ && order_->direction == Direction::kRead ? remote_->passed_over() : refusals_;
+}
+
+const char* Transfer::why_stalled() const {
+  bool waits = options_.ready && !options_.ready->done();
+  return waits ? "the work queued before it on its stream has not finished" : Errand::why_stalled();
+}
+
+void Transfer::follow(const std::vector<std::shared_ptr<Transfer>>& earlier) {
+  stage_ = Stage::kNotify;
+  if (!link_->watch(self())) return;
+  waiting_for_ = earlier.size() + 1;
+  for (const auto& transfer : earlier) {
+    transfer->when_done([self = self(), transfer] {
+      const Status& outcome = transfer->outcome();
+      if (!outcome.ok()) {
+        std::string preface = "not sent, since an earlier transfer failed: ";
+        std::string cause = (outcome.cause.starts_with(preface) ? "" : preface) + outcome.cause;
+        if (Pin pin(self.get()); pin && self->finish({outcome.code, cause})) transfer->mark_seen();
+      } else if (--self->waiting_for_ == 0) {
+        self->link_->submit(self, {}, Link::Start::kByReactor);
+      }
+    });
+  }
+  if (--waiting_for_ > 0) return;
+  link_->submit(self(), {}, options_.attended ? Link::Start::kByCaller : Link::Start::kNow);
+}
+
+void Transfer::copy_from(std::shared_ptr<const CopySource> source) {
+  // A source is null only once this fails.
+  if (Status status = remote_->check_source(); !status.ok()) throw Error(std::move(status));
+  auto copy = std::make_shared<ParallelCopy>(
+      ParallelCopy::Terms{
+          .to = &order_->local,
+          .from = std::move(source),
+          .plan = &order_->plan,
+          .stores = ParallelCopy::stores_for(nbytes()),
+          .gate = this,
+          .check_source =
+              [this] {
+                link_->note_progress();
+                return remote_->check_source();
+              },
+          .on_end = [self = self()](Status outcome) { self->copy_ended(std::move(outcome)); }},
+      link_->context().workers);
+  if (!options_.attended) return copy->start();
+  attended_copy_ = copy;
+  copy->start_attended();
+}
+
+void Transfer::copy_ended(Status outcome) {
+  if (outcome.ok()) return data_landed();
+  if (outcome.code != Code::kPathRefused || !remote_->give_up(transport_, outcome.cause)) {
+    finish(std::move(outcome));
+    return;
+  }
+  transport_ = link_->transport();
+  order_->plan.rewind();
+  link_->submit(self(), data_route(), Link::Start::kByReactor);
+}
+
+void Transfer::help(Instant deadline) {
+  if (attended_copy_) {
+    attended_copy_->attend(*this, deadline);
+  } else if (options_.attended || !pulled()) {
+    Errand::help(deadline);
+  }
+}
+
+void Transfer::choose_write_transport() {
+  const Layout& local = order_->local;
+  offer_.reset();
+  // An owner with no device memory is not made to start a driver.
+  if (link_->local() && ExportedMemory::pays(local, nbytes(), order_->plan.block_count()) &&
+      (!local.on_device() || remote_->listing().on_device)) {
+    TransportSet allowed = remote_->pull_backends();
+    for (const auto& [refused, _] : refusals_) allowed.remove(refused->bit);
+    offer_ = exported_.offer(local, allowed);
+  }
+  transport_ = offer_ ? offer_->transport : link_->transport();
+}
+
+Errand::Route Transfer::data_route() const {
+  return {.bulk = nbytes() >= link_->target().stream->bulk_bytes,
+          .write = order_->direction == Direction::kWrite,
+          .alone = pulled()};
+}
+
+bool Transfer::next(Exchange& exchange, bool on_bulk_lane) {
+  exchange.request.region = remote_->key();
+  if (stage_ == Stage::kData) {
+    deal_data(exchange, on_bulk_lane);
+    return !order_->plan.dealt_out();
+  }
+  exchange.request.op = Op::kNotify;
+  exchange.body = *options_.notification;
+  return false;
+}
+
+void Transfer::deal_data(Exchange& exchange, bool on_bulk_lane) {
+  uint64_t limit =
+      nbytes() < kBulkBytes ? kBulkBytes : std::clamp(nbytes() / 8, kMinPieceBytes, kMaxPieceBytes);
+  Piece piece;
+  if (pulled()) limit = order_->local.on_device() ? kDevicePullPieceBytes : kPullPieceBytes;
+  order_->plan.deal(piece, limit, kMaxRequestBlocks);
+  exchange.nbytes = piece.nbytes;
+  if (pulled()) return list_source(exchange, piece);
+
+  bool reads = order_->direction == Direction::kRead;
+  exchange.request.op = reads ? Op::kRead : Op::kWrite;
+  exchange.request.flags = on_bulk_lane ? Request::kLarge : 0;
+  exchange.request.argument = piece.nbytes;
+  Encoder(exchange.body).put_rest<Extent>(reads ? piece.from : piece.to);
+  exchange.layout = &order_->local;
+  exchange.extents = std::move(reads ? piece.to : piece.from);
+}
+
+void Transfer::list_source(Exchange& exchange, const Piece& piece) {
+  if (pull_number_ == 0) pull_number_ = ++last_pull_number;
+  link_->owner().own_words->wanted_pull.store(pull_number_);
+  exchange.request.op = Op::kPull;
+  exchange.request.argument = pull_number_;
+  if (ParallelCopy::stores_for(nbytes()) == Stores::kStreaming)
+    exchange.request.flags = Request::kLarge;
+  exchange.segments = offer_->segments;
+  Encoder body(exchange.body);
+  body.put_list<Extent>(piece.to);
+  exchange.body += offer_->descriptor;
+  Cursor cursor(order_->local, piece.from);
+  for (uint64_t left = piece.nbytes; left > 0;) {
+    iovec run = cursor.take_run(left);
+    left -= run.iov_len;
+    encode_span(body, Span::contiguous(run.iov_base, run.iov_len,
+                                       order_->local[cursor.span_index()].device));
+  }
+}
+
+void Transfer::answered(Answer& answer) {
+  if (answer.status.code != Code::kPathRefused || stage_ != Stage::kData || !pulled())
+    return Errand::answered(answer);
+  pull_refused_ = true;
+  if (answer.flags & Reply::kLasting) remote_->note_pull_refused(transport_);
+  if (Pin pin(this); pin) refusals_[transport_] = answer.status.cause;
+}
+
+void Transfer::all_answered() {
+  if (!std::exchange(pull_refused_, false)) return data_landed();
+  Pin pin(this);
+  if (!pin) return;
+  choose_write_transport();
+  order_->plan.rewind();
+  link_->resubmit(self(), data_route());
+}
+
+Status Transfer::confirm() const {
+  return order_ && stage_ == Stage::kData ? order_->local.check_in_place() : Status{};
+}
+
+void Transfer::data_landed() {
+  if (!options_.notification || stage_ == Stage::kNotify) return void(finish({}));
+  Pin pin(this);
+  if (!pin) return;
+  Status status = confirm();
+  // Writes land in order, so the owner may take this notification for the earlier ones too.
+  if (status.ok() && order_->direction == Direction::kWrite)
+    status = remote_->failures()->take(UnseenFailures::Scope::kWithoutNotification);
+  if (!status.ok()) return void(finish(std::move(status)));
+  stage_ = Stage::kNotify;
+  link_->submit(self(), {}, Link::Start::kByReactor);
+}
+
+void Transfer::settle() {
+  // First, since that takes the link's lock, after which `next` is not called again.
+  Errand::settle();
+  if (uint64_t number = pull_number_)
+    link_->owner().own_words->wanted_pull.compare_exchange_strong(number, 0);
+  offer_.reset();
+  exported_.revoke();
+  if (options_.ready) options_.ready->finish({Code::kCancelled, "its transfer has ended"});
+  Stats& stats = link_->context().stats;
+  if (!outcome().ok()) {
+    ++stats.failed;
+  } else if (order_) {
+    stats.count(transport_, order_->direction, nbytes());
+  }
+  --stats.pending;
+  remote_->untrack(*this, !order_ && !outcome().ok());
+}
+
+}  // namespace ferry

@@ -1,0 +1,72 @@
+#pragma once
+
+#include "device/parallel_copy.hpp"
+#include "memory/order.hpp"
+#include "rma/remote.hpp"
+
+namespace ferry {
+
+// A read, a write or a notification, from its start to its outcome. Its data moves first, and then
+// the notification goes.
+class Transfer final : public Errand {
+ public:
+  struct Options {
+    std::optional<std::string> notification;
+    Duration timeout;
+    bool attended = false;             // The caller goes on to wait, and helps.
+    std::shared_ptr<Operation> ready;  // The device work that must run first, if any.
+  };
+
+  // With no order it is a notification, which follows the remote's pending transfers.
+  Transfer(std::shared_ptr<Remote> remote, std::optional<Order> order, Options options);
+
+  // Throws before any byte moves, or not at all.
+  void start();
+
+  Transport transport() const { return transport_; }
+  // Valid once done.
+  Reasons passed_over() const;
+  uint64_t nbytes() const { return order_ ? order_->plan.nbytes() : 0; }
+
+  void help(Instant deadline) override;
+  bool next(Exchange& exchange, bool on_bulk_lane) override;
+  void answered(Answer& answer) override;
+  void all_answered() override;
+  const char* why_stalled() const override;
+
+ private:
+  enum class Stage { kData, kNotify };
+
+  std::shared_ptr<Transfer> self() {
+    return std::static_pointer_cast<Transfer>(shared_from_this());
+  }
+  bool pulled() const { return transport_ != link_->transport(); }
+  Route data_route() const;
+  void move_data(std::shared_ptr<const CopySource> source, Link::Start start);
+  void move_data_later(std::shared_ptr<const CopySource> source, Link::Turn turn);
+  void follow(const std::vector<std::shared_ptr<Transfer>>& earlier);
+  void copy_from(std::shared_ptr<const CopySource> source);
+  void copy_ended(Status outcome);
+  void choose_write_transport();
+  void deal_data(Exchange& exchange, bool on_bulk_lane);
+  void list_source(Exchange& exchange, const Piece& piece);
+  void data_landed();
+  Status confirm() const override;
+  void settle() override;
+
+  const std::shared_ptr<Remote> remote_;
+  std::optional<Order> order_;
+  Options options_;
+  std::atomic<Transport> transport_{link_->transport()};
+  Stage stage_ = Stage::kData;
+  std::atomic<size_t> waiting_for_{0};
+
+  std::shared_ptr<ParallelCopy> attended_copy_;  // It lets go of us when it ends.
+  ExportedMemory exported_;
+  std::optional<ExportedMemory::Offer> offer_;  // Of a write that the owner pulls.
+  uint64_t pull_number_ = 0;
+  bool pull_refused_ = false;
+  Reasons refusals_;
+};
+
+}  // namespace ferry

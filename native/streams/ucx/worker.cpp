@@ -1,0 +1,193 @@
+#include "streams/ucx/worker.hpp"
+
+#include <algorithm>
+
+#include "base/clock.hpp"
+#include "base/codec.hpp"
+#include "base/secrets.hpp"
+#include "base/status.hpp"
+#include "device/copy.hpp"
+#include "streams/ucx/context.hpp"
+
+namespace ferry::ucx {
+
+constexpr Duration kCloseTime = std::chrono::milliseconds(100);
+
+Worker::Worker(bool loopback)
+    : context_(context(loopback)), memory_(Mapping::anonymous(2 * kChunks * kChunkBytes)) {
+  ucp_.id = Decoder(bytes_of(random_token())).get<uint64_t>();
+  WorkerParams params;
+  ucp_.check("ucp_worker_create", ucp_->worker_create(context_.get(), &params, &worker_));
+  if (Result result = ucp_->worker_get_efd(worker_, &fd_); result != kOk) {
+    shut_down();
+    ucp_.check("ucp_worker_get_efd", result);
+  }
+  for (size_t i = 0; i < kChunks; ++i) {
+    outgoing_[i].data = memory_.data() + i * kChunkBytes;
+    incoming_[i].data = memory_.data() + (kChunks + i) * kChunkBytes;
+    post_receive(incoming_[i]);
+  }
+}
+
+std::string Worker::address() {
+  void* bytes = nullptr;
+  size_t length = 0;
+  ucp_.check("ucp_worker_get_address", ucp_->worker_get_address(worker_, &bytes, &length));
+  std::string copy = std::string(bytes_of(ucp_.id)).append(static_cast<char*>(bytes), length);
+  ucp_->worker_release_address(worker_, bytes);
+  return copy;
+}
+
+void Worker::connect(const std::string& peer_address) {
+  EndpointParams params;
+  ucp_.peer_id = Decoder(peer_address).get<uint64_t>();
+  params.address = peer_address.data() + sizeof ucp_.peer_id;
+  params.on_error = [](void* self, void*, Result result) {
+    static_cast<Worker*>(self)->failure_ = result;
+  };
+  params.argument = this;
+  void* made = nullptr;
+  ucp_.check("ucp_ep_create", ucp_->ep_create(worker_, &params, &made));
+  endpoint_ = made;
+}
+
+bool Worker::use_device(Device device) {
+  if (device.kind != Device::kCuda) return false;
+  if (!std::exchange(tried_device_, true)) {
+    ContextFacts facts;
+    ucp_->context_query(context_.get(), &facts);
+    if (facts.memory_types >> kCudaMemory & 1) {
+      attempt([&] { device_memory_ = OnDevice(device_ = device)->allocate(memory_.nbytes()); });
+    }
+  }
+  return device_memory_ != nullptr;
+}
+
+std::optional<OnDevice> Worker::select_device() const {
+  return device_memory_ ? std::optional<OnDevice>(std::in_place, device_) : std::nullopt;
+}
+
+Span Worker::memory_of(const Chunk& chunk, size_t begin, size_t end) const {
+  if (!chunk.on_device) return Span::contiguous(chunk.data + begin, end - begin);
+  return Span::contiguous(device_memory_ + (chunk.data - memory_.data()) + begin, end - begin,
+                          device_);
+}
+
+RequestParams Worker::params_for(const Chunk& chunk) const {
+  return {.mask = RequestParams::kHasMemoryType,
+          .memory_type = chunk.on_device ? kCudaMemory : kHostMemory};
+}
+
+bool Worker::progress() {
+  auto selected = select_device();
+  return ucp_->worker_progress(worker_) > 0;
+}
+
+bool Worker::arm() { return ucp_->worker_arm(worker_) == kOk; }
+
+void Worker::note_start(Chunk& chunk, void* request) {
+  Result result = result_of(request);
+  if (result == kInProgress) chunk.request = request;
+  if (result < kOk) failure_ = result;
+}
+
+void Worker::note_end(Chunk& chunk, Result result) {
+  ucp_->request_free(std::exchange(chunk.request, nullptr));
+  if (result < kOk) failure_ = result;
+}
+
+bool Worker::sent(Chunk& chunk) {
+  if (chunk.request == nullptr) return true;
+  Result result = ucp_->request_check_status(chunk.request);
+  if (result != kInProgress) note_end(chunk, result);
+  return result != kInProgress;
+}
+
+Span Worker::next_to_fill(bool on_device) {
+  Chunk& chunk = outgoing_[sends_ % kChunks];
+  if (!connected() || !sent(chunk) || failure_ != kOk) return {};
+  chunk.on_device = on_device;
+  return memory_of(chunk, 0, kChunkBytes);
+}
+
+void Worker::send(size_t nbytes) {
+  auto selected = select_device();
+  Chunk& chunk = outgoing_[sends_++ % kChunks];
+  chunk.end = nbytes;
+  RequestParams params = params_for(chunk);
+  note_start(chunk, ucp_->tag_send_sync_nbx(endpoint_, memory_of(chunk, 0, nbytes).base, nbytes,
+                                            ucp_.peer_id, &params));
+}
+
+uint64_t Worker::undelivered() {
+  uint64_t nbytes = 0;
+  for (Chunk& chunk : outgoing_) nbytes += sent(chunk) ? 0 : chunk.end;
+  return nbytes;
+}
+
+void Worker::post_receive(Chunk& chunk) {
+  chunk.begin = chunk.end = 0;
+  auto selected = select_device();
+  RequestParams params = params_for(chunk);
+  params.mask |= RequestParams::kAlwaysRequest;
+  std::byte* memory = memory_of(chunk, 0, kChunkBytes).base;
+  note_start(chunk,
+             ucp_->tag_recv_nbx(worker_, memory, kChunkBytes, ucp_.id, ~uint64_t{0}, &params));
+}
+
+Span Worker::arrived() {
+  Chunk& chunk = incoming_[receives_ % kChunks];
+  if (chunk.request != nullptr) {
+    Received received{};
+    Result result = ucp_->tag_recv_request_test(chunk.request, &received);
+    if (result == kInProgress) return {};
+    note_end(chunk, result);
+    if (result == kOk) chunk.end = std::min(received.length, kChunkBytes);
+  }
+  return memory_of(chunk, chunk.begin, chunk.end);
+}
+
+Span Worker::arrived_on_host() {
+  Span bytes = arrived();
+  if (bytes.nbytes == 0 || !bytes.on_device()) return bytes;
+  Chunk& chunk = incoming_[receives_ % kChunks];
+  gather(chunk.data + chunk.begin, SpanCursor(bytes).cursor(), bytes.nbytes);
+  chunk.on_device = false;
+  return arrived();
+}
+
+void Worker::consume(size_t nbytes, bool for_device) {
+  Chunk& chunk = incoming_[receives_ % kChunks];
+  chunk.begin += nbytes;
+  if (chunk.begin < chunk.end) return;
+  ++receives_;
+  chunk.on_device = for_device;
+  post_receive(chunk);
+}
+
+void Worker::shut_down() {
+  std::optional<OnDevice> selected;
+  if (device_memory_) attempt([&] { selected.emplace(device_); });
+  ucp_.closing = true;
+  Instant deadline = now() + kCloseTime;
+  // By force, which needs nothing from the peer.
+  RequestParams params{.mask = RequestParams::kHasFlags, .flags = RequestParams::kForceClose};
+  void* closing = connected() ? ucp_->ep_close_nbx(endpoint_, &params) : nullptr;
+  if (result_of(closing) == kInProgress) {
+    while (ucp_->request_check_status(closing) == kInProgress && now() < deadline)
+      ucp_->worker_progress(worker_);
+    ucp_->request_free(closing);
+  }
+  for (Chunk& chunk : incoming_) {
+    if (chunk.request != nullptr) ucp_->request_cancel(worker_, chunk.request);
+  }
+  for (auto* chunks : {&outgoing_, &incoming_}) {
+    for (Chunk& chunk : *chunks) {
+      if (chunk.request != nullptr) ucp_->request_free(chunk.request);
+    }
+  }
+  ucp_->worker_destroy(worker_);
+  if (selected) attempt([&] { (*selected)->free(device_memory_); });
+}
+
+}  // namespace ferry::ucx
