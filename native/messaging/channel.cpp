@@ -316,6 +316,7 @@ void Channel::on_closing(const Status& why) {
 }
 
 void Channel::on_closed(const Status& why) {
+  if (stripes_) stripes_->close(why);
   opened_->finish(why);
   ended_->finish(loss_);
   switchboard_->forget(*this);

@@ -18,8 +18,8 @@ struct ChannelTerms {
   bool unattended = false;  // Nobody accepts it, so it lasts until its peer hangs up.
 };
 
-// Tagged messages, both ways, over one connection. Any thread may call the public methods, and
-// none of them blocks: what needs the wire is deferred to whichever thread polls next.
+// Tagged messages, both ways, over one connection and its `Stripes`. Any thread may call the public
+// methods, and none of them blocks: what needs the wire is deferred to whichever thread polls next.
 class Channel final : public Connection {
  public:
   // What the opening showed.
@@ -51,6 +51,9 @@ class Channel final : public Connection {
   // Valid once opened.
   const Peer& peer() const { return peer_; }
   Transport stream() const { return stream_; }
+  const std::shared_ptr<Stripes>& stripes() const { return stripes_; }
+  // Whether a further connection that said this hello belongs to this channel.
+  bool owns_stripe(const Hello& hello) const;
   // How large messages arrive now, and why not by each copy back end that they do not use.
   std::pair<Transport, Reasons> path() const;
   const std::shared_ptr<Mailbox>& mailbox_for(Label label) const;
@@ -104,7 +107,7 @@ class Channel final : public Connection {
   Routine greet(Target target);
   Routine admit(std::shared_ptr<ChannelListener> listener);
   Routine read_opening();
-  void note_established();
+  void note_established(Token stripe_key = {});
 
   // channel_frames.cpp
   Routine read_frames();
@@ -133,6 +136,8 @@ class Channel final : public Connection {
       std::make_shared<UnseenFailures>(context_.failures);
   Peer peer_;
   Transport stream_ = nullptr;
+  std::shared_ptr<Stripes> stripes_;
+  Token stripe_key_{};  // Only at the end that listened.
 
   std::mutex tasks_mutex_;
   std::vector<Task> tasks_;

@@ -5,7 +5,18 @@
 
 namespace ferry {
 
+static Token stripe_key_in(const Hello& hello) {
+  return std::bit_cast<Token>(std::array{hello.link, hello.epoch});
+}
+
+bool Channel::owns_stripe(const Hello& hello) const {
+  return established() && stripe_key_ != Token{} && same_secret(stripe_key_, stripe_key_in(hello));
+}
+
 void Channel::dial(Target target, Duration timeout) {
+  auto key = std::bit_cast<std::array<uint64_t, 2>>(random_token());
+  target.hello.link = key[0];
+  target.hello.epoch = key[1];
   peer_.name = target.name;
   opening_time_ = timeout;
   opening_ = greet(std::move(target));
@@ -32,6 +43,9 @@ Routine Channel::greet(Target target) {
     throw Error(Code::kClosed, "the inquiry has been answered");
   }
   note_established();
+  target.hello.purpose = Purpose::kStripe;
+  target.hello.owner = peer_.listener;
+  stripes_->set_target(std::move(target));
   wire().queue(bytes_of(ChannelFrame{.kind = ChannelFrame::kOpen}));
   for (Routine reading = read_opening(); !reading.step();) co_await Pause{};
 }
@@ -40,17 +54,20 @@ Routine Channel::admit(std::shared_ptr<ChannelListener> listener) {
   for (Routine challenge = handshake().challenge(); !challenge.step();) co_await Pause{};
   Purpose purpose = handshake().hello().purpose;
   Welcome welcome{};
-  if (purpose == Purpose::kChannel || purpose == Purpose::kInquiry) {
+  auto stripes =
+      purpose == Purpose::kStripe ? switchboard_->stripes_for(handshake().hello()) : nullptr;
+  if (purpose == Purpose::kChannel || purpose == Purpose::kInquiry || stripes) {
     welcome.owner = listener->listener().id();
   } else {
     welcome.code = Code::kStale;
   }
   handshake().answer(welcome);
+  if (stripes) hand_over([stripes](Wire wire) { stripes->adopt(std::move(wire)); });
   if (purpose != Purpose::kChannel) throw Error(Code::kClosed, "the peer wants no channel");
 
   peer_.name = handshake().peer_address();
   for (Routine reading = read_opening(); !reading.step();) co_await Pause{};
-  note_established();
+  note_established(stripe_key_in(handshake().hello()));
   Status taken = attempt([&] {
     if (!uses(context_.settings.transports, wire().stream().type())) {
       throw Error(Code::kUnavailable, "not among the peer's transports");
@@ -67,9 +84,12 @@ Routine Channel::admit(std::shared_ptr<ChannelListener> listener) {
   throw Error(taken);
 }
 
-void Channel::note_established() {
+void Channel::note_established(Token stripe_key) {
+  const StreamType& type = wire().stream().type();
+  stream_ = &type.info;
+  stripe_key_ = stripe_key;
+  line_.stripes = stripes_ = std::make_shared<Stripes>(context_, self(), type.bulk_bytes);
   establish();
-  stream_ = &wire().stream().type().info;
   if (!peer_memory()->trusted()) return;
   line_.own_words = same_host()->own_words();
   line_.peer_words = same_host()->peer_words();

@@ -14,6 +14,7 @@ constexpr uint64_t kMaxAbsorbedBytes = 256 * MiB;
 
 void Inbound::add_offer(std::shared_ptr<Message> message, uint64_t body_bytes) {
   uint64_t id = message->offer, charge = kMessageCharge + body_bytes;
+  line_.stripes->note_offer(message->nbytes);
   if (charge > offer_room_) throw_malformed("it offered more than the window holds");
   if (id == 0 || !offers_.emplace(id, Offer{std::move(message), charge}).second) {
     throw_malformed("an offer has no number of its own");
@@ -28,7 +29,7 @@ void Inbound::withdrawn(uint64_t id, bool copied) {
   std::shared_ptr<Message> message = offer->second.message;
   auto fetch = fetches_.find(id);
   if (copied && fetch != fetches_.end() && !fetch->second.absorbing &&
-      fetch->second.receive->touched() > 0) {
+      (fetch->second.pulling || fetch->second.receive->touched() > 0)) {
     message->memory.clear();
     // A pull notices the withdrawal, and then turns to the stream by itself.
     if (!fetch->second.pulling) stream(fetch->second);
@@ -79,7 +80,19 @@ void Inbound::begin(Fetch fresh) {
   // A receiver on the host is not made to start a device's driver.
   bool pulls = line_.own_words && !fetch.message->memory.empty() &&
                (!fetch.message->on_device || fetch.receive->terms().layout.on_device());
-  pulls ? pull(fetch) : stream(fetch);
+  pulls ? pull(fetch) : stripe(fetch);
+}
+
+void Inbound::stripe(Fetch& fetch) {
+  uint64_t id = fetch.message->offer;
+  auto on_end = [channel = channel_.self(), id, number = fetch.number,
+                 receive = fetch.receive](Status outcome) {
+    channel->pull_ended(id, number, receive, std::move(outcome));
+  };
+  fetch.pulling = line_.stripes->fetch({id, fetch.message->nbytes, fetch.receive, on_end});
+  if (!fetch.pulling) return stream(fetch);
+  streaming_ = false;
+  line_.queue({.kind = ChannelFrame::kPulling, .id = id});
 }
 
 void Inbound::stream(Fetch& fetch) {
@@ -139,7 +152,8 @@ void Inbound::pull_ended(uint64_t id, uint64_t number, Receive& receive, const S
   fetch->pulling = false;
   if (receive.closed()) return;
   // The pid of a sender that has died can be another process's.
-  if (outcome.ok() && channel_.same_host()->peer_is_connected()) return complete(*fetch);
+  if (outcome.ok() && (!line_.own_words || channel_.same_host()->peer_is_connected()))
+    return complete(*fetch);
   // The stream shows whose fault it was, if it was anyone's.
   stream(*fetch);
 }

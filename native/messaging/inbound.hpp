@@ -55,7 +55,7 @@ class Inbound {
     std::shared_ptr<Receive> receive;
     uint64_t number;
     Instant since;
-    bool pulling = false;
+    bool pulling = false;  // Other threads are writing to the destination, until `pull_ended`.
     uint64_t landed = 0;
     std::shared_ptr<Message> absorbing;
   };
@@ -71,6 +71,7 @@ class Inbound {
   Fetch* find(uint64_t id, uint64_t number);
   void begin(Fetch fetch);
   void pull(Fetch& fetch);
+  void stripe(Fetch& fetch);
   void stream(Fetch& fetch);
   void complete(Fetch& fetch);
 

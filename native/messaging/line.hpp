@@ -1,7 +1,7 @@
 #pragma once
 
 #include "engine/context.hpp"
-#include "messaging/message.hpp"
+#include "messaging/stripes.hpp"
 
 namespace ferry {
 
@@ -18,6 +18,7 @@ struct Line {
   bool owes = false;
   // Both are set if the peer is local and the same user, so that either end may pull.
   std::shared_ptr<SharedWords> own_words, peer_words;
+  std::shared_ptr<Stripes> stripes;
 };
 
 // Tells a peer that has nothing to say from one that is frozen or has vanished.

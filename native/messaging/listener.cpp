@@ -14,14 +14,14 @@ void ChannelListener::listen(const Endpoint& endpoint) {
 }
 
 void ChannelListener::take(std::shared_ptr<Channel> channel) {
-  if (!closed_ && (terms_.unattended || waiting_.put(std::move(channel)))) return;
+  if (!refuses_ && (terms_.unattended || waiting_.put(std::move(channel)))) return;
   throw Error(Code::kUnavailable,
-              closed_ ? "the listener has been closed"
-                      : "the listener has too many channels that it has not accepted");
+              refuses_ ? "the listener has been closed"
+                       : "the listener has too many channels that it has not accepted");
 }
 
 void ChannelListener::close() {
-  closed_ = true;
+  closed_ = refuses_ = true;
   listener_.close();
   waiting_.close();
 }

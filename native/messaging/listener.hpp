@@ -17,6 +17,8 @@ class ChannelListener : public std::enable_shared_from_this<ChannelListener> {
   ArrivalQueue<std::shared_ptr<Channel>>& waiting() { return waiting_; }
   // Frees the port. The channels that have opened stay open, and can still be accepted.
   void close();
+  // Keeps the port only for the further connections of channels that are open.
+  void refuse_channels() { refuses_ = true; }
   bool closed() const { return closed_; }
 
   // For a channel that has opened. Throws if there is no room for it.
@@ -28,6 +30,7 @@ class ChannelListener : public std::enable_shared_from_this<ChannelListener> {
   Listener listener_;
   ArrivalQueue<std::shared_ptr<Channel>> waiting_{4096, 0};
   std::atomic<bool> closed_{false};
+  std::atomic<bool> refuses_{false};
 };
 
 }  // namespace ferry

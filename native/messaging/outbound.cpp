@@ -61,6 +61,7 @@ bool Outbound::try_offer(const std::shared_ptr<Send>& send) {
   uint64_t id = ++last_offer_, charge = kMessageCharge + body.size();
   offers_.emplace(id, Offer{send, charge, send->since()});
   offer_room_ -= charge;
+  line_.stripes->publish(id, send);
   send->note_offer(id, line_.own_words, line_.peer_words);
   Label label = send->terms().label;
   line_.queue({.kind = ChannelFrame::kOffer,

@@ -62,6 +62,13 @@ std::vector<std::shared_ptr<ChannelListener>> Switchboard::open_listeners() {
   return listeners_;
 }
 
+std::shared_ptr<Stripes> Switchboard::stripes_for(const Hello& hello) {
+  for (const auto& channel : channels()) {
+    if (channel->owns_stripe(hello)) return channel->stripes();
+  }
+  throw Error(Code::kClosed, "the channel of a further connection has ended");
+}
+
 void Switchboard::unpark_all() {
   for (const auto& channel : channels()) channel->unpark();
 }
@@ -69,7 +76,9 @@ void Switchboard::unpark_all() {
 void Switchboard::tick(bool tidies) {
   for (const auto& channel : channels()) {
     channel->tick(tidies);
-    if (tidies) channel->tidy();
+    if (!tidies) continue;
+    channel->tidy();
+    if (channel->established()) channel->stripes()->tidy();
   }
   if (!tidies) return;
   for (const auto& listener : open_listeners()) listener->listener().tidy();

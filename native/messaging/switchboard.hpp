@@ -27,6 +27,7 @@ class Switchboard final : public Service, public std::enable_shared_from_this<Sw
   // For listeners and channels.
   void open(const std::shared_ptr<Channel>& channel);
   void forget(Channel& channel);
+  std::shared_ptr<Stripes> stripes_for(const Hello& hello);
 
  private:
   std::vector<std::shared_ptr<Channel>> channels();

@@ -56,6 +56,7 @@ void bind_switchboard(nb::module_& module) {
                             : std::nullopt;
            })
       .def("waiting", [](Listening self) { return self.inherited() ? 0 : self->waiting().size(); })
+      .def("refuse_channels", [](Listening self) { self->refuse_channels(); })
       .def("arrival", [](Listening self) { return Pending(self->waiting().arrival(), "", ""); })
       .def("close", [](Listening self) {
         if (!self.inherited()) self->close();

@@ -44,7 +44,7 @@ enum class Purpose : uint32_t {
   kTransfers,
   kChannel,
   kInquiry,  // Ends at the welcome, which tells how best to reach a listener.
-  kStripe,   // A further connection of the channel whose hello had the same `link`.
+  kStripe,   // A further connection of the channel whose hello had the same `link` and `epoch`.
 };
 
 struct Hello {

@@ -12,6 +12,7 @@ from tensorferry import _native
 from tensorferry._api import Engine
 from tensorferry._engine import description
 from tensorferry._engine.address import Address
+from tensorferry._engine.transports import TRANSPORTS
 from tensorferry._errors import (
     ClosedError,
     FerryError,
@@ -160,7 +161,9 @@ class Mesh:
                 if not self._complete:
                     self._answer(pause)
                 pause = min(pause * 1.5, _MAX_POLL_SECONDS)
-            self._listener.close()
+            # Large messages between hosts open further connections to the listener.
+            on_this_host = all(TRANSPORTS[each.stream].local for each in self._natives.values())
+            self._listener.close() if on_this_host else self._listener._refuse_channels()
         except Exception as error:
             self.give_up(error)
 

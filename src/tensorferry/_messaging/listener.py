@@ -52,8 +52,13 @@ class _BaseListener:
     def _turn_away(self) -> None:
         """Close, and so end the channels that nobody has been given."""
         if self._native.close():
-            while self._native.accept():
-                pass
+            self._refuse_channels()
+
+    def _refuse_channels(self) -> None:
+        """The port then takes only the further connections of channels that are open."""
+        self._native.refuse_channels()
+        while self._native.accept():
+            pass
 
     def _take(self) -> Opened | None:
         native = self._native.accept()
