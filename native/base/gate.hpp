@@ -62,6 +62,8 @@ class Gate {
   std::function<void()> before_done_;
 };
 
+struct Timings;
+
 // Work that ends once, with the first outcome that anyone gives it.
 class Operation : public Gate {
  public:
@@ -72,6 +74,9 @@ class Operation : public Gate {
   const Status& outcome() const { return outcome_; }
   // Lets a waiting thread do the work itself, for as long as that beats sleeping.
   virtual void help(Instant /*deadline*/) {}
+
+  // Null unless it is a transfer. Valid once `done()`.
+  virtual const Timings* timings() const { return nullptr; }
 
   // For work whose failure its user might never look at. Call it before the work starts.
   void report_failure_to(std::shared_ptr<UnseenFailures> failures,

@@ -28,6 +28,7 @@ enum class Code : uint16_t {
   kPeerClosed,   // The peer has closed its channel in good order.
   kFile,         // A system call on a file failed.
 };
+inline constexpr size_t kCodeCount = static_cast<size_t>(Code::kFile) + 1;
 
 struct Status {
   Code code = Code::kOk;

@@ -140,6 +140,13 @@ void Channel::pull_ended(uint64_t offer, uint64_t number, std::shared_ptr<Receiv
   });
 }
 
+void Channel::count(const Post& post, PeerSeries::Kind kind, Transport transport) {
+  if (!established()) return;
+  const Status& outcome = post.outcome();
+  series_->of(kind, transport ? transport : stream_)
+      .record(outcome.code, outcome.ok() ? post.nbytes() : 0, now() - post.since());
+}
+
 void Channel::give_credit(uint64_t charge) {
   constexpr uint64_t kWorthAFrame = kEagerWindow / 8;
   uint64_t before = credit_due_.fetch_add(charge);
@@ -294,6 +301,8 @@ void Channel::on_tidy() {
 }
 
 void Channel::on_closing(const Status& why) {
+  if (open_ && !hung_up_ && (why.code == Code::kPeerLost || why.code == Code::kTimeout))
+    log(Level::kWarning, "lost the channel to " + peer_.name + ": " + why.cause);
   // A peer that has closed in good order wants no more.
   if (open_ && why.code != Code::kPeerClosed && owes()) {
     loss_ = {why.code == Code::kTimeout ? why.code : Code::kPeerLost,

@@ -82,6 +82,7 @@ class Channel final : public Connection {
                   Status outcome);
   void give_credit(uint64_t charge);
   void free_active(uint64_t charge) { inbound_.free_absorbed(charge); }
+  void count(const Post& post, PeerSeries::Kind kind, Transport transport);
   void note_progress() { progressed_.store(true, std::memory_order_relaxed); }
 
   Duration linger() const override { return lingers_ ? kSpin : Duration{}; }
@@ -136,6 +137,7 @@ class Channel final : public Connection {
       std::make_shared<UnseenFailures>(context_.failures);
   Peer peer_;
   Transport stream_ = nullptr;
+  std::optional<PeerSeries> series_;
   std::shared_ptr<Stripes> stripes_;
   Token stripe_key_{};  // Only at the end that listened.
 

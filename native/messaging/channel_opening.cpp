@@ -87,6 +87,7 @@ Routine Channel::admit(std::shared_ptr<ChannelListener> listener) {
 void Channel::note_established(Token stripe_key) {
   const StreamType& type = wire().stream().type();
   stream_ = &type.info;
+  series_.emplace(context_.metrics, peer_.name);
   stripe_key_ = stripe_key;
   line_.stripes = stripes_ = std::make_shared<Stripes>(context_, self(), type.bulk_bytes);
   establish();

@@ -97,6 +97,7 @@ void Inbound::stripe(Fetch& fetch) {
 
 void Inbound::stream(Fetch& fetch) {
   streaming_ = true;
+  fetch.receive->note_backend(nullptr);
   fetch.number = ++last_fetch_;
   line_.queue({.kind = ChannelFrame::kFetch,
                .id = fetch.message->offer,
@@ -125,10 +126,15 @@ void Inbound::pull(Fetch& fetch) {
                             .stores = ParallelCopy::stores_for(message->nbytes),
                             .gate = receive.get(),
                             .check_source = check_source};
-  if (!attempt([&] {
-         terms.from = channel_.peer_memory()->import(message->memory, to.device());
-       }).ok())
+  Status imported =
+      attempt([&] { terms.from = channel_.peer_memory()->import(message->memory, to.device()); });
+  if (!imported.ok()) {
+    if (std::exchange(why_not_pulled_, imported.cause) != imported.cause)
+      log(Level::kInfo, "a message from " + channel_.peer().name +
+                            " comes through the stream: " + imported.cause);
     return stream(fetch);
+  }
+  receive->note_backend(&PeerMemory::backend_of(message->memory).info);
   if (terms.from->layout.nbytes() != message->nbytes) throw_malformed("an offer does not add up");
 
   fetch.pulling = true;

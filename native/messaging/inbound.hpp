@@ -83,6 +83,7 @@ class Inbound {
   std::deque<Completed> completed_;
   uint64_t offer_room_ = kOfferWindow;
   std::atomic<uint64_t> absorbed_{0};  // Any thread may lower it.
+  std::string why_not_pulled_;         // As last logged.
   uint64_t last_fetch_ = 0;
   uint64_t withdrawals_ = 0;
   uint64_t pulled_in_turn_ = 0;

@@ -106,6 +106,7 @@ void Send::settle() {
   }
   own_words_ = peer_words_ = nullptr;
   exported_.revoke();
+  if (channel()) channel()->count(*this, PeerSeries::kSend, streaming_ ? nullptr : backend());
   Post::settle();
 }
 
@@ -188,6 +189,10 @@ void Receive::match_again() {
 }
 
 void Receive::settle() {
+  auto counter = channel() || !message_ ? channel() : message_->origin.lock();
+  // A claim is only the first half of a receive.
+  if (counter && !(mode_ == Mode::kClaim && outcome().ok()))
+    counter->count(*this, PeerSeries::kRecv, backend());
   if (!outcome().ok()) {
     mailbox_->forget(*this);
     if (std::shared_ptr<Message> message = std::move(message_)) {

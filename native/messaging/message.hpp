@@ -65,6 +65,9 @@ class Post : public Operation {
   void help(Instant deadline) override;
   // Polling has been tried, so `help` need not.
   void stop_helping() { helped_ = true; }
+  // The copy back end that moves its bytes, or null if the stream does.
+  void note_backend(Transport backend) { backend_ = backend; }
+  Transport backend() const { return backend_; }
 
  protected:
   void settle() override;
@@ -74,6 +77,7 @@ class Post : public Operation {
   const Terms terms_;
   const Instant since_ = now();
   std::atomic<bool> helped_{false};
+  std::atomic<Transport> backend_{nullptr};
 };
 
 // A send that fails is delivered whole or not at all. If the peer has begun to receive it, it is

@@ -51,6 +51,7 @@ bool Outbound::try_offer(const std::shared_ptr<Send>& send) {
     memory = send->exported().offer(layout, connection_.peer_memory()->exportable());
   std::string description = memory ? ExportedMemory::describe(*memory, layout) : "";
   if (description.size() > offer_room_ - least) description.clear();
+  if (!description.empty()) send->note_backend(memory->transport);
   uint8_t flags = layout.on_device() ? ChannelFrame::kFromDevice : 0;
   if (!description.empty() && connection_.pass_segments(memory->segments))
     flags |= ChannelFrame::kWithSegments;

@@ -15,6 +15,19 @@ Connection::Connection(Wire wire, Network& network)
 void Connection::establish() {
   peer_memory_ = std::make_shared<PeerMemory>(network_.settings.transports, handshake_.peer());
   established_ = true;
+  count_accept({});
+}
+
+void Connection::count_accept(const Status& outcome) {
+  const std::string& host = handshake_.peer_host();
+  Code code = outcome.code;
+  // A peer that only asked a question, or went away by itself, has not been refused.
+  if (host.empty() || code == Code::kClosed || code == Code::kCancelled || code == Code::kPeerLost)
+    return;
+  network_.metrics->series({"accept", wire_->stream().type().info.name, host})
+      .record(code, 0, now() - made_);
+  if (!outcome.ok())
+    log(Level::kWarning, "refused a connection from " + host + ": " + outcome.cause);
 }
 
 void Connection::hand_over(std::function<void(Wire)> heir) {
@@ -63,6 +76,7 @@ void Connection::close(const Status& why) {
 
 void Connection::close_locked(std::unique_lock<std::mutex>& lock, const Status& why) {
   std::shared_ptr<Pollable> keep = shared_from_this();
+  if (!established_) attempt([&] { count_accept(why); });
   attempt([&] { on_closing(why); });
   reactor_.remove(fd_);
   std::optional<Wire> inherited = heir_ ? std::move(wire_) : std::nullopt;

@@ -82,6 +82,8 @@ class Connection : public Pollable {
   friend class ProgressGuard;
 
   void wake() { reactor_.post(shared_from_this()); }
+  // Counts the end of a handshake that a peer began, and logs a refusal.
+  void count_accept(const Status& outcome);
   // Like `poll` and `rest`, but they do nothing if another thread holds the lock.
   bool try_poll();
   bool try_rest();
@@ -93,6 +95,7 @@ class Connection : public Pollable {
   Reactor& reactor_;
   std::mutex mutex_;
   std::optional<Wire> wire_;
+  const Instant made_ = now();
   Handshake handshake_;
   std::atomic<bool> established_{false};
   std::shared_ptr<PeerMemory> peer_memory_;

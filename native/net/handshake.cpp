@@ -111,6 +111,7 @@ Routine Handshake::greet(Target target) {
 }
 
 Routine Handshake::challenge() {
+  peer_host_ = peer_host_of(wire_.stream().fd());
   Preamble preamble;
   while (!hear(preamble)) co_await Pause{};
   check_magic(preamble);

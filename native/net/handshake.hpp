@@ -32,6 +32,8 @@ class Handshake {
   Routine challenge();
   const Hello& hello() const { return hello_; }
   const std::string& peer_address() const { return peer_address_; }
+  // As the kernel gives it. Empty unless `challenge` has begun.
+  const std::string& peer_host() const { return peer_host_; }
   // Throws if the peer asked for a stream that it cannot have.
   void answer(Welcome welcome);
 
@@ -54,6 +56,7 @@ class Handshake {
   Welcome welcome_{};
   Capabilities theirs_;
   std::string peer_address_;
+  std::string peer_host_;
 };
 
 }  // namespace ferry

@@ -16,6 +16,7 @@ Descriptor spare_descriptor() {
 
 void refuse_for_want_of_descriptors(const Descriptor& socket) {
   Preamble refusal{.magic = kMagicNoDescriptors};
+  log(Level::kWarning, "refused a connection: " + errno_text(EMFILE));
   if (socket) send(socket.get(), &refusal, sizeof refusal, MSG_NOSIGNAL);
 }
 
@@ -92,13 +93,14 @@ void Listener::open(Network& network, const Endpoint& endpoint, Adopt adopt) {
 }
 
 void Listener::adopt(std::unique_ptr<Stream> stream) {
-  end_handshakes({}, kMaxHandshakes - 1, "too many handshakes were unfinished");
+  end_handshakes({}, kMaxHandshakes - 1,
+                 {Code::kUnavailable, "too many handshakes were unfinished"});
   std::shared_ptr<Connection> connection = adopt_(std::move(stream));
   std::lock_guard lock(mutex_);
   handshakes_.emplace_back(connection, now());
 }
 
-void Listener::end_handshakes(Instant limit, size_t most, const char* why) {
+void Listener::end_handshakes(Instant limit, size_t most, const Status& why) {
   std::vector<std::shared_ptr<Connection>> ended, seen;  // Both outlive the lock.
   std::unique_lock lock(mutex_);
   if (limit == Instant{} && handshakes_.size() <= most) return;
@@ -111,17 +113,17 @@ void Listener::end_handshakes(Instant limit, size_t most, const char* why) {
     ended.push_back(handshakes_.front().first.lock());
   }
   lock.unlock();
-  for (const auto& connection : ended) connection->close({Code::kTimeout, why});
+  for (const auto& connection : ended) connection->close(why);
 }
 
 void Listener::tidy() {
   for (const auto& acceptor : acceptors_) acceptor->resume();
-  end_handshakes(now() - kHandshakeTime, SIZE_MAX, "the handshake took too long");
+  end_handshakes(now() - kHandshakeTime, SIZE_MAX, {Code::kTimeout, "the handshake took too long"});
 }
 
 void Listener::close() {
   for (const auto& acceptor : acceptors_) acceptor->close();
-  end_handshakes(now(), 0, "the listener was closed");
+  end_handshakes(now(), 0, {Code::kCancelled, "the listener was closed"});
 }
 
 }  // namespace ferry

@@ -30,7 +30,7 @@ class Listener {
 
   void adopt(std::unique_ptr<Stream> stream);
   // Ends the handshakes that began before `limit`, and the oldest ones beyond `most`.
-  void end_handshakes(Instant limit, size_t most, const char* why);
+  void end_handshakes(Instant limit, size_t most, const Status& why);
 
   const Token id_ = random_token();
   uint16_t port_ = 0;

@@ -4,6 +4,8 @@
 #include <cstdio>
 #include <optional>
 
+#include "base/log.hpp"
+#include "base/metrics.hpp"
 #include "base/threads.hpp"
 #include "base/workers.hpp"
 #include "net/reactor.hpp"
@@ -28,6 +30,7 @@ struct Network {
   Reactor& next_reactor() { return reactors[reactor_turn++ % reactors.size()]; }
 
   const Settings settings;
+  const std::shared_ptr<Metrics> metrics = Metrics::create();
   Workers workers;
   std::vector<Reactor> reactors;
   std::atomic<size_t> reactor_turn{0};

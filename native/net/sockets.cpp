@@ -1,5 +1,6 @@
 #include "net/sockets.hpp"
 
+#include <netdb.h>
 #include <netinet/in.h>
 
 namespace ferry {
@@ -37,6 +38,17 @@ bool peer_is_on_loopback(int socket) {
   }
   const in6_addr& ip = reinterpret_cast<sockaddr_in6*>(&address.storage)->sin6_addr;
   return IN6_IS_ADDR_LOOPBACK(&ip) || (IN6_IS_ADDR_V4MAPPED(&ip) && ip.s6_addr[12] == 127);
+}
+
+std::string peer_host_of(int socket) {
+  SocketAddress address;
+  if (getpeername(socket, address.get(), &address.length) != 0) return "unknown";
+  char host[NI_MAXHOST];
+  return address.storage.ss_family != AF_UNIX &&
+                 getnameinfo(address.get(), address.length, host, sizeof host, nullptr, 0,
+                             NI_NUMERICHOST) == 0
+             ? host
+             : "local";
 }
 
 Error peer_out_of_descriptors() {

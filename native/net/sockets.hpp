@@ -31,6 +31,8 @@ uint16_t port_of(const Descriptor& socket);
 Descriptor accept_from(const Descriptor& listener);
 
 bool peer_is_on_loopback(int socket);
+// The peer's IP address, or "local" or "unknown".
+std::string peer_host_of(int socket);
 
 struct LocalPeer {
   pid_t pid = 0;  // 0 if it is in a pid namespace that ours cannot see.

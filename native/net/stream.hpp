@@ -39,6 +39,13 @@ struct SharedWords {
   // before they load the other's, so at least one of them notices.
   alignas(64) std::atomic<uint64_t> withdrawn;       // How many offers this end has withdrawn.
   alignas(64) std::atomic<uint64_t> highest_pulled;  // Of the peer's offers that it has pulled.
+
+  // What this end has read of the peer's regions by each copy back end, which the peer cannot see.
+  struct Reads {
+    std::atomic<uint64_t> count;
+    std::atomic<uint64_t> nbytes;
+  };
+  alignas(64) Reads reads[32];
 };
 
 // What a stream between two processes of one host offers beside its bytes.

@@ -64,25 +64,12 @@ std::optional<Handle<Link>> connect(Self self, Target target, uint64_t link, uin
 
 nb::dict stats(Self self) {
   Loan::collect();
-  Context& context = *self->context();
-  nb::dict transports;
-  for (Transport transport : all_transports()) {
-    Stats::Tally& reads = context.stats.of(transport, Direction::kRead);
-    Stats::Tally& writes = context.stats.of(transport, Direction::kWrite);
-    nb::dict tallies;
-    tallies["reads"] = reads.transfers.load();
-    tallies["writes"] = writes.transfers.load();
-    tallies["bytes_read"] = reads.nbytes.load();
-    tallies["bytes_written"] = writes.nbytes.load();
-    transports[transport->name] = tallies;
-  }
+  self->server->count_local_reads();
   nb::dict all;
   all["regions"] = self->server->regions().count();
   all["connections"] = self->server->session_count() + self->links->connection_count();
-  all["pending_transfers"] = context.stats.pending.load();
-  all["failed_transfers"] = context.stats.failed.load();
+  all["pending_transfers"] = self->context()->pending_transfers.load();
   all["notifications_queued"] = self->server->notifications().size();
-  all["transports"] = transports;
   return all;
 }
 
@@ -115,6 +102,7 @@ void bind_engine(nb::module_& module) {
       .def("connect", connect)
       .def("start_publishing", [](Self self) { self->server->regions().start_publishing(); })
       .def("stats", stats)
+      .def_prop_ro("metrics", [](Self self) { return Handle(self->context()->metrics); })
       .def("take_notifications", take_notifications)
       .def("arrival",
            [](Self self) {

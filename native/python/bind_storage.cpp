@@ -229,6 +229,10 @@ void bind_storage(nb::module_& module) {
                    })
       .def("move", &OpenFile::move, flag, any, any, flag, any, any)
       .def("move_blocks", &OpenFile::move_blocks, flag, any, flag, flag, flag, any, any)
+      .def("count_in",
+           [](Self self, const Handle<Metrics>& metrics) {
+             self.file()->count_in(metrics.shared());
+           })
       .def("start_sync", &OpenFile::start_sync)
       .def("finish_writes", &OpenFile::finish_writes)
       .def("close", &OpenFile::close);

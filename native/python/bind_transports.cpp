@@ -2,7 +2,7 @@
 
 namespace ferry::python {
 
-std::vector<Transport> all_transports() {
+static std::vector<Transport> all_transports() {
   std::vector<Transport> all;
   for (const CopyBackend* backend : copy_backends()) all.push_back(&backend->info);
   for (const StreamType* stream : stream_types()) all.push_back(&stream->info);

@@ -115,6 +115,7 @@ void bind_devices(nb::module_& module);
 void bind_transports(nb::module_& module);
 void bind_ucx(nb::module_& module);
 void bind_operation(nb::module_& module);
+void bind_metrics(nb::module_& module);
 void bind_remote(nb::module_& module);
 void bind_engine(nb::module_& module);
 void bind_messaging(nb::module_& module);

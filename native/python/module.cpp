@@ -12,6 +12,7 @@ NB_MODULE(_native, module) {
   bind_transports(module);
   bind_ucx(module);
   bind_operation(module);
+  bind_metrics(module);
   bind_remote(module);
   bind_engine(module);
   bind_messaging(module);

@@ -16,7 +16,4 @@ inline nb::dict by_name(const Reasons& reasons) {
   return named;
 }
 
-// Highest priority first.
-std::vector<Transport> all_transports();
-
 }  // namespace ferry::python

@@ -12,4 +12,9 @@ void Errand::answered(Answer& answer) {
 
 void Errand::settle() { link_->unwatch(*this); }
 
+void Call::settle() {
+  Errand::settle();
+  link_->count(PeerSeries::kRequest, link_->transport(), outcome().code, 0, now() - started_);
+}
+
 }  // namespace ferry

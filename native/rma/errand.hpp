@@ -89,6 +89,9 @@ class Call final : public Errand {
   }
 
  private:
+  void settle() override;
+
+  const Instant started_ = now();
   Request request_;
   Answer answer_;
 };

@@ -63,6 +63,18 @@ void Link::on_ready(Lane& lane, const Welcome& welcome) {
   }
 }
 
+void Link::count(PeerSeries::Kind kind, Transport transport, Code outcome, uint64_t nbytes,
+                 Duration latency) {
+  Series& series = series_.of(kind, transport);
+  if (outcome != Code::kOk) return series.count_error(outcome);
+  series.count(1, nbytes);
+  if (latency != Duration{}) series.time(latency);
+  if (kind != PeerSeries::kRead || transport == this->transport()) return;
+  SharedWords::Reads& reads = owner_.own_words->reads[transport->bit];
+  reads.count.fetch_add(1, std::memory_order_relaxed);
+  reads.nbytes.fetch_add(nbytes, std::memory_order_relaxed);
+}
+
 std::vector<std::shared_ptr<Lane>> Link::lanes() {
   std::lock_guard lock(mutex_);
   return lanes_;
@@ -82,6 +94,8 @@ void Link::close(const Status& why) {
                     std::exchange(writes_, {})};
   recount();
   lock.unlock();
+  if (ready_ && (why.code == Code::kPeerLost || why.code == Code::kOwnerGone) && !watched.empty())
+    log(Level::kWarning, "lost the peer " + target_.name + ": " + why.cause);
   for (const auto& [_, errand] : watched) errand->finish(why);
   for (const auto& lane : lanes) lane->close(why);
   release_closed_regions();

@@ -46,6 +46,12 @@ class Link : public std::enable_shared_from_this<Link> {
   bool local() const { return target_.stream->reach == StreamType::Reach::kThisHost; }
   // Of its lanes.
   Transport transport() const { return &target_.stream->info; }
+  // Counts an operation that has ended. A latency of zero has not been measured.
+  void count(PeerSeries::Kind kind, Transport transport, Code outcome, uint64_t nbytes,
+             Duration latency);
+  bool sample_due(Transport transport) {
+    return series_.of(PeerSeries::kRead, transport).sample_due();
+  }
   // Valid once any errand has succeeded.
   const Owner& owner() const { return owner_; }
   // Imports a region's memory. Device memory stays open here until the region or the link closes.
@@ -110,6 +116,7 @@ class Link : public std::enable_shared_from_this<Link> {
   const std::shared_ptr<Context> context_;
   const Target target_;
   Owner owner_;
+  PeerSeries series_{context_->metrics, target_.name};
   std::atomic<Instant> other_progress_{};
 
   std::mutex remotes_mutex_;  // Comes before a remote's lock.

@@ -63,8 +63,8 @@ Status RegionTable::check(uint32_t slot, uint64_t region_id) const {
 
 Status region_closed() {
   return {Code::kStale,
-          "the ticket is stale: its region is closed, by its owner or because its "
-          "memory has been moved or resized"};
+          "the ticket is stale: its region is closed (for a torch tensor, also by a resize or a "
+          "move to shared memory)"};
 }
 
 Status engine_gone() { return {Code::kOwnerGone, "the owner has closed its engine"}; }

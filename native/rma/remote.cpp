@@ -150,6 +150,8 @@ void Remote::tidy() {
 
 bool Remote::try_read_directly(const Path& path, const Layout& to, uint64_t offset) {
   const CopySource& source = *path.source;
+  bool timed = link_->sample_due(path.transport);
+  Instant started = timed ? now() : Instant{};
   Plan::Block block{offset, 0, to.nbytes()};
   check_blocks(Direction::kRead, to, {&block, 1});
   Status status = check_source();
@@ -168,16 +170,15 @@ bool Remote::try_read_directly(const Path& path, const Layout& to, uint64_t offs
   }
   if (status.code == Code::kPathRefused) return false;
   if (status.ok()) status = to.check_in_place();
-  Stats& stats = link_->context().stats;
-  if (!status.ok()) {
-    ++stats.failed;
-    throw Error(std::move(status));
-  }
-  stats.count(path.transport, Direction::kRead, to.nbytes());
+  link_->count(PeerSeries::kRead, path.transport, status.code, to.nbytes(),
+               timed ? now() - started : Duration{});
+  require(status);
   return true;
 }
 
 bool Remote::give_up(Transport backend, const std::string& why) {
+  log(Level::kWarning,
+      "reads from " + link_->target().name + " no longer use " + backend->name + ": " + why);
   std::lock_guard lock(mutex_);
   passed_over_[backend] = why;
   path_.reset();

@@ -23,6 +23,10 @@ std::vector<std::shared_ptr<Session>> Server::sessions() {
   return all;
 }
 
+void Server::count_local_reads() {
+  for (const auto& session : sessions()) session->count_local_reads();
+}
+
 void Server::admit(Session& session, const Hello& hello) {
   std::vector<std::shared_ptr<Session>> earlier;
   {

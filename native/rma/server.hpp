@@ -29,6 +29,8 @@ class Server final : public Service, public std::enable_shared_from_this<Server>
   ArrivalQueue<Notification>& notifications() { return notifications_; }
   size_t session_count() { return sessions().size(); }
 
+  void count_local_reads();
+
   // Ends the sessions of the link's earlier epochs, so that their writes cannot land later.
   void admit(Session& session, const Hello& hello);
   void forget(Session& session);

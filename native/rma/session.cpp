@@ -17,7 +17,17 @@ void Session::advance(bool) {
 
 void Session::on_closing(const Status& why) {
   routine_ = {};
+  if (region_ && why.code == Code::kPeerLost) {
+    refusal_ = why;
+    count_request();
+    log(Level::kWarning,
+        "lost the peer " + handshake().peer_address() + " during a request: " + why.cause);
+  }
   region_.reset();
+  count_local_reads();
+  std::unique_lock lock(reads_mutex_);
+  peer_words_.reset();
+  lock.unlock();
   if (why.code == Code::kOwnerGone && between_frames_) refuse(why);
   wire().begin_turn();
   wire().flush();
@@ -41,6 +51,34 @@ void Session::admit() {
                     same_host()->send_descriptor(server_->regions().table().memfd());
   handshake().answer(welcome);
   establish();
+  series_.emplace(context_.metrics, handshake().peer_address());
+  std::lock_guard lock(reads_mutex_);
+  if (welcome.trusted) peer_words_ = same_host()->peer_words();
+}
+
+void Session::count_local_reads() {
+  std::lock_guard lock(reads_mutex_);
+  for (const CopyBackend* backend : copy_backends()) {
+    if (!peer_words_) break;
+    const SharedWords::Reads& reads = peer_words_->reads[backend->info.bit];
+    std::array<uint64_t, 2> totals{reads.count, reads.nbytes};
+    auto before = std::exchange(counted_reads_[&backend->info], totals);
+    if (totals != before)
+      series_->of(PeerSeries::kServeRead, &backend->info)
+          .count(totals[0] - before[0], totals[1] - before[1]);
+  }
+}
+
+void Session::count_request() {
+  Op op = request_.op;
+  auto kind = op == Op::kRead                       ? PeerSeries::kServeRead
+              : op == Op::kWrite || op == Op::kPull ? PeerSeries::kServeWrite
+                                                    : PeerSeries::kServeRequest;
+  series_->of(kind, transport_).record(refusal_.code, nbytes_, now() - started_);
+  if (refusal_.code == Code::kDenied || refusal_.code == Code::kStale) {
+    log(refusal_.code == Code::kDenied ? Level::kWarning : Level::kInfo,
+        "refused a request of " + handshake().peer_address() + ": " + refusal_.cause);
+  }
 }
 
 Routine Session::serve() {
@@ -62,6 +100,10 @@ Routine Session::serve() {
     payload_ = {};
     if (request_.op == Op::kWrite) payload_.left = request_.argument;
     lingers_ = same_host() || !(request_.flags & Request::kLarge);
+    started_ = now();
+    transport_ = &wire().stream().type().info;
+    nbytes_ = 0;
+    refusal_ = {};
     Status accepted = attempt([this] { handle(); });
     if (request_.op == Op::kWrite) {
       while (!wire().read(payload_)) co_await Pause{};
@@ -76,6 +118,7 @@ Routine Session::serve() {
     } else if (request_.op == Op::kWrite) {
       report_payload();
     }
+    count_request();
     region_.reset();
   }
 }
@@ -146,7 +189,7 @@ void Session::prepare_payload() {
   if (!reads) region_->note_written(extents_);
   payload_.gate = region_.get();
   payload_.cursor = Cursor(region_->layout(), extents_);
-  payload_.left = request_.argument;
+  payload_.left = nbytes_ = request_.argument;
 }
 
 void Session::report_payload() {
@@ -171,7 +214,7 @@ void Session::pull() {
   if (!writer.trusted()) throw Error(Code::kPathRefused, "the writer is another user");
   Decoder body(body_);
   body.get_list(extents_);
-  uint64_t nbytes = check_access(Direction::kWrite);
+  nbytes_ = check_access(Direction::kWrite);
   region_->note_written(extents_);
   std::shared_ptr<SharedWords> words = same_host()->peer_words();
   SourceGuard wanted{&words->wanted_pull, request_.argument};
@@ -181,9 +224,10 @@ void Session::pull() {
   if (Status status = still_wanted(); !status.ok()) throw Error(std::move(status));
 
   const CopyBackend& backend = PeerMemory::backend_of(body.rest());
+  transport_ = &backend.info;
   Status status = attempt([&] {
     auto source = writer.import(body.rest(), region_->layout().device());
-    if (source->layout.nbytes() != nbytes)
+    if (source->layout.nbytes() != nbytes_)
       throw Error(Code::kInvalid, "the source and the ranges differ in size");
     Plan plan;
     plan.reserve(extents_.size());
@@ -214,6 +258,7 @@ void Session::reply(uint64_t value, std::string_view body) {
 }
 
 void Session::refuse(const Status& why, uint16_t flags) {
+  refusal_ = why;
   wire().queue(bytes_of(Reply{why.code, flags, static_cast<uint32_t>(why.cause.size()), 0}));
   wire().queue(why.cause);
 }

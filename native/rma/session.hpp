@@ -13,10 +13,14 @@ class Session final : public Connection {
  public:
   Session(std::unique_ptr<Stream> stream, std::shared_ptr<Server> server);
 
+  // Takes over what a local peer has counted of its own reads. Any thread may call it.
+  void count_local_reads();
+
   Duration linger() const override { return lingers_ ? kSpin : Duration{}; }
 
  private:
   void advance(bool signalled) override;
+  void on_tidy() override { count_local_reads(); }
   void on_closing(const Status& why) override;
   void on_closed(const Status& why) override;
 
@@ -32,6 +36,7 @@ class Session final : public Connection {
   void reply(uint64_t value = 0, std::string_view body = {});
   void refuse(const Status& why, uint16_t flags = 0);
   void report_payload();
+  void count_request();
 
   const std::shared_ptr<Server> server_;
   Context& context_;
@@ -39,7 +44,16 @@ class Session final : public Connection {
   bool between_frames_ = false;
   std::atomic<bool> lingers_{true};
 
+  std::optional<PeerSeries> series_;
+  std::mutex reads_mutex_;
+  std::shared_ptr<SharedWords> peer_words_;
+  std::map<Transport, std::array<uint64_t, 2>> counted_reads_;
+
   // Of the request in hand.
+  Instant started_;
+  Transport transport_ = nullptr;
+  uint64_t nbytes_ = 0;
+  Status refusal_;
   Request request_;
   std::string body_;
   std::shared_ptr<Region> region_;

@@ -46,7 +46,7 @@ void Transfer::start() {
     report_failure_to(remote_->failures());
     report()->notifies = options_.notification.has_value();
   }
-  ++link_->context().stats.pending;
+  ++link_->context().pending_transfers;
   std::vector<std::shared_ptr<Transfer>> earlier;
   Status started = attempt([&] {
     earlier = remote_->track(self(), !order_);
@@ -113,6 +113,7 @@ void Transfer::follow(const std::vector<std::shared_ptr<Transfer>>& earlier) {
 }
 
 void Transfer::copy_from(std::shared_ptr<const CopySource> source) {
+  timings_.begin();
   // A source is null only once this fails.
   if (Status status = remote_->check_source(); !status.ok()) throw Error(std::move(status));
   auto copy = std::make_shared<ParallelCopy>(
@@ -173,6 +174,7 @@ Errand::Route Transfer::data_route() const {
 }
 
 bool Transfer::next(Exchange& exchange, bool on_bulk_lane) {
+  timings_.begin();
   exchange.request.region = remote_->key();
   if (stage_ == Stage::kData) {
     deal_data(exchange, on_bulk_lane);
@@ -224,7 +226,10 @@ void Transfer::list_source(Exchange& exchange, const Piece& piece) {
 void Transfer::answered(Answer& answer) {
   if (answer.status.code != Code::kPathRefused || stage_ != Stage::kData || !pulled())
     return Errand::answered(answer);
-  pull_refused_ = true;
+  if (!std::exchange(pull_refused_, true)) {
+    log(Level::kInfo, "a write to " + link_->target().name + " cannot use " + transport()->name +
+                          ": " + answer.status.cause);
+  }
   if (answer.flags & Reply::kLasting) remote_->note_pull_refused(transport_);
   if (Pin pin(this); pin) refusals_[transport_] = answer.status.cause;
 }
@@ -263,13 +268,11 @@ void Transfer::settle() {
   offer_.reset();
   exported_.revoke();
   if (options_.ready) options_.ready->finish({Code::kCancelled, "its transfer has ended"});
-  Stats& stats = link_->context().stats;
-  if (!outcome().ok()) {
-    ++stats.failed;
-  } else if (order_) {
-    stats.count(transport_, order_->direction, nbytes());
-  }
-  --stats.pending;
+  auto kind = !order_                                 ? PeerSeries::kNotify
+              : order_->direction == Direction::kRead ? PeerSeries::kRead
+                                                      : PeerSeries::kWrite;
+  link_->count(kind, transport_, outcome().code, nbytes(), timings_.end());
+  --link_->context().pending_transfers;
   remote_->untrack(*this, !order_ && !outcome().ok());
 }
 

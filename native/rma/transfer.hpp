@@ -28,6 +28,7 @@ class Transfer final : public Errand {
   Reasons passed_over() const;
   uint64_t nbytes() const { return order_ ? order_->plan.nbytes() : 0; }
 
+  const Timings* timings() const override { return &timings_; }
   void help(Instant deadline) override;
   bool next(Exchange& exchange, bool on_bulk_lane) override;
   void answered(Answer& answer) override;
@@ -57,6 +58,7 @@ class Transfer final : public Errand {
   const std::shared_ptr<Remote> remote_;
   std::optional<Order> order_;
   Options options_;
+  Timings timings_;
   std::atomic<Transport> transport_{link_->transport()};
   Stage stage_ = Stage::kData;
   std::atomic<size_t> waiting_for_{0};

@@ -131,7 +131,7 @@ std::shared_ptr<FileTransfer> File::start(Order order, FileTransfer::Options opt
   Use use(*this);
   options.insists_on_direct = direct_ == true;
   order.note_written();
-  auto transfer = std::make_shared<FileTransfer>(std::move(order), options);
+  auto transfer = std::make_shared<FileTransfer>(std::move(order), options, series_);
   if (options.may_go_unseen && transfer->writes()) transfer->report_failure_to(failures_);
   if (transfer->nbytes() == 0) {
     transfer->finish({});

@@ -36,6 +36,11 @@ class File final : private Gate, public std::enable_shared_from_this<File> {
   // Cancels the transfers and waits for their chunks in flight.
   void close();
 
+  // Call it before the first transfer. Otherwise the process counts them.
+  void count_in(std::shared_ptr<Metrics> metrics) {
+    series_ = std::make_shared<PeerSeries>(std::move(metrics), "");
+  }
+
  private:
   class Use;
   using Transfers = std::list<std::shared_ptr<FileTransfer>>;
@@ -49,6 +54,8 @@ class File final : private Gate, public std::enable_shared_from_this<File> {
   std::shared_ptr<Disk> disk_;
   WriteOrder write_order_;
   const std::shared_ptr<UnseenFailures> failures_ = std::make_shared<UnseenFailures>();
+
+  std::shared_ptr<PeerSeries> series_ = std::make_shared<PeerSeries>(Metrics::of_process(), "");
 
   std::mutex mutex_;
   Transfers reads_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/log.hpp"
 #include "base/threads.hpp"
 #include "device/parallel_copy.hpp"
 
@@ -15,8 +16,9 @@ std::string Route::name() const {
          kCarriers[static_cast<int>(carrier)];
 }
 
-FileTransfer::FileTransfer(Order order, Options options)
+FileTransfer::FileTransfer(Order order, Options options, std::shared_ptr<PeerSeries> series)
     : options_(options),
+      series_(std::move(series)),
       direction_(order.direction),
       local_(std::move(order.local)),
       unfinished_bytes_(order.plan.nbytes()) {
@@ -29,6 +31,16 @@ FileTransfer::FileTransfer(Order order, Options options)
 }
 
 uint64_t FileTransfer::nbytes() const { return std::min(blocks_.nbytes, file_end_ - low_); }
+
+void FileTransfer::settle() {
+  open_to_caller();
+  Route used = route();
+  size_t slot = static_cast<size_t>(used.carrier) << 2 | used.gpu_direct << 1 | used.direct;
+  series_
+      ->of(writes() ? PeerSeries::kFileWrite : PeerSeries::kFileRead, slot,
+           [&] { return used.name(); })
+      .record(outcome().code, nbytes(), timings_.end());
+}
 
 void FileTransfer::set_route(Route route, Inode& inode, Bounces& bounces, uint64_t chunk_bytes,
                              std::atomic<uint64_t>& progress) {
@@ -50,6 +62,7 @@ bool FileTransfer::deal(Share& share) {
     share.pin.reset();
     return false;
   }
+  timings_.begin();
   share.transfer = shared_from_this();
   Status status = attempt([&] {
     cut(share.chunk);
@@ -88,6 +101,7 @@ void FileTransfer::conclude(Chunk& chunk, int64_t result) {
   }
   uint64_t moved = chunk.conclude(result);
   if (!refusal.empty()) {
+    log(Level::kInfo, "a file goes through the page cache, since " + refusal);
     terms_.inode->give_up_direct(std::move(refusal));
     direct_ = false;
   }

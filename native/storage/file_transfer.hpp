@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "base/gate.hpp"
+#include "base/metrics.hpp"
 #include "base/workers.hpp"
 #include "storage/chunk.hpp"
 
@@ -40,7 +41,7 @@ class FileTransfer final : public Operation,
     std::optional<Gate::Pin> pin;
   };
 
-  FileTransfer(Order order, Options options);
+  FileTransfer(Order order, Options options, std::shared_ptr<PeerSeries> series);
 
   const Options& options() const { return options_; }
   bool writes() const { return direction_ == Direction::kWrite; }
@@ -63,17 +64,20 @@ class FileTransfer final : public Operation,
   bool deal(Share& share);
   static void complete(Share& share, int64_t result);
 
+  const Timings* timings() const override { return &timings_; }
   bool step() override;
   void help(Instant deadline) override;
 
  private:
   Status confirm() const override { return local_.check_in_place(); }
-  void settle() override { open_to_caller(); }
+  void settle() override;
   void cut(Chunk& chunk);
   void conclude(Chunk& chunk, int64_t result);
   static void retire(Share& share, Status status);
 
   const Options options_;
+  const std::shared_ptr<PeerSeries> series_;
+  Timings timings_;
   const Direction direction_;
   const Layout local_;
   Piece blocks_;

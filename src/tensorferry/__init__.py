@@ -6,6 +6,7 @@ from tensorferry._engine.engine import Notification
 from tensorferry._engine.region import Region
 from tensorferry._engine.remote import Remote
 from tensorferry._engine.share import Share
+from tensorferry._engine.stats import operation_stats
 from tensorferry._engine.ticket import Ticket
 from tensorferry._engine.transfer import Transfer
 from tensorferry._errors import (
@@ -66,5 +67,6 @@ __all__ = [
     "UnavailableError",
     "__version__",
     "load",
+    "operation_stats",
     "save",
 ]

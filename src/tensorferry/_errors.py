@@ -72,23 +72,22 @@ class LinkDownError(PeerLostError):
 
 
 # In the order of `Code` in native/base/status.hpp.
-_native.set_error_types(
-    (
-        FerryError,
-        PeerLostError,
-        OwnerGoneError,
-        TransferTimeoutError,
-        TransferCancelledError,
-        StaleTicketError,
-        AccessDeniedError,
-        OutOfRangeError,
-        UnavailableError,
-        InvalidArgumentError,
-        ClosedError,
-        OutOfMemoryError,
-        UnavailableError,
-        LinkDownError,
-        PeerClosedError,
-        FileError,
-    )
+ERROR_TYPES = (
+    FerryError,
+    PeerLostError,
+    OwnerGoneError,
+    TransferTimeoutError,
+    TransferCancelledError,
+    StaleTicketError,
+    AccessDeniedError,
+    OutOfRangeError,
+    UnavailableError,
+    InvalidArgumentError,
+    ClosedError,
+    OutOfMemoryError,
+    UnavailableError,
+    LinkDownError,
+    PeerClosedError,
+    FileError,
 )
+_native.set_error_types(ERROR_TYPES)

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import importlib
 import os
 import socket
 from datetime import timedelta
@@ -156,9 +155,7 @@ def test_lists_futures_batches_and_functional_collectives(ranks):
             work.get_future().wait()
         assert (received == (rank - 1) % SIZE).all()
 
-        # cloudpickle would try to ship `torch.ops`, which is a module that it cannot pickle.
-        functional = importlib.import_module("torch.ops")._c10d_functional
-        name = dist.group.WORLD.group_name
+        functional, name = torch.ops._c10d_functional, dist.group.WORLD.group_name
         gathered = functional.all_gather_into_tensor(torch.tensor([rank]), SIZE, name)
         assert functional.wait_tensor(gathered).tolist() == list(range(SIZE))
 

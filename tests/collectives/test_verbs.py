@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import tensorferry as ferry
 from tensorferry._collectives import Slices
 from tests.collectives.ranks import FOLDS, Ranks, check_allreduce, folded, join, values
 from tests.support import SANITIZED, eventually, listening_ports, usage
@@ -248,3 +249,19 @@ def test_memory_is_flat_and_closing_leaves_nothing(spawn, form):
     assert SANITIZED or later.private_bytes - warm.private_bytes < 4 << 20
     after = ranks.run(lambda group: (group.close(), usage())[1])[0]
     assert (after.threads, after.shared_mappings) == (before.threads, before.shared_mappings)
+
+
+def test_each_rank_counts_its_collectives(spawn, tmp_path):
+    ranks = Ranks(spawn(engine=False) for _ in range(2))
+    for rank, child in enumerate(ranks):
+        child.call(join, rank, 2, tmp_path)
+
+    @ranks.run
+    def _(group):
+        group.allreduce(np.ones(1 << 20, np.uint8))
+        with pytest.raises(ferry.InvalidArgumentError):
+            group.allreduce(np.ones(1 + group.rank))
+        (row,) = [row for row in ferry.operation_stats() if row["operation"] == "allreduce"]
+        assert (row["transport"], row["count"], row["errors"]) == ("ring", 1, {"invalid": 1})
+        assert 1 << 20 <= row["bytes"] < 2 << 20
+        assert row["latency"]["count"] == 1

@@ -55,7 +55,7 @@ def test_a_region_closes_when_torch_moves_its_tensor(engine, new_site, transport
     others = [patterned(seed=2) for _ in range(4)]
     assert region.closed
     for verb in (remote.read, remote.write):
-        with pytest.raises(ferry.StaleTicketError, match="moved"):
+        with pytest.raises(ferry.StaleTicketError, match="shared memory"):
             verb(pattern(BIG, seed=3))
     assert served.is_shared()
     assert_holds(served, seed=1)
@@ -87,7 +87,7 @@ def test_a_share_serves_a_moved_model_again_from_its_next_update(engine):
     state = {"w": patterned()}
     share = engine.share(state)
     state["w"].share_memory_()
-    with pytest.raises(ferry.StaleTicketError, match="moved"):
+    with pytest.raises(ferry.StaleTicketError, match="shared memory"):
         engine.fetch(share.ticket)
     with share.update():
         pass

@@ -123,7 +123,7 @@ class LocalRequests(Owner):
     FIRST_REPLY_AT = Owner.FIRST_REPLY_AT + 16 + 40  # After that to the look-up.
     RING, HEADER = 512 * KiB, 4 * KiB
     # Places in the rings' header.
-    OWNER_WROTE, CLIENT_WROTE, OWNER_READ, OWNER_SLEEPS, WANTED_PULL = 0, 192, 256, 320, 576
+    OWNER_WROTE, CLIENT_WROTE, OWNER_READ, OWNER_SLEEPS, WANTED_PULL = 0, 192, 256, 320, 1088
 
     seeds = (
         *CONVERSATIONS,

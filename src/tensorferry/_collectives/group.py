@@ -3,6 +3,7 @@
 import functools
 import operator
 import threading
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar
 
@@ -11,6 +12,7 @@ from tensorferry._collectives.mesh import Directory, Mesh
 from tensorferry._collectives.operands import Operand, Parts, Slices
 from tensorferry._collectives.pairs import Delivery
 from tensorferry._collectives.rounds import NOTHING, header_for
+from tensorferry._engine.stats import code_of
 from tensorferry._errors import InvalidArgumentError
 from tensorferry._native import Reduction
 
@@ -30,11 +32,15 @@ def collective(method: Callable[Concatenate[G, P], R]) -> Callable[Concatenate[G
         self._mesh.require(self._mesh.peers)  # First, since a fork may leave the lock held.
         with self._turn:
             rounds.begin(method.__name__)
+            started, code = time.perf_counter(), 0
             try:
                 return method(self, *args, **kwargs)
             except BaseException as error:
+                code = code_of(error)
                 rounds.recover(error)
                 raise
+            finally:
+                self._mesh.count(method.__name__, code, time.perf_counter() - started)
 
     return call
 

@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import logging
 import socket
 import time
 import weakref
@@ -17,10 +16,12 @@ from tensorferry._engine.address import Address
 from tensorferry._engine.closing import Closing, ClosingWriter
 from tensorferry._engine.exiting import at_child_exit
 from tensorferry._engine.fetch import Fetch
+from tensorferry._engine.log import logger
 from tensorferry._engine.peers import Peers
 from tensorferry._engine.region import Region
 from tensorferry._engine.remote import Remote
 from tensorferry._engine.share import Share
+from tensorferry._engine.stats import engine_stats
 from tensorferry._engine.ticket import Ticket, as_ticket
 from tensorferry._engine.transports import transport_bits
 from tensorferry._errors import (
@@ -188,8 +189,8 @@ class CoreEngine(ClosingWriter):
         return []
 
     def stats(self) -> dict[str, Any]:
-        """What is open now, and what this engine has read and written on each transport."""
-        return self._native.stats()
+        """What is open now, and what this engine has done and served, by transport and peer."""
+        return engine_stats(self._native)
 
     def close(self) -> None:
         """Close the files, channels, remotes and regions, and free the port.
@@ -277,4 +278,4 @@ def _close_all() -> None:
         try:
             engine._close(exiting=True)
         except FerryError as error:
-            logging.getLogger("tensorferry").error("tensorferry: data was lost at exit: %s", error)
+            logger.error("tensorferry: data was lost at exit: %s", error)

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import logging
 import secrets
 import threading
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from typing import NamedTuple, TypeVar
 
 from tensorferry import _native
 from tensorferry._engine.address import Address
+from tensorferry._engine.log import log_choice, logger
 from tensorferry._engine.settings import checked_timeout
 from tensorferry._engine.ticket import Ticket
 from tensorferry._engine.transports import PORT_STREAM, StreamChoice, Transport
@@ -63,6 +65,9 @@ class Peers:
                 choice.pass_over(stream, str(error))
                 continue
             if remote.transport:
+                if logger.isEnabledFor(logging.INFO):
+                    reasons = choice.faster | remote.passed_over
+                    log_choice(f"reads from {ticket.address}", remote.transport, reasons)
                 return remote, choice.faster
             choice.reasons |= remote.passed_over
             may_be_gone = False

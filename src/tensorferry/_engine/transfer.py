@@ -2,11 +2,20 @@
 
 from abc import abstractmethod
 from collections.abc import Coroutine, Generator
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from tensorferry import _native
 
 T = TypeVar("T")
+
+
+class Timings(NamedTuple):
+    """Of a transfer, in seconds."""
+
+    queued: float
+    """From its start until it began to move: behind other transfers, or a device's stream."""
+    moving: float
+    """From then until it ended."""
 
 
 class Handle(Coroutine[Any, None, T]):
@@ -65,6 +74,12 @@ class Transfer(Handle[T]):
     @property
     def nbytes(self) -> int:
         return _native.nbytes_of(self._pending)
+
+    @property
+    def timings(self) -> Timings | None:
+        """None until it is done, and for a file's sync."""
+        seconds = _native.timings_of(self._pending)
+        return None if seconds is None else Timings(*seconds)
 
     def done(self) -> bool:
         """Whether it has ended, in success or not."""

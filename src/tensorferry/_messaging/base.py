@@ -1,10 +1,12 @@
 """What the asyncio and the blocking form of a channel have in common."""
 
+import logging
 from collections.abc import Callable, Generator
 from typing import Any, NamedTuple
 
 from tensorferry import _native
 from tensorferry._buffers import on_stream
+from tensorferry._engine.log import log_choice, logger
 from tensorferry._engine.transfer import Handle
 from tensorferry._errors import StaleTicketError, TransferCancelledError
 from tensorferry._messaging.contents import Form, Parcel, Room
@@ -81,6 +83,8 @@ class BaseChannel:
         self._engine = engine  # An engine that nothing refers to closes itself.
         self._native = opened.native
         self._opened = opened
+        if logger.isEnabledFor(logging.INFO):
+            log_choice(f"messages from {self.peer}", self.transport, self.passed_over)
 
     @property
     def peer(self) -> str:

@@ -95,6 +95,7 @@ class File(ClosingWriter):
             if mode == "w" and stat.S_ISREG(kind):
                 os.ftruncate(fd, 0)
         file._engine = engine
+        file._native.count_in(engine._native.metrics)
         engine._adopt(file)
         return file
 

@@ -1,0 +1,41 @@
+"""A collector for ``prometheus_client``, which ``pip install tensorferry[prometheus]`` brings."""
+
+from collections.abc import Iterator
+
+from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
+
+from tensorferry._engine.stats import operation_stats
+
+_LABELS = ["operation", "transport", "peer"]
+
+
+class FerryCollector(Collector):
+    """Reports ``operation_stats()``. Register one for each process."""
+
+    def collect(self) -> Iterator[Metric]:
+        operations = CounterMetricFamily(
+            "tensorferry_operations", "Operations that succeeded", labels=_LABELS
+        )
+        nbytes = CounterMetricFamily("tensorferry_bytes", "Bytes that they moved", labels=_LABELS)
+        errors = CounterMetricFamily(
+            "tensorferry_errors", "Operations that failed", labels=[*_LABELS, "kind"]
+        )
+        latency = HistogramMetricFamily(
+            "tensorferry_latency_seconds",
+            "Latency of the successes that were timed",
+            labels=_LABELS,
+        )
+        for row in operation_stats():
+            labels = [row[name] for name in _LABELS]
+            operations.add_metric(labels, row["count"])
+            nbytes.add_metric(labels, row["bytes"])
+            for kind, count in row["errors"].items():
+                errors.add_metric([*labels, kind], count)
+            buckets = [
+                (floatToGoString(bound), count)
+                for bound, count in row["latency"]["buckets"].items()
+            ]  # type: ignore[no-untyped-call]
+            latency.add_metric(labels, buckets, row["latency"]["sum"])
+        yield from (operations, nbytes, errors, latency)
