@@ -140,7 +140,7 @@ def test_a_get_fills_its_targets(request, source):
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
-        (lambda _: [numbers(), torch.eye(3).to_sparse()], "tensor 1 of the result is sparse"),
+        (lambda _: [numbers(), torch.eye(3).to_sparse()], "tensor 1 of the result .* a sparse"),
         (lambda _: torch.empty(3, device="meta"), "has a tensor on meta"),
     ],
 )

@@ -1,15 +1,25 @@
 """Refusing arrays and tensors whose meaning is more than their bytes."""
 
+import sys
 from typing import Any
 
 import numpy as np
 
 from tensorferry._errors import InvalidArgumentError
 
+# Attributes that say where the memory comes from, and nothing about the values.
+_OWNERSHIP: dict[type, tuple[str, ...]] = {np.memmap: ("_mmap", "filename", "offset", "mode")}
+
+
+def ignore_attributes(kind: type, *names: str) -> None:
+    """Let this subclass and its own subclasses pass in spite of these attributes."""
+    _OWNERSHIP[kind] = names
+
 
 def require_plain_array(array: Any) -> None:
     if isinstance(array, np.ndarray) and type(array) not in (np.ndarray, np.memmap):
-        if hasattr(array, "mask"):
+        # Importing numpy.ma takes a while, and whoever has a masked array has done so.
+        if (masked := sys.modules.get("numpy.ma")) and isinstance(array, masked.MaskedArray):
             raise InvalidArgumentError(
                 "a masked array cannot be moved: pass its .data and its .mask, or .filled()"
             )
@@ -32,7 +42,10 @@ def require_plain_tensor(torch: Any, tensor: Any) -> None:
 
 def _refuse_state(array: Any, remedy: str) -> None:
     slots = [name for kind in type(array).__mro__ for name in vars(kind).get("__slots__", ())]
+    ignored = [name for kind in type(array).__mro__ for name in _OWNERSHIP.get(kind, ())]
     for name in (*getattr(array, "__dict__", ()), *slots):
+        if name in ignored:
+            continue
         value = getattr(array, name, None)
         # Flags and hooks, which frameworks set on their parameters, are no part of the values.
         if value is None or isinstance(value, bool) or callable(value) or name.startswith("__"):

@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from tensorferry._buffers.subclasses import ignore_attributes
 from tensorferry.apps import pyxrt
 from tensorferry.apps._errors import AppRunError
 
@@ -146,3 +147,6 @@ class PynqBuffer(np.ndarray[Any, Any]):
 
     def __str__(self) -> str:
         return _FREED if self._is_freed else super().__str__()
+
+
+ignore_attributes(PynqBuffer, "_allocation")
