@@ -138,6 +138,8 @@ def test_a_shard_loads_only_by_its_name(tmp_path, stems):
         "consolidated.00.pth",
         "tf_model.h5",
         "flax_model.msgpack",
+        "model.gguf",
+        "model.onnx",
     ],
 )
 def test_an_adapter_is_not_taken_for_the_model_beside_it(tmp_path, model):
@@ -146,6 +148,18 @@ def test_an_adapter_is_not_taken_for_the_model_beside_it(tmp_path, model):
         (tmp_path / name).write_bytes(zipped_pickle())
     assert_refused(tmp_path, f"beside {model}")
     assert list(ferry.load(adapter, "numpy")) == ["a"]
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_the_same_tensors_under_another_name_make_a_folder_ambiguous(tmp_path, sharded):
+    old = write_shard(tmp_path / f"model{'-00001-of-00001' * sharded}.safetensors", a=1)
+    if sharded:
+        write_index(tmp_path / INDEX, a=old.name)
+    write_shard(tmp_path / "model.fp16.safetensors", a=2)
+    write_shard(tmp_path / "consolidated.safetensors", other=2)
+    assert list(ferry.load(tmp_path, "numpy")) == ["a"]
+    write_shard(tmp_path / "weights.safetensors", a=2)
+    assert_refused(tmp_path, "weights.safetensors both hold 'a', so name one")
 
 
 def test_a_single_file_that_its_index_lists_as_one_of_several(tmp_path):

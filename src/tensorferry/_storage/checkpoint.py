@@ -172,8 +172,16 @@ def _choose_in_folder(folder: str) -> str:
             return set()  # The damage is reported if this index is the one chosen.
         return {os.path.relpath(shard, folder) for shard in shards}
 
+    def tensors_of(name: str) -> set[str]:
+        path = os.path.join(folder, name)
+        with contextlib.suppress(CheckpointError, OSError):
+            if os.path.isfile(path):
+                with Checkpoint(path) as checkpoint:
+                    return set(checkpoint.names)
+        return set()
+
     with _blaming(folder):
-        return os.path.join(folder, folders.choose(os.listdir(folder), shards_of))
+        return os.path.join(folder, folders.choose(os.listdir(folder), shards_of, tensors_of))
 
 
 def _looks_like_an_index(path: str, start: bytes) -> bool:

@@ -9,13 +9,23 @@ _USUAL = ("model.safetensors", "diffusion_pytorch_model.safetensors")
 # A variant, such as ".fp16", may come before the index's last suffix.
 _INDEX = re.compile(r"(.*)\.safetensors\.index(.*)\.json")
 _NUMBERING = re.compile(r"[-_.]?(\d+)[-_.]?of[-_.]?(\d+)", re.IGNORECASE)
-_OTHER_FORMAT = re.compile(r"\.(bin|pt|pth|ckpt|h5|msgpack)(\.index.*\.json)?$")
+_OTHER_FORMAT = re.compile(
+    r"\.(bin|pt|pth|ckpt|h5|hdf5|keras|msgpack|gguf|ggml|onnx|pb|tflite|mlmodel|mlpackage|nemo|ot"
+    r"|pdparams|engine|plan)(\.index.*\.json)?$"
+)
 _TRAINING_STATE = re.compile(r"training_args|optimizer|scheduler|scaler|sampler|rng_state")
 _FRAMEWORK_OR_VARIANT = re.compile(r"(?<![^_])(pytorch|tf|flax)_|\.(fp|bf)\d+")
 
 
-def choose(names: Iterable[str], shards_of: Callable[[str], set[str]]) -> str:
-    """The name of a file or an index. ``shards_of`` gives the names that an index lists."""
+def choose(
+    names: Iterable[str],
+    shards_of: Callable[[str], set[str]],
+    tensors_of: Callable[[str], set[str]],
+) -> str:
+    """The name of a file or an index.
+
+    ``shards_of`` gives the files that an index lists, and ``tensors_of`` the tensors of either.
+    """
     # macOS leaves "._" companions beside the files that it copies.
     names = sorted(name for name in names if not name.startswith("."))
     indexes = [name for name in names if _INDEX.fullmatch(name)]
@@ -25,7 +35,29 @@ def choose(names: Iterable[str], shards_of: Callable[[str], set[str]]) -> str:
     for index in indexes:
         if _single_file(index) == chosen and shards_of(index) > {chosen}:
             raise FormatError(f"{chosen} may be the model or a shard of {index}, so name one")
+    _refuse_rivals(chosen, names, indexes, shards_of, tensors_of)
     return chosen
+
+
+def _refuse_rivals(
+    chosen: str,
+    names: list[str],
+    indexes: list[str],
+    shards_of: Callable[[str], set[str]],
+    tensors_of: Callable[[str], set[str]],
+) -> None:
+    """Another checkpoint with the same tensors may be the newer one, unless it is a variant."""
+    stem = _single_file(chosen).partition(".")[0]
+    files = [name for name in names if name.endswith(".safetensors") and not _is_shard(name)]
+    others = [name for name in files + indexes if _single_file(name).partition(".")[0] != stem]
+    if not others:
+        return
+    own_shards = shards_of(chosen) if chosen in indexes else set()
+    others = [name for name in others if name not in own_shards and not _TRAINING_STATE.match(name)]
+    tensors = tensors_of(chosen) if others else set()
+    for other in others:
+        if shared := tensors & tensors_of(other):
+            raise FormatError(f"{chosen} and {other} both hold {min(shared)!r}, so name one")
 
 
 def _only_checkpoint(
