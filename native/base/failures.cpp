@@ -30,7 +30,9 @@ Status UnseenFailures::take(Scope scope) {
   });
   if (count == 0) return {};
   std::string which = count == 1 ? "an earlier operation" : "several earlier operations";
-  first.cause = which + " failed in the background, unnoticed: " + first.cause;
+  std::string unnoticed = " failed in the background, unnoticed: ";
+  // A background sync passes on the failure of a write, which says so already.
+  if (first.cause.find(unnoticed) == std::string::npos) first.cause.insert(0, which + unnoticed);
   return first;
 }
 

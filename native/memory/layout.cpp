@@ -81,8 +81,8 @@ size_t Layout::index_at(uint64_t offset) const {
 
 Status storage_moved() {
   return {Code::kInvalid,
-          "torch moved the tensor's storage while it was in use, as share_memory_() and a "
-          "multiprocessing queue do: move it to shared memory first"};
+          "torch moved the tensor's storage while it was in use, as resize_(), "
+          "share_memory_() and a multiprocessing queue do: do that before or after the transfer"};
 }
 
 Status type_mismatch(const char* what, const std::string& theirs, const std::string& ours) {

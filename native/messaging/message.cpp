@@ -4,6 +4,7 @@
 #include "memory/allocate.hpp"
 #include "messaging/channel.hpp"
 #include "messaging/mailbox.hpp"
+#include "messaging/type_note.hpp"
 
 namespace ferry {
 namespace {
@@ -86,10 +87,13 @@ void Post::start_under(ProgressGuard& guard) {
 
 Send::Send(std::shared_ptr<Channel> channel, Terms terms, uint8_t form, std::string note)
     : Post(std::move(channel), std::move(terms)), form_(form), note_(std::move(note)) {
-  if (const std::string* dtype = this->terms().layout.dtype(); dtype && form == 0) note_ = *dtype;
+  if (form == 0) note_ = type_note_of(this->terms().layout);
 }
 
-void Send::start() { channel()->send(shared_from_this()); }
+void Send::start() {
+  if (note_.size() <= kMaxNoteBytes) return channel()->send(shared_from_this());
+  finish({Code::kInvalid, "describing these buffers takes more than 8 MiB"});
+}
 
 void Send::note_offer(uint64_t id, std::shared_ptr<SharedWords> own,
                       std::shared_ptr<SharedWords> peers) {
@@ -127,19 +131,14 @@ void Receive::start() {
 
 Status Receive::shortfall(const Message& message) const {
   uint64_t room = terms().layout.nbytes();
+  if (mode_ == Mode::kExactOrDrop &&
+      (message.nbytes != room || message.note != type_note_of(terms().layout))) {
+    return {Code::kOutOfRange, "the message has " + std::to_string(message.nbytes) + " bytes of " +
+                                   (message.note.empty() ? "uint8" : printable(message.note))};
+  }
   if (message.nbytes <= room) return {};
   return {Code::kOutOfRange, "the message has " + std::to_string(message.nbytes) +
                                  " bytes and the buffer only " + std::to_string(room)};
-}
-
-Status Receive::type_objection(const Message& message) const {
-  const Layout& layout = terms().layout;
-  if (message.form != 0 || message.note.empty()) return {};
-  for (size_t i = 0; i < layout.size() && layout.start_of(i) < message.nbytes; ++i) {
-    if (layout[i].dtype && *layout[i].dtype != message.note)
-      return type_mismatch("message", printable(message.note), *layout[i].dtype);
-  }
-  return {};
 }
 
 Status Receive::objection(const Message& message) const {
@@ -153,7 +152,8 @@ Status Receive::objection(const Message& message) const {
             "buffer past the end of the next one: receive again"};
   }
   if (mode_ != Mode::kFill) return {};
-  Status status = type_objection(message);
+  Status status;
+  if (message.form == 0) status = check_type_note(message.note, message.nbytes, terms().layout);
   return status.ok() ? shortfall(message) : status;
 }
 
@@ -161,11 +161,12 @@ bool Receive::take(const std::shared_ptr<Message>& message) {
   Pin pin(this);
   if (!pin) return false;
   message_ = message;
-  if (message->nbytes <= terms().layout.nbytes()) terms().layout.note_written({0, message->nbytes});
+  Status fit = mode_ == Mode::kClaim ? Status{} : shortfall(*message);
+  if (fit.ok()) terms().layout.note_written({0, message->nbytes});
   if (mode_ == Mode::kClaim) {
     finish({});
-  } else if (Status status = shortfall(*message); !status.ok()) {
-    if (!finish(std::move(status))) return true;
+  } else if (!fit.ok()) {
+    if (!finish(std::move(fit))) return true;
     message_.reset();
     if (auto origin = message->origin.lock(); origin && message->offer)
       origin->drop(message->offer);

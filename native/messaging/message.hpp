@@ -24,7 +24,7 @@ struct Message {
   Label label;
   uint8_t form = 0;
   uint64_t nbytes = 0;
-  std::string note;  // For form 0, the name of its element type, if it has one.
+  std::string note;  // For form 0, its element types, as type_note.hpp describes.
   std::weak_ptr<Channel> origin;
   uint64_t order = 0;  // Its place in the mailbox, which it keeps if it is put back.
 
@@ -112,8 +112,9 @@ class Receive final : public Post, public std::enable_shared_from_this<Receive> 
  public:
   enum class Mode {
     kFill,
-    kFillOrDrop,  // As UCX: types are ignored, and a message that is too long is consumed.
-    kClaim,       // Takes the message out of the mailbox, for a receive that knows its size.
+    kFillOrDrop,   // As UCX: types are ignored, and a message that is too long is consumed.
+    kExactOrDrop,  // A message of another size or type is consumed, and changes nothing.
+    kClaim,        // Takes the message out of the mailbox, for a receive that knows its size.
   };
 
   Receive(std::shared_ptr<Channel> channel, std::shared_ptr<Mailbox> mailbox, Terms terms,
@@ -142,7 +143,6 @@ class Receive final : public Post, public std::enable_shared_from_this<Receive> 
 
   Status confirm() const override { return terms().layout.check_in_place(); }
   void settle() override;
-  Status type_objection(const Message& message) const;
   Status shortfall(const Message& message) const;
 
   const std::shared_ptr<Mailbox> mailbox_;

@@ -25,9 +25,12 @@ class Exchange {
   // Has the terms name a private copy of their bytes.
   void stage(Post::Terms& terms) {
     without_gil([&] { staged_ = copy_of_bytes(terms.layout); });
-    Span copy = Span::contiguous(staged_.get(), terms.layout.nbytes());
-    copy.dtype = terms.layout.dtype();
-    (terms.layout = {}).append(std::move(copy));
+    Layout source = std::exchange(terms.layout, {});
+    for (size_t i = 0; i < source.size(); ++i) {
+      Span copy = Span::contiguous(staged_.get() + source.start_of(i), source[i].nbytes);
+      copy.dtype = source[i].dtype;
+      terms.layout.append(std::move(copy));
+    }
   }
 
   void add(const Owned& channel, Post::Terms terms, bool receives) {

@@ -60,15 +60,14 @@ nb::object send(const Owned& self, nb::handle buffers, uint8_t space, uint64_t t
   });
 }
 
-nb::object receive(const Owned& self, nb::handle buffers, uint8_t space, uint64_t tag, bool drops,
+nb::object receive(const Owned& self, nb::handle buffers, uint8_t space, uint64_t tag, int mode,
                    Posted* claim, nb::handle timeout, int manner) {
   return titled(kReceiving, self->peer().name, [&] {
     auto loan = std::make_unique<Loan>();
     Label label = claim ? claim->message().label : Label{space, tag};
     Post::Terms terms = terms_for(&*self, *loan, buffers, {.writable = true}, label, timeout);
     auto post = std::make_shared<Receive>(self.shared(), self->mailbox_for(label), std::move(terms),
-                                          drops ? Receive::Mode::kFillOrDrop : Receive::Mode::kFill,
-                                          claim ? claim->spend() : nullptr);
+                                          Receive::Mode(mode), claim ? claim->spend() : nullptr);
     return run(post, kReceiving, std::move(loan), Manner(manner));
   });
 }
@@ -135,10 +134,11 @@ void bind_messaging(nb::module_& module) {
       .def("claim", claim, flag, flag, any, flag)
       .def("probe", probe)
       .def("raise_unseen",
-           [](Self self) {
+           [](Self self, bool all) {
+             using enum UnseenFailures::Scope;
              Loan::collect();
              titled("closing the channel to", self->peer().name,
-                    [&] { require(self->failures()->take()); });
+                    [&] { require(self->failures()->take(all ? kAll : kUsual)); });
            })
       .def("dismiss_failures",
            [](Self self) {

@@ -6,6 +6,7 @@
 
 #include "device/copy.hpp"
 #include "device/driver.hpp"
+#include "memory/file_overlap.hpp"
 #include "python/arrays.hpp"
 #include "python/pending.hpp"
 #include "storage/arena.hpp"
@@ -29,12 +30,22 @@ class OpenFile {
           std::shared_ptr<File> file;
           without_gil([&] { file = std::make_shared<File>(fd, direct, limits); });
           return file;
-        })) {}
+        })) {
+    fstat(fd, &identity_);
+  }
   ~OpenFile() {
     if (!file_.inherited()) file_->close();
   }
 
   const std::shared_ptr<File>& file() const { return file_.shared(); }
+
+  std::shared_ptr<FileTransfer> start(Order order, const FileTransfer::Options& options) const {
+    bool writes = order.direction == Direction::kWrite;
+    if (overwrites_own_mapping(identity_, writes, order.local, order.plan.blocks()))
+      throw Error(Code::kInvalid,
+                  "the buffer maps bytes of the file that overlap: go through a copy");
+    return file_->start(std::move(order), options);
+  }
 
   template <class Question>
   auto ask(Question question) const {
@@ -98,7 +109,7 @@ class OpenFile {
       std::shared_ptr<FileTransfer> transfer;
       bool done = false;
       without_gil([&] {
-        transfer = file_->start(make_order(std::move(local)), options);
+        transfer = start(make_order(std::move(local)), options);
         if (!background) done = help_and_wait(*transfer, now() + kForever);
       });
       if (background) {
@@ -113,6 +124,7 @@ class OpenFile {
   const std::string name_;
   const Duration timeout_;
   Handle<File> file_;
+  struct stat identity_{};
 };
 
 // The file, whether it writes, the address, size and file offset, and the cookie.
@@ -131,7 +143,7 @@ void submit(const Handle<Batch>& self, const std::vector<Entry>& entries) {
         local.append(std::move(span));
         File& file = *open->file();
         Order order = file.order_range(direction_of(writes), std::move(local), offset, !writes);
-        batch.add(cookie, file.start(std::move(order), {.may_end_early = !writes}));
+        batch.add(cookie, open->start(std::move(order), {.may_end_early = !writes}));
       });
       if (!status.ok()) batch.add_failure(cookie, std::move(status));
     }

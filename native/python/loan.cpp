@@ -96,6 +96,12 @@ nb::handle Loan::memory_owner(nb::handle buffer) {
 }
 
 Loan::~Loan() {
+  // Releasing a buffer can run Python, which may reuse its memory for another message.
+  first_sent_.reset();
+  first_received_.reset();
+  further_messages_.clear();
+  if (auto destination = std::move(destination_))
+    destination->lost_writes = std::ranges::any_of(holds_, &StorageHold::lost_writes);
   PyBuffer_Release(&first_view_);
   for (Py_buffer& view : further_views_) PyBuffer_Release(&view);
 }
@@ -169,6 +175,7 @@ Span Loan::borrow_described(nb::handle object, Terms terms) {
     keepers_.push_back(std::move(held));
     if (terms.writable) {
       hold.expect_writes();
+      writes_tensors_ = true;
       span.moved = &hold.moved();
       // A detached tensor has the same counter, and nobody else can take it away.
       span.version =
@@ -193,6 +200,19 @@ void Loan::on_move(std::function<void()> listener) {
     if (hold->moved()) throw Error(storage_moved());
     hold->on_move(on_move_);
   }
+}
+
+void Loan::use_for_message(const Layout& layout, bool receives) {
+  if (layout.nbytes() == 0) return;
+  std::optional<MessageBuffer>& first = receives ? first_received_ : first_sent_;
+  first ? further_messages_.emplace_front(layout, receives, this)
+        : first.emplace(layout, receives, this);
+}
+
+std::shared_ptr<Loan::Destination> Loan::share_destination() {
+  if (writes_tensors_ || first_received_) destination_ = std::make_shared<Destination>();
+  if (first_received_) destination_->received.emplace(*first_received_);
+  return destination_;
 }
 
 Loan::Shared Loan::end_after(Gate& gate, std::unique_ptr<Loan> loan) {

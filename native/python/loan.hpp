@@ -1,10 +1,12 @@
 #pragma once
 
 #include <forward_list>
+#include <optional>
 #include <vector>
 
 #include "device/producers.hpp"
 #include "memory/layout.hpp"
+#include "python/message_buffers.hpp"
 #include "python/torch_storage.hpp"
 
 namespace ferry::python {
@@ -43,6 +45,19 @@ class Loan {
   void keep_alive(nb::handle object) { keepers_.push_back(nb::borrow(object)); }
   // Calls `listener` if torch moves one of the tensors. Throws if it already has.
   void on_move(std::function<void()> listener);
+  // Notes that a send or a receive uses `layout`. Throws if one of the other kind overlaps it.
+  void use_for_message(const Layout& layout, bool receives);
+
+  // What the handle of a background operation needs of its loan until its user has seen it end.
+  struct Destination {
+    // Set as the loan ends, if a resize may have left some of the written bytes behind.
+    bool lost_writes = false;
+    // A send from here is refused even if the message came early, so that timing does not decide
+    // whether it carries the old values or the new.
+    std::optional<MessageBuffer> received;
+  };
+  // Null if nothing is written that needs one.
+  std::shared_ptr<Destination> share_destination();
 
   // Ends the loan when the gate is done, at the next call of `collect` after that. Resetting the
   // result ends it sooner.
@@ -60,6 +75,10 @@ class Loan {
   std::vector<nb::object> keepers_;
   std::vector<StorageHold*> holds_;  // Each is among the keepers.
   std::shared_ptr<std::function<void()>> on_move_;
+  std::optional<MessageBuffer> first_sent_, first_received_;
+  std::forward_list<MessageBuffer> further_messages_;
+  bool writes_tensors_ = false;
+  std::shared_ptr<Destination> destination_;
   std::set<Producer> producers_;  // Of the buffers being borrowed.
 };
 

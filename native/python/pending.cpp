@@ -15,6 +15,7 @@ Pending::~Pending() {
 bool Pending::done() {
   if (!operation_->done()) return false;
   if (loan_) std::exchange(loan_, nullptr)->reset();
+  if (destination_) lost_writes_ = std::exchange(destination_, nullptr)->lost_writes;
   return true;
 }
 
@@ -31,6 +32,7 @@ void Pending::wait(nb::handle timeout) {
       throw Error(Code::kTimeout, "the wait timed out, and the transfer is still running");
     operation_->mark_seen();
     if (!operation_->outcome().ok()) throw Error(operation_->outcome());
+    if (lost_writes_) throw Error(storage_moved());
   });
 }
 

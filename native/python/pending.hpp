@@ -13,6 +13,7 @@ class Pending {
       : operation_(std::move(operation)),
         action_(action),
         subject_(std::move(subject)),
+        destination_(loan ? loan->share_destination() : nullptr),
         loan_(loan ? Loan::end_after(*operation_, std::move(loan)) : nullptr) {}
   Pending(Pending&&) = default;
   ~Pending();
@@ -28,7 +29,9 @@ class Pending {
   Handle<Operation> operation_;
   const char* action_;
   std::string subject_;
+  std::shared_ptr<Loan::Destination> destination_;
   Loan::Shared loan_;
+  bool lost_writes_ = false;
 };
 
 }  // namespace ferry::python

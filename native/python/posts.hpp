@@ -74,6 +74,9 @@ inline Post::Terms terms_for(const Channel* channel, Loan& loan, nb::handle buff
   Post::Terms terms{label, loan.borrow(buffers, borrowing)};
   if (borrowing.writable) terms.layout.require_disjoint();
   if (!timeout.is_none()) terms.timeout = timeout_from(timeout, kForever);
+  // Borrowing may have released the GIL, and a send that ended meanwhile is in nobody's way.
+  Loan::collect();
+  loan.use_for_message(terms.layout, borrowing.writable);
   return terms;
 }
 

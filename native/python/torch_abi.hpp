@@ -25,10 +25,12 @@ struct Block {
 struct Storage {
   RefCounted base;
   Block block;
-  uint16_t device;
+  int8_t device_type, device_index;
   int64_t nbytes;
   bool symbolic;
   bool resizable;
+
+  bool on_host() const { return device_type == 0; }
 };
 
 // c10::VariableVersion::VersionCounter

@@ -3,7 +3,7 @@
 #include <cstring>
 #include <unordered_map>
 
-#include "memory/layout.hpp"
+#include "python/loan.hpp"
 
 namespace ferry::python {
 namespace {
@@ -13,7 +13,7 @@ Impl* impl_of(nb::handle object) {
   return reinterpret_cast<Impl*>(nb::cast<uintptr_t>(object.attr("_cdata")));
 }
 
-// How many holds each storage has that was resizable before them.
+// How many holds each device storage has that was resizable before them.
 auto& locked_storages() {
   static auto* counts = new std::unordered_map<torch_abi::Storage*, unsigned>();
   return *counts;
@@ -43,7 +43,7 @@ bool check_torch_abi(nb::handle tensor) {
   auto* fields = impl_of<torch_abi::Storage>(storage);
   void* data = reinterpret_cast<void*>(nb::cast<uintptr_t>(storage.attr("data_ptr")()));
   if (fields->block.data != data || fields->block.context != data || !fields->resizable ||
-      fields->nbytes != nb::cast<int64_t>(storage.attr("nbytes")())) {
+      !fields->on_host() || fields->nbytes != nb::cast<int64_t>(storage.attr("nbytes")())) {
     return false;
   }
   tensor.attr("numpy")();
@@ -67,19 +67,22 @@ StorageHold::StorageHold(nb::handle storage, bool movable)
     if (movable) storage_->block = {block_->original.data, on_delete, block_};
   }
   ++block_->holds;
-  auto& locked = locked_storages();
-  if (std::exchange(storage_->resizable, false) || locked.contains(storage_)) ++locked[storage_];
+  if (storage_->block.deleter == on_delete) return;
+  // numpy() sets the same lock, and would lose it if we lifted ours, so shared host memory stays
+  // locked. torch cannot give such a storage new memory anyway.
+  bool was_resizable = std::exchange(storage_->resizable, false);
+  locks_ = !storage_->on_host() && (was_resizable || locked_storages().contains(storage_));
+  if (locks_) ++locked_storages()[storage_];
 }
 
 StorageHold::~StorageHold() {
-  auto& locked = locked_storages();
-  if (auto found = locked.find(storage_); found != locked.end() && --found->second == 0) {
-    locked.erase(found);
+  if (locks_ && --locked_storages()[storage_] == 0) {
+    locked_storages().erase(storage_);
     storage_->resizable = true;
   }
   if (--block_->holds > 0) return;
   std::unique_ptr<Block> block(block_);
-  if (block->moved) {
+  if (block->released) {
     free_block(block->original);
   } else if (storage_->block.context == block_) {
     storage_->block = block->original;
@@ -90,18 +93,48 @@ StorageHold::~StorageHold() {
 }
 
 // torch calls this in place of the block's own deleter, after it has given the storage a new one.
+// A resize may do so without the GIL.
 void StorageHold::on_delete(void* context) {
   nb::gil_scoped_acquire gil;
   auto* block = static_cast<Block*>(context);
   if (block->holds == 0) return free_block(std::unique_ptr<Block>(block)->original);
-  block->moved = true;
-  for (const auto& weak : std::exchange(block->listeners, {})) {
+  block->released = true;
+  // torch made its copy while writes that have been reported as done could still land. A resize
+  // calls us in the middle of assigning the new block, before the deleter and the size change, so
+  // nothing tells how much that block holds. A move to shared memory calls us at its end.
+  const torch_abi::Block& next = block->storage->block;
+  bool same_size = next.deleter != on_delete && next.context != next.data &&
+                   static_cast<uint64_t>(block->storage->nbytes) == block->nbytes;
+  bool carries = block->written && block->nbytes > 0 && next.data != nullptr;
+  block->lost_writes = carries && !same_size;
+  block->announce_move();
+  if (carries && same_size) std::memcpy(next.data, block->original.data, block->nbytes);
+  // Work that has ended gives up the block now, which may delete it.
+  Loan::collect();
+}
+
+void StorageHold::Block::announce_move() {
+  moved = true;
+  for (const auto& weak : std::exchange(listeners, {})) {
     if (auto listener = weak.lock()) (*listener)();
   }
-  // torch made its copy while writes that have been reported as done could still land.
-  const torch_abi::Storage& storage = *block->storage;
-  if (block->written && static_cast<uint64_t>(storage.nbytes) == block->nbytes && block->nbytes > 0)
-    std::memcpy(storage.block.data, block->original.data, block->nbytes);
+}
+
+void StorageHold::expect_writes() {
+  block_->written = true;
+  if (source_) source_->expect_writes();
+}
+
+nb::tuple StorageHold::origin() const {
+  return nb::make_tuple(reinterpret_cast<uintptr_t>(block_->original.deleter),
+                        reinterpret_cast<uintptr_t>(block_->original.context));
+}
+
+void StorageHold::follow(nb::handle source) {
+  source_ = nb::cast<StorageHold*>(source);
+  source_keeper_ = nb::borrow(source);
+  on_source_move_ = std::make_shared<std::function<void()>>([this] { block_->announce_move(); });
+  source_->on_move(on_source_move_);
 }
 
 bool StorageHold::anonymous() const {
@@ -131,6 +164,8 @@ void bind_torch(nb::module_& module) {
       .def_prop_ro("address", &StorageHold::address)
       .def_prop_ro("nbytes", &StorageHold::nbytes)
       .def_prop_ro("anonymous", &StorageHold::anonymous)
+      .def_prop_ro("origin", &StorageHold::origin)
+      .def("follow", &StorageHold::follow)
       .def("begin_write",
            [](StorageHold& self, nb::handle tensor) {
              self.expect_writes();

@@ -8,11 +8,12 @@
 
 namespace ferry::python {
 
-// Keeps the memory of a torch storage where it is. While one lives, the storage cannot be resized,
-// and its block outlives share_memory_(). Use it under the GIL, except for the flag.
+// Keeps the memory of a torch storage valid. Use it under the GIL, except for the flag.
 class StorageHold {
  public:
-  // `movable`: torch may move the storage to shared memory.
+  // If `movable`, torch may resize the storage or move it to shared memory, and the old block lasts
+  // as long as the hold. That takes a deleter of ours, and torch recognises device memory and
+  // shared memory by their deleters. Those storages are locked against resizing instead.
   StorageHold(nb::handle storage, bool movable);
   StorageHold(const StorageHold&) = delete;
   ~StorageHold();
@@ -23,8 +24,14 @@ class StorageHold {
   bool anonymous() const;
   // Set once the storage has left this memory.
   const std::atomic<bool>& moved() const { return block_->moved; }
-  // What is written until a move is then carried over to the new memory.
-  void expect_writes() { block_->written = true; }
+  // True if the storage has new memory that may lack the last bytes written to the old.
+  bool lost_writes() const { return block_->lost_writes || (source_ && source_->lost_writes()); }
+  // What is written until a move to shared memory is then carried over to the new memory.
+  void expect_writes();
+  // The deleter and the context that torch gave the block.
+  nb::tuple origin() const;
+  // This storage only borrows the memory that `source`, another hold, keeps, and moves with it.
+  void follow(nb::handle source);
   // Called at a move, for as long as the caller keeps it.
   void on_move(const std::shared_ptr<std::function<void()>>& listener);
 
@@ -36,9 +43,13 @@ class StorageHold {
     uint64_t nbytes;
     unsigned holds = 0;
     bool written = false;
+    bool lost_writes = false;
+    bool released = false;  // By torch, so the last hold frees it.
     std::atomic<bool> moved{false};
     std::vector<std::weak_ptr<std::function<void()>>> listeners;
     size_t prune_at = 16;
+
+    void announce_move();
   };
 
   static void on_delete(void* context);
@@ -46,6 +57,10 @@ class StorageHold {
   nb::object keeper_;
   torch_abi::Storage* const storage_;
   Block* block_;
+  bool locks_ = false;
+  nb::object source_keeper_;
+  StorageHold* source_ = nullptr;
+  std::shared_ptr<std::function<void()>> on_source_move_;
 };
 
 // Null for an inference tensor. It lasts as long as a tensor that nobody else can change.

@@ -1,6 +1,7 @@
 #include "rma/remote.hpp"
 
 #include "memory/overlap.hpp"
+#include "memory/file_overlap.hpp"
 #include "rma/transfer.hpp"
 
 namespace ferry {
@@ -119,8 +120,9 @@ void Remote::check_blocks(Direction direction, const Layout& local,
       require_same_types(local, reads ? to : from, {reads ? from : to, length}, listing_);
   }
   auto own = own_region_.lock();
-  if (own && !own->closed() && own->layout().nbytes() == listing_.nbytes &&
-      overwrites_source(reads ? local : own->layout(), reads ? own->layout() : local, blocks)) {
+  if (!own || own->closed() || own->layout().nbytes() != listing_.nbytes) return;
+  const Layout &to = reads ? local : own->layout(), &from = reads ? own->layout() : local;
+  if (overwrites_source(to, from, blocks) || overwrites_mapped_source(to, from, blocks)) {
     throw Error(Code::kInvalid, "the source and the destination overlap: go through a copy");
   }
 }

@@ -110,10 +110,17 @@ def test_one_wrong_pair_in_an_alltoall_raises_on_every_rank(form):
     ranks.run(check_allreduce)
 
 
-@pytest.mark.parametrize("sent", [np.ones(5, "f"), np.ones(6, "int32"), np.ones(50_000, "f")])
+@pytest.mark.parametrize(
+    "sent", [np.ones(5, "f"), np.ones(6, "int32"), np.ones(24, "uint8"), np.ones(50_000, "f")]
+)
 def test_a_receive_of_something_else_raises_and_the_next_one_works(form, sent):
     def call(group, sent):
-        group.send(sent, 1) if group.rank == 0 else group.recv(array := np.empty(6, "f"), 0)
+        array = np.zeros(6, "f")
+        try:
+            group.send(sent, 1) if group.rank == 0 else group.recv(array, 0)
+        except ferry.InvalidArgumentError:
+            assert not array.any()
+            raise
         return group.rank and array.tolist()
 
     ranks = form(2)

@@ -159,6 +159,20 @@ def test_a_file_raises_a_write_that_failed_unseen(spawn, tmp_path, call):
     assert spawn(fresh=True).call(run, tmp_path / "file") == errno.EFBIG
 
 
+def test_a_failure_that_passes_through_a_background_sync_is_introduced_once(spawn, tmp_path):
+    def run(site, path):
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (MiB, MiB))
+        file = site.engine.open_file(path, "w")
+        eventually(file.start_write(pattern(BIG)).done)
+        eventually(file.start_sync().done)
+        with pytest.raises(ferry.FileError) as caught:
+            file.close()
+        return str(caught.value)
+
+    assert spawn(fresh=True).call(run, tmp_path / "file").count("unnoticed") == 1
+
+
 @either_link
 @pytest.mark.parametrize("closed", ["channel", "engine"])
 @pytest.mark.parametrize("fault", ["freeze", "kill"])
@@ -182,6 +196,34 @@ def test_closing_a_channel_raises_for_a_send_whose_handle_is_gone(here):
     ours.start_send(pattern(BIG))
     with pytest.raises(ferry.TransferCancelledError, match="unnoticed"):
         ours.close()
+
+
+@either_link
+@pytest.mark.parametrize("block", ["channel", "engine"])
+def test_leaving_a_block_raises_for_a_pending_send_even_with_its_handle(
+    new_site, transports, block
+):
+    here = new_site(transports=transports)
+    ours, _theirs = connected(here, new_site())
+    with (
+        pytest.raises(ferry.TransferCancelledError, match="unnoticed"),
+        ours if block == "channel" else here.engine,
+    ):
+        _sending = ours.start_send(pattern(BIG))
+
+
+@pytest.mark.parametrize("awaited", [False, True])
+def test_leaving_the_block_of_an_asyncio_channel_raises_for_a_pending_send(engine, awaited):
+    async def run(address):
+        channel = await engine.connect(address)
+        if awaited:
+            async with channel:
+                return channel.start_send(pattern(BIG))
+        with channel:
+            return channel.start_send(pattern(BIG))
+
+    with engine.listen_blocking() as listener, pytest.raises(ferry.TransferCancelledError):
+        asyncio.run(run(listener.address))
 
 
 def send_and_return(address, from_a_thread):

@@ -1,12 +1,14 @@
 """Buffers whose bytes would move without an error, and mean something else on arrival."""
 
 import array
+import errno
 
 import numpy as np
 import pytest
 
 import tensorferry as ferry
-from tests.support import BIG, KiB, MiB, assert_same, in_threads, pattern
+from tests.storage.faults import refuse
+from tests.support import BIG, KiB, MiB, assert_same, eventually, in_threads, pattern
 from tests.support.channels import connected
 
 torch = pytest.importorskip("torch")
@@ -68,6 +70,86 @@ def test_a_message_of_another_dtype_is_refused_and_stays(here, count):
     ours.recv(received := np.empty(4 * count, np.uint8))
     assert_same(received.view(np.float32), values)
     sending.wait()
+
+
+@pytest.mark.parametrize("count", [2, MiB])
+def test_a_message_of_several_dtypes_is_compared_part_by_part(here, count):
+    def arrays(*dtypes):
+        return [np.ones(count, dtype) for dtype in dtypes]
+
+    ours, theirs = connected(here, here)
+    sending = theirs.start_send([*arrays("f4", "f4"), bytes(4 * count), *arrays("i4")])
+    for wrong in (arrays("f4", "i4", "f4", "i4"), np.ones(4 * count, "f4")):
+        with pytest.raises(ferry.InvalidArgumentError, match=r"message holds (float|int)32"):
+            ours.recv(wrong)
+    ours.recv([floats := np.empty(3 * count, "f4"), bytearray(4 * count)])
+    assert floats[: 2 * count].all() and not floats[2 * count :].any()
+    sending.wait()
+
+
+@pytest.mark.parametrize("transports", [None, ["tcp"]], ids=["local", "tcp"])
+def test_a_receive_into_what_a_send_still_needs_is_refused(new_site, transports):
+    ours, theirs = connected(new_site(transports=transports), new_site())
+    values = pattern(BIG)
+    sending = ours.start_send(values[:-1000])
+    for receive in (ours.start_recv, theirs.recv, lambda dst: ours.exchange(b"x", dst)):
+        for dst in (values, values[1000:], [bytearray(8), values[5:6]]):
+            with pytest.raises(ferry.InvalidArgumentError, match="overlaps that of a pending send"):
+                receive(dst)
+    ours.start_recv(values[-1000:]).cancel()
+    theirs.recv(received := np.empty(BIG - 1000, np.uint8))
+    sending.wait()
+    assert_same(received, pattern(BIG)[:-1000])
+    ours.start_recv(values).cancel()
+
+
+@pytest.mark.parametrize("arrived", [False, True])
+def test_a_send_from_a_receive_that_was_not_waited_for_is_refused(here, arrived):
+    ours, theirs = connected(here, here)
+    if arrived:
+        theirs.send(pattern(KiB))
+        eventually(ours.probe)
+    receiving = ours.start_recv(values := pattern(KiB, seed=1))
+    with pytest.raises(ferry.InvalidArgumentError, match="overlaps that of a pending receive"):
+        ours.send(values)
+    receiving.cancel()
+    ours.send(values)
+
+
+def test_a_send_and_a_receive_can_interleave_in_one_array(here):
+    ours, theirs = connected(here, here)
+    values = pattern(MiB).reshape(-1, 2, KiB)
+    sending = ours.start_send(values[:, 0])
+    theirs.recv(values[:, 1])
+    sending.wait()
+    assert_same(values[:, 1], pattern(MiB).reshape(-1, 2, KiB)[:, 0])
+
+
+def check_mappings_of_one_file(site, path, old_kernel):
+    pattern(BIG).tofile(path)
+    mapped, other = np.memmap(path, mode="r+"), np.memmap(path, mode="r+", offset=8 * KiB)
+    remote = site.engine.open(site.engine.register(np.memmap(path), writable=True).ticket)
+    file = site.engine.open_file(path, "r+")
+    if old_kernel:
+        refuse("ioctl", errno.ENOTTY)  # As Linux answers PROCMAP_QUERY before 6.11.
+    for place in (file, remote):
+        for verb in (place.read, place.write, place.start_read, place.start_write):
+            for shifted in (mapped[1:], other, torch.from_numpy(other)):
+                with pytest.raises(ferry.InvalidArgumentError, match="overlap"):
+                    verb(shifted)
+        with pytest.raises(ferry.InvalidArgumentError, match="overlap"):
+            place.write_blocks(mapped, [0, 8], [8, 0], 8)
+        place.read(other, 8 * KiB)
+        place.read(np.memmap(path, mode="c")[1:])
+        place.read(torch.from_numpy(pattern(BIG)))
+        assert_same(np.asarray(mapped), pattern(BIG))
+    file.write(other[:KiB])
+    assert_same(np.asarray(mapped[:KiB]), pattern(BIG)[8 * KiB : 9 * KiB])
+
+
+@pytest.mark.parametrize("old_kernel", [False, True])
+def test_a_file_cannot_be_moved_onto_its_own_mapping_with_a_shift(spawn, tmp_path, old_kernel):
+    spawn(fresh=True).call(check_mappings_of_one_file, tmp_path / "file", old_kernel)
 
 
 @pytest.mark.parametrize("nbytes", [KiB, BIG])
@@ -158,3 +240,20 @@ def test_a_subclass_with_only_flags_and_hooks_is_a_plain_tensor(engine):
     weight.loaded, weight.loader = True, print
     assert engine.open(engine.register(weight).ticket).read().tolist() == [1, 1, 1, 1]
     assert engine.open(engine.register(np.ones(2).view(np.recarray)).ticket).read().sum() == 2
+
+
+def test_subclasses_that_are_only_their_bytes_pass(engine, tmp_path):
+    class Mapped(np.memmap):
+        pass
+
+    np.ones(4).tofile(tmp_path / "file")
+    weight = torch.nn.Parameter(torch.ones(4, dtype=torch.float64))
+    weight.shard_dim, weight.group = 0, "decay"
+    for plain in (
+        Mapped(tmp_path / "file", np.float64),
+        np.ones((2, 2)).view(np.matrix),
+        np.ones(4).view([("mask", "f8")]).view(np.recarray),
+        weight,
+    ):
+        remote = engine.open(engine.register(plain).ticket)
+        assert remote.read(bytearray(32)) == np.ones(4).tobytes()

@@ -1,6 +1,5 @@
 """Torch tensors. Most tests use two engines in this process, since torch is slow to import."""
 
-import contextlib
 import gc
 
 import ml_dtypes
@@ -8,7 +7,7 @@ import numpy as np
 import pytest
 
 import tensorferry as ferry
-from tests.support import BIG, MiB, assert_same, pattern
+from tests.support import MiB, assert_same, pattern
 
 torch = pytest.importorskip("torch")
 
@@ -118,12 +117,10 @@ def test_empty_makes_a_tensor_that_peers_can_map(engine, other, shape):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("how", ["register", "share"])
-def test_resizing_served_storage_cannot_free_it(engine, other, dtype, how):
+def test_emptying_a_served_tensor_cannot_free_its_storage(engine, other, dtype, how):
     served = tensor((40 * MiB // dtype.itemsize,), dtype)
     expected = served.clone()
     ticket = getattr(other, how)([served]).ticket
-    with contextlib.suppress(RuntimeError):
-        served.untyped_storage().resize_(0)
     served.set_()
     del served
     gc.collect()
@@ -131,16 +128,6 @@ def test_resizing_served_storage_cannot_free_it(engine, other, dtype, how):
         assert_same_tensor(engine.fetch(ticket)[0], expected)
     else:
         assert_same_tensor(engine.open(ticket).read(torch.empty_like(expected)), expected)
-
-
-def test_resizing_a_pending_destination_cannot_free_it(new_site, owner):
-    remote = new_site(transports=["tcp"]).engine.open(owner.serve(BIG))
-    dst = torch.empty(BIG, dtype=torch.uint8)
-    with owner.frozen():
-        transfer = remote.start_read(dst)
-        with pytest.raises(RuntimeError):
-            dst.untyped_storage().resize_(0)
-    assert_same(transfer.wait().numpy(), pattern(BIG))
 
 
 def test_a_state_dict_arrives_with_its_ties_and_moves_them_once(engine, other):

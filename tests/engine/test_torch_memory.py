@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import mmap
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -10,7 +11,7 @@ import numpy as np
 import pytest
 
 import tensorferry as ferry
-from tests.support import BIG, MiB, assert_same, pattern
+from tests.support import BIG, MiB, assert_same, eventually, pattern, settle
 from tests.support.channels import connected
 from tests.support.child import ROOT
 
@@ -72,6 +73,45 @@ def test_a_numpy_view_of_a_tensor_is_held_like_the_tensor(engine):
         remote.read()
     with pytest.raises(ferry.InvalidArgumentError, match="has been freed"):
         engine.register(array)
+
+
+class Exporter:
+    def __init__(self, tensor):
+        self.tensor = tensor
+
+    def __dlpack__(self, **options):
+        return self.tensor.__dlpack__(**options)
+
+
+ALIASES = {
+    "numpy from dlpack": np.from_dlpack,
+    "torch from dlpack": torch.from_dlpack,
+    "torch from a capsule": lambda t: torch.from_dlpack(t.__dlpack__()),
+    "torch from numpy": lambda t: torch.from_numpy(t.numpy()),
+    "wrapper": Exporter,
+    "chain": lambda t: memoryview(torch.from_numpy(np.from_dlpack(t)[:]).numpy()),
+}
+
+
+@pytest.mark.parametrize("kind", ALIASES)
+def test_an_alias_of_a_tensor_is_held_like_the_tensor(engine, kind):
+    tensor = patterned()
+    alias = ALIASES[kind](tensor[8:])
+    remote = engine.open(engine.register(alias).ticket)
+    assert_same(remote.read(np.empty(BIG - 8, np.uint8)), pattern(BIG)[8:])
+    tensor.share_memory_()
+    with pytest.raises(ferry.StaleTicketError):
+        remote.read()
+    if kind != "wrapper":  # It exports the new memory.
+        with pytest.raises(ferry.InvalidArgumentError, match="has been freed"):
+            engine.register(alias)
+
+
+def test_a_region_also_closes_when_the_alias_itself_moves(engine):
+    alias = torch.from_dlpack(tensor := patterned())
+    regions = engine.register(alias), engine.register(tensor)
+    alias.share_memory_()
+    assert [region.closed for region in regions] == [True, False]
 
 
 def test_a_tensor_that_is_already_shared_stays_served_and_shared(engine):
@@ -212,14 +252,92 @@ def test_the_tensors_that_we_make_can_be_resized(uses):
         assert_resizes(make(None))
 
 
-def test_a_storage_stays_locked_until_its_last_region_closes(engine):
+resizes = pytest.mark.parametrize(
+    "resize",
+    [
+        lambda t: t.untyped_storage().resize_(0),
+        lambda t: t.untyped_storage().resize_(64),
+        lambda t: t.resize_(4 * BIG),
+    ],
+    ids=["free", "shrink", "grow"],
+)
+
+
+@resizes
+def test_a_resize_closes_the_regions_of_a_tensor_and_keeps_its_values(engine, resize):
     tensor = patterned()
-    first, second = engine.register(tensor), engine.register(tensor[5:])
-    first.close()
+    regions = [engine.register(tensor, writable=True), engine.register(tensor[5:])]
+    remote = engine.open(regions[0].ticket)
+    remote.write(pattern(BIG, seed=1))
+    resize(tensor)
+    assert all(region.closed for region in regions)
+    with pytest.raises(ferry.StaleTicketError):
+        remote.write(pattern(BIG, seed=2))
+    kept = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())[:BIG]
+    assert_same(kept.clone().numpy(), pattern(BIG, seed=1)[: len(kept)])
+    assert_resizes(tensor)
+
+
+@resizes
+def test_a_resize_fails_a_pending_read_and_leaves_a_pending_write_its_values(
+    new_site, owner, resize
+):
+    remote = new_site(transports=["tcp"]).engine.open(owner.serve(BIG))
+    source, dst = patterned(seed=1), patterned(seed=2)
+    with owner.frozen():
+        writing, reading = remote.start_write(source), remote.start_read(dst)
+        resize(source), resize(dst)
+        others = [patterned(seed=3) for _ in range(4)]
+    writing.wait()
+    owner.expect_pattern(seed=1)
+    with pytest.raises(ferry.InvalidArgumentError, match="moved the tensor's storage"):
+        reading.wait()
+    for other in others:
+        assert_holds(other, seed=3)
+
+
+def test_a_read_that_races_a_resize_is_right_or_fails(engine, owner):
+    remote = engine.open(owner.serve(8 * MiB))
+    for _ in range(20):
+        reading = remote.start_read(dst := torch.zeros(8 * MiB, dtype=torch.uint8))
+        dst.resize_(9 * MiB)
+        with contextlib.suppress(ferry.InvalidArgumentError):
+            assert_holds(reading.wait()[: 8 * MiB])
+
+
+def test_a_storage_can_be_resized_while_an_error_is_alive(tmp_path):
+    tensor = patterned()
+    with pytest.raises(FileNotFoundError) as caught:
+        ferry.save({"w": tensor}, tmp_path / "missing" / "model.safetensors")
+    assert_resizes(tensor)
+    assert caught.value.__traceback__
+
+
+@pytest.mark.parametrize("holder", ["region", "share", "finished handle"])
+def test_a_resize_frees_the_memory_at_once_if_nothing_is_in_flight(engine, holder):
+    def resident():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+    tensor, served = torch.ones(64 * MiB, dtype=torch.uint8), np.full(64 * MiB, 2, np.uint8)
+    if holder == "finished handle":
+        kept = engine.open(engine.register(served, writable=True).ticket).start_write(tensor)
+        eventually(lambda: served[-1] == 1 and served.max() == 1)
+        settle()
+    else:
+        kept = engine.register(tensor) if holder == "region" else engine.share({"w": tensor})
+    before = resident()
+    tensor.untyped_storage().resize_(0)
+    assert before - resident() > 48 * MiB, kept
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_the_lock_that_numpy_takes_during_a_hold_outlasts_it(engine, shared):
+    tensor = patterned().share_memory_() if shared else patterned()
+    with engine.register(tensor):
+        array = tensor.numpy()
     with pytest.raises(RuntimeError, match="not resizable"):
         tensor.untyped_storage().resize_(0)
-    second.close()
-    assert_resizes(tensor)
+    assert_same(array, pattern(BIG))
 
 
 def test_a_storage_that_numpy_has_locked_stays_locked(engine):

@@ -20,7 +20,7 @@ SCRIPT = [
     b"O" + header_for("allreduce", "uint8", (16,), "sum") + bytes(16),
     b"O" + header_for("alltoall", "uint8") + words(8, 8, 8, 8),
     b"D" + bytes(8),
-    b"P" + header_for("send", "uint8", "16 elements") + bytes(16),
+    b"P" + bytes(16),
     b"Fwhy",
 ]
 

@@ -159,7 +159,7 @@ def test_every_wait_yields_to_ctrl_c(spawn):
             lambda: ours.send(large),
             lambda: ours.exchange(large, large.copy()),
             ours.recv_tree,
-            ours.start_recv(large, 1).wait,
+            ours.start_recv(large.copy(), 1).wait,
             site.engine.listen_blocking().accept,
         ):
             assert interrupted(call)

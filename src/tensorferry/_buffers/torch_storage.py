@@ -8,11 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorferry import _native
+from tensorferry._buffers import aliases
 from tensorferry._errors import InvalidArgumentError, UnavailableError
 
 
 def hold(torch: Any, tensor: Any) -> _native.StorageHold:
-    """Until the result is dropped, the storage cannot be resized and its memory stays valid."""
+    """Until the result is dropped, the memory that the storage has now stays valid."""
     _require_known_layout(torch)
     try:
         storage = tensor.untyped_storage()
@@ -21,7 +22,20 @@ def hold(torch: Any, tensor: Any) -> _native.StorageHold:
         raise InvalidArgumentError(
             f"a {type(tensor).__name__} has no memory of its own: pass the tensor that it wraps"
         ) from None
-    return _native.StorageHold(storage, tensor.is_cpu and not _stays_in_place(storage))
+    held = _native.StorageHold(storage, tensor.is_cpu and not _stays_in_place(storage))
+    if not held.anonymous and (lender := aliases.lender_of(torch, held)) is not None:
+        held.follow(hold_around(torch, lender, held.address, held.address + held.nbytes))
+    return held
+
+
+def hold_around(torch: Any, tensor: Any, low: int, high: int) -> _native.StorageHold:
+    """Hold the storage that an alias of ``tensor`` with these addresses should lie in."""
+    held = hold(torch, tensor)
+    if low < high and not held.address <= low < high <= held.address + held.nbytes:
+        raise InvalidArgumentError(
+            "the array's memory has been freed: torch has moved the tensor that it came from"
+        )
+    return held
 
 
 def tensor_over(torch: Any, memory: NDArray[np.uint8]) -> Any:

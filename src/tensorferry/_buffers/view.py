@@ -1,5 +1,6 @@
 """One description for every kind of buffer that the verbs take."""
 
+import contextlib
 import functools
 import sys
 from dataclasses import dataclass, replace
@@ -9,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorferry import _native
-from tensorferry._buffers import devices, dtypes, subclasses, torch_storage
+from tensorferry._buffers import aliases, devices, dtypes, subclasses, torch_storage
 from tensorferry._buffers.device_array import DeviceArray, dense_strides
 from tensorferry._buffers.devices import Residence
 from tensorferry._buffers.raw import Buffer
@@ -180,15 +181,17 @@ def _view_of_numpy(array: NDArray[Any], readonly: bool = False) -> View:
     spec = Spec(array.shape, dtypes.name_of_numpy(array.dtype), array.itemsize)
     address, frozen = array.__array_interface__["data"]
     view = View(spec, address, array.strides, array, readonly or frozen)
-    owner, torch = _native.memory_owner(array), sys.modules.get("torch")
-    if torch is not None and isinstance(owner, torch.Tensor):
-        view.hold, view.tensor = torch_storage.hold(torch, owner), owner
-        low, high = view.reach()
-        if low < high and not view.hold.address <= low <= view.hold.address + view.hold.nbytes:
-            raise InvalidArgumentError(
-                "the array's memory has been freed: torch has moved the tensor that it came from"
-            )
-    return view if owner is None else _on_host(view)
+    owner = _native.memory_owner(array)
+    if owner is None:
+        return view
+    if torch := sys.modules.get("torch"):
+        _hold_for_alias(view, torch, aliases.tensor_behind(torch, owner))
+    return _on_host(view)
+
+
+def _hold_for_alias(view: View, torch: Any, tensor: Any) -> None:
+    if tensor is not None:
+        view.hold, view.tensor = torch_storage.hold_around(torch, tensor, *view.reach()), tensor
 
 
 def _on_host(view: View) -> View:
@@ -242,6 +245,10 @@ def _view_of_dlpack(source: Any) -> View:
     view = View(spec, address, tuple([step * spec.itemsize for step in steps]), keeper, readonly)
     if kind in _DLPACK_DEVICES and devices.is_real(_DLPACK_DEVICES[kind]):
         return _placed(view, f"{_DLPACK_DEVICES[kind]}:{index}")
+    if torch := sys.modules.get("torch"):
+        # A wrapper that exports a new copy each time owns the memory that it gave us.
+        with contextlib.suppress(InvalidArgumentError):
+            _hold_for_alias(view, torch, aliases.tensor_exported_by(torch, source))
     return _on_host(view)
 
 

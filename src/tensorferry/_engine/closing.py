@@ -36,4 +36,7 @@ class ClosingWriter(Closing):
         except BaseException:
             self.abort()
             raise
+        self._close_after_block()
+
+    def _close_after_block(self) -> None:
         self.close()

@@ -112,7 +112,7 @@ class CoreEngine(ClosingWriter):
     def register(self, array: object, *, writable: bool = False, stream: object = None) -> Region:
         """Open an array, or a list of them, to the holders of the region's ticket.
 
-        The region keeps the array alive, and a tensor's storage cannot be resized until it closes.
+        The region keeps the array alive. It closes if torch resizes or moves a tensor's storage.
         For device memory, this waits for the work queued on its stream.
         """
         self._require_open()
@@ -197,7 +197,7 @@ class CoreEngine(ClosingWriter):
 
         Raises, once all is closed, what closing one of them would have.
         """
-        self._close(exiting=False)
+        self._close(strictly=False)
 
     def abort(self) -> None:
         """Like ``close``, but raise nothing."""
@@ -207,10 +207,14 @@ class CoreEngine(ClosingWriter):
     def _finish_writes(self) -> None:
         self._native.finish_writes()
 
-    def _close(self, exiting: bool) -> None:
+    def _close_after_block(self) -> None:
+        self._close(strictly=True)
+
+    def _close(self, strictly: bool) -> None:
+        """``strictly`` also raises for a cancelled send whose handle could still report that."""
         self._closed = True
         with contextlib.ExitStack() as every:
-            every.callback(self._native.raise_unseen, exiting)
+            every.callback(self._native.raise_unseen, strictly)
             every.callback(self._stop)
             for adopted in [] if self._native.inherited else list(self._adopted):
                 every.callback(adopted.close)
@@ -276,6 +280,6 @@ def _close_all() -> None:
     """Stop the native threads before the interpreter frees the memory that they use."""
     for engine in list(_open_engines):
         try:
-            engine._close(exiting=True)
+            engine._close(strictly=True)
         except FerryError as error:
             logger.error("tensorferry: data was lost at exit: %s", error)

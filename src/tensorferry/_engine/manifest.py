@@ -94,10 +94,12 @@ def _structure_of(node: Any, path: Path, views: list[View]) -> Any:
         try:
             views.append(view_of(node))
         except InvalidArgumentError as error:
-            raise InvalidArgumentError(f"{dotted(path)!r} cannot be shared: {error}") from None
+            raise InvalidArgumentError(f"{dotted(path)!r} cannot be moved: {error}") from None
         return {"leaf": len(views) - 1}
     else:
-        raise TypeError(f"{dotted(path)!r} is a {type(node).__name__}, which cannot be shared")
+        raise TypeError(
+            f"{dotted(path)!r} is a {type(node).__name__}, not a tensor or a plain value"
+        )
     for key, _ in items:
         if not isinstance(key, str | int):
             raise TypeError(

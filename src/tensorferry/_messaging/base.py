@@ -10,7 +10,7 @@ from tensorferry._engine.log import log_choice, logger
 from tensorferry._engine.transfer import Handle
 from tensorferry._errors import StaleTicketError, TransferCancelledError
 from tensorferry._messaging.contents import Form, Parcel, Room
-from tensorferry._messaging.steps import START, Steps, outcome_of
+from tensorferry._messaging.steps import FILL, START, Steps, outcome_of
 from tensorferry._messaging.tags import Label, Tag, label_of
 
 
@@ -125,7 +125,7 @@ class BaseChannel:
         """Like ``recv``, in the background."""
         space, number = label_of(tag)
         posted = self._native.receive(
-            on_stream(dst, stream), space, number, False, None, timeout, START
+            on_stream(dst, stream), space, number, FILL, None, timeout, START
         )
         return PendingMessage(self, posted, dst)
 
@@ -163,7 +163,7 @@ class BaseChannel:
                 yield claim
                 room = make_room(claim, self.peer)
                 buffers = on_stream(room.buffers, stream)
-                yield from self._receive_claimed(claim, buffers, False, timeout, manner)
+                yield from self._receive_claimed(claim, buffers, FILL, timeout, manner)
             except StaleTicketError:  # Its sender has withdrawn it.
                 continue
             except BaseException:
@@ -175,11 +175,11 @@ class BaseChannel:
         self,
         claim: _native.Posted,
         buffers: object,
-        drops_long: bool,
+        mode: int,
         timeout: float | None,
         manner: int,
     ) -> Steps[None]:
-        posted = self._native.receive(buffers, 0, 0, drops_long, claim, timeout, manner)
+        posted = self._native.receive(buffers, 0, 0, mode, claim, timeout, manner)
         if type(posted) is not int:
             try:
                 yield posted

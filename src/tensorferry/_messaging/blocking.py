@@ -9,7 +9,7 @@ from tensorferry._buffers import on_stream
 from tensorferry._engine.closing import Closing
 from tensorferry._messaging import contents
 from tensorferry._messaging.base import BaseChannel
-from tensorferry._messaging.steps import BLOCK, run_blocking
+from tensorferry._messaging.steps import BLOCK, FILL, run_blocking
 from tensorferry._messaging.tags import Tag, label_of
 
 
@@ -27,7 +27,7 @@ class BlockingChannel(BaseChannel, Closing):
     ) -> int:
         space, number = label_of(tag)
         dst = on_stream(dst, stream)
-        nbytes: int = self._native.receive(dst, space, number, False, None, timeout, BLOCK)
+        nbytes: int = self._native.receive(dst, space, number, FILL, None, timeout, BLOCK)
         return nbytes
 
     def exchange(
@@ -83,9 +83,13 @@ class BlockingChannel(BaseChannel, Closing):
 
         Raises if it cannot get them, or if a background send has failed and nobody has noticed.
         """
-        if self._native.hang_up():
-            self._native.ended().wait(None)
-            self._native.raise_unseen()
+        self._close(strictly=False)
 
     def __exit__(self, *exception: object) -> None:
-        self.close() if exception[0] is None else self.abort()
+        self._close(strictly=True) if exception[0] is None else self.abort()
+
+    def _close(self, strictly: bool) -> None:
+        """``strictly`` also raises for a cancelled send whose handle could still report that."""
+        if self._native.hang_up():
+            self._native.ended().wait(None)
+            self._native.raise_unseen(strictly)

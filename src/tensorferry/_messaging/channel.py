@@ -1,6 +1,7 @@
 """Channels for asyncio."""
 
 import functools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Generator, Sequence
 from typing import Any, Self
@@ -10,20 +11,21 @@ from tensorferry._buffers import on_stream
 from tensorferry._messaging import contents
 from tensorferry._messaging.base import BaseChannel
 from tensorferry._messaging.contents import Parcel
-from tensorferry._messaging.steps import AWAIT, outcome_of, run_async
+from tensorferry._messaging.steps import AWAIT, FILL, outcome_of, run_async
 from tensorferry._messaging.tags import Label, Tag, label_of
 
 
 class Ending:
     """What ``close()`` returns. The closing goes on whether or not this is awaited."""
 
-    def __init__(self, channel: _native.Channel | None = None) -> None:
+    def __init__(self, channel: _native.Channel | None = None, strictly: bool = False) -> None:
         self._channel = channel
+        self._strictly = strictly  # Raise for a cancelled send even if its handle still could.
 
     def __await__(self) -> Generator[Any, None, None]:
         if self._channel is not None:
             yield from outcome_of(self._channel.ended()).__await__()
-            self._channel.raise_unseen()
+            self._channel.raise_unseen(self._strictly)
 
 
 class ClosingInLoop(ABC):
@@ -69,7 +71,7 @@ class Channel(BaseChannel, ClosingInLoop):
         self, dst: object, tag: Tag = 0, *, timeout: float | None = None, stream: object = None
     ) -> int:
         """Put the next message at the start of ``dst``, and return its size in bytes."""
-        return await self._recv(on_stream(dst, stream), label_of(tag), False, timeout)
+        return await self._recv(on_stream(dst, stream), label_of(tag), FILL, timeout)
 
     async def send_many(
         self,
@@ -106,8 +108,16 @@ class Channel(BaseChannel, ClosingInLoop):
         """Cancel what is pending. Awaiting the result waits until completed sends are delivered."""
         return Ending(self._native if self._native.hang_up() else None)
 
+    def __exit__(self, *exception: object) -> None:
+        if self._native.hang_up() and exception[0] is None:
+            self._native.stopped().ends_within(math.inf)  # It does not depend on the peer.
+            self._native.raise_unseen(True)
+
     async def __aexit__(self, *exception: object) -> None:
-        await self.close() if exception[0] is None else self.abort()
+        if exception[0] is not None:
+            self.abort()
+        elif self._native.hang_up():
+            await Ending(self._native, strictly=True)
 
     async def _send(self, buffer: object, label: Label, timeout: float | None = None) -> None:
         posted = self._native.send(buffer, label[0], label[1], 0, b"", timeout, AWAIT)
@@ -115,9 +125,9 @@ class Channel(BaseChannel, ClosingInLoop):
             await outcome_of(posted)
 
     async def _recv(
-        self, dst: object, label: Label, drops_long: bool, timeout: float | None = None
+        self, dst: object, label: Label, mode: int, timeout: float | None = None
     ) -> int:
-        posted = self._native.receive(dst, label[0], label[1], drops_long, None, timeout, AWAIT)
+        posted = self._native.receive(dst, label[0], label[1], mode, None, timeout, AWAIT)
         return posted if type(posted) is int else await received(posted, dst)
 
     async def _send_parcel(

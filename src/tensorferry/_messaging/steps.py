@@ -16,6 +16,12 @@ START: Final = 0
 BLOCK: Final = 1
 AWAIT: Final = 2
 
+# What a receive does with a message that does not fit: leave it; consume it if it is too long,
+# whatever its type; or consume it unless it has the buffer's size and type.
+FILL: Final = 0
+FILL_OR_DROP: Final = 1
+EXACT_OR_DROP: Final = 2
+
 
 def run_blocking(steps: Steps[T]) -> T:
     try:

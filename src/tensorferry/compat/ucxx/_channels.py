@@ -14,7 +14,7 @@ from tensorferry._errors import PeerLostError, UnavailableError
 from tensorferry._messaging import contents
 from tensorferry._messaging.channel import Channel, received
 from tensorferry._messaging.listener import Listener, Port
-from tensorferry._messaging.steps import AWAIT, START, run_async
+from tensorferry._messaging.steps import AWAIT, FILL_OR_DROP, START, run_async
 from tensorferry._messaging.switchboard import Switchboard
 from tensorferry._messaging.tags import Label, Probed, Space, forced, label_of
 from tensorferry.compat.ucxx._backend import Connection
@@ -62,7 +62,7 @@ class ChannelConnection:
         return self._channel._send(buffer, self._label(tag, force_tag))
 
     def recv(self, buffer: Any, tag: Hashable, force_tag: bool) -> Awaitable[object]:
-        return self._channel._recv(buffer, self._label(tag, force_tag), True)
+        return self._channel._recv(buffer, self._label(tag, force_tag), FILL_OR_DROP)
 
     def send_multi(
         self, buffers: Sequence[Any], tag: Hashable, force_tag: bool
@@ -103,7 +103,9 @@ class ChannelConnection:
         return Probed(label[1], claim.nbytes, claim)
 
     def recv_probed(self, buffer: Any, probed: Probed) -> Awaitable[object]:
-        return run_async(self._channel._receive_claimed(probed.claim, buffer, True, None, AWAIT))
+        return run_async(
+            self._channel._receive_claimed(probed.claim, buffer, FILL_OR_DROP, None, AWAIT)
+        )
 
     def close(self) -> Awaitable[object]:
         return self._channel.close()
