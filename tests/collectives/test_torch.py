@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 
 import tensorferry as ferry
 from tests.collectives.ranks import Ranks
-from tests.support import PATIENCE, Child, npu, promptly, settle
+from tests.support import PATIENCE, Child, eventually, npu, promptly, settle
 
 SIZE = 3
 
@@ -155,7 +155,8 @@ def test_lists_futures_batches_and_functional_collectives(ranks):
             work.get_future().wait()
         assert (received == (rank - 1) % SIZE).all()
 
-        functional, name = torch.ops._c10d_functional, dist.group.WORLD.group_name
+        # cloudpickle would try to ship the module `torch.ops` if this function named it.
+        functional, name = vars(torch)["ops"]._c10d_functional, dist.group.WORLD.group_name
         gathered = functional.all_gather_into_tensor(torch.tensor([rank]), SIZE, name)
         assert functional.wait_tensor(gathered).tolist() == list(range(SIZE))
 
@@ -200,10 +201,62 @@ def test_a_disagreement_reaches_every_kind_of_waiter(ranks):
         ranks[0].call(lambda site: dist.recv(torch.ones(1)))
 
 
+def test_a_send_and_a_receive_in_place_are_refused(ranks):
+    @ranks.run
+    def _(rank):
+        tensor, target, source = torch.full((100_000,), rank), (rank + 1) % SIZE, (rank - 1) % SIZE
+        sending = dist.isend(tensor, target)
+        with pytest.raises(ferry.InvalidArgumentError, match="overlaps that of a pending send"):
+            dist.irecv(tensor, source)
+        dist.barrier()
+        dist.recv(received := torch.empty_like(tensor), source)
+        sending.wait()
+        assert received.unique().tolist() == [source]
+
+
+@pytest.mark.parametrize("call", ["barrier", "destroy_process_group"])
+@pytest.mark.parametrize("failing", ["collective", "receive"])
+def test_a_failure_that_nobody_waited_for_is_raised_once(ranks, call, failing):
+    @ranks.run
+    def _(rank):
+        group, tensor = dist.new_group(), torch.ones(2 + rank)
+        if failing == "collective":
+            dist.all_reduce(tensor, group=group, async_op=True)
+        else:
+            dist.send(tensor, (rank + 1) % SIZE, group)
+            work = dist.irecv(tensor, (rank - 1) % SIZE, group)
+            eventually(work.is_completed)
+        with pytest.raises(ferry.InvalidArgumentError, match=r"unnoticed: .* disagree"):
+            getattr(dist, call)(group)
+        dist.destroy_process_group(group)
+
+
+def test_destroying_a_group_finishes_its_sends_or_raises(ranks):
+    @ranks.run
+    def _(rank):
+        group = dist.new_group()
+        if rank == 0:
+            dist.isend(torch.ones(100_000), 1, group)
+        elif rank == 1:
+            settle()
+            dist.recv(received := torch.zeros(100_000), 0, group)
+            assert received.all()
+        dist.destroy_process_group(group)
+
+        group = dist.new_group()
+        if rank == 0:
+            dist.isend(torch.ones(100_000), 1, group)
+        dist.barrier()
+        if rank == 0:
+            with pytest.raises(ferry.FerryError, match="unnoticed"):
+                dist.destroy_process_group(group)
+        dist.destroy_process_group(group)
+
+
 def test_a_group_has_its_timeout_and_destroying_it_leaves_no_thread(ranks):
     @ranks.run
     def _(rank):
-        from tests.support import eventually, usage
+        from tests.support import usage
 
         dist.barrier()
         before = usage().threads

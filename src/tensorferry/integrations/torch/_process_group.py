@@ -8,9 +8,10 @@ import torch.distributed as dist
 
 from tensorferry._buffers import devices, view_of
 from tensorferry._collectives import Group, Slices
-from tensorferry._errors import InvalidArgumentError
+from tensorferry._errors import FerryError, InvalidArgumentError
 from tensorferry.integrations.torch._rendezvous import StoreDirectory, listening_host
-from tensorferry.integrations.torch._work import Lane, PairWork, Work
+from tensorferry.integrations.torch._unseen import UnseenWork
+from tensorferry.integrations.torch._work import Lane, PairWork, QueuedWork, Work
 
 BACKEND = "ferry"
 
@@ -28,6 +29,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         host = listening_host(store, rank, size, timeout.total_seconds())
         self._group = Group(rank, size, StoreDirectory(store), host, timeout.total_seconds())
         self._lane = Lane(self._group.close)
+        self._unseen = UnseenWork(self._group.require_usable)
         try:
             self._group.wait_for_everyone()
         except BaseException:
@@ -39,8 +41,12 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         if opts is not None and not opts.asyncOp:
             # Spelled out, since going through `_run` shows in a small call's time.
             self._lane.drain()
-            for tensor in tensors:
-                self._group.allreduce(tensor, op)
+            try:
+                for tensor in tensors:
+                    self._group.allreduce(tensor, op)
+            except FerryError:
+                self._unseen.note_raised()
+                raise
             return Work(tensors)
         return self._run(opts, tensors, [(self._group.allreduce, each, op) for each in tensors])
 
@@ -105,20 +111,25 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         return self._run(opts, outputs, [call])
 
     def barrier(self, opts: Any = None) -> Work:
-        return self._run(opts, [], [(self._group.barrier,)])
+        return self._run(opts, [], [(self._group.barrier,), (self._unseen.raise_failure,)])
 
     def send(self, tensors: Tensors, peer: int, tag: int = 0) -> Work:
-        return PairWork(tensors, self._group.start_send(_only(tensors), peer, tag), peer)
+        delivery = self._group.start_send(_only(tensors), peer, tag)
+        return PairWork(tensors, self._unseen, delivery, peer)
 
     def recv(self, tensors: Tensors, peer: int, tag: int = 0) -> Work:
-        return PairWork(tensors, self._group.start_recv(_only(tensors), peer, tag), peer)
+        delivery = self._group.start_recv(_only(tensors), peer, tag)
+        return PairWork(tensors, self._unseen, delivery, peer)
 
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
         raise InvalidArgumentError(f'the "{BACKEND}" backend needs the source of a receive')
 
     def shutdown(self) -> None:
-        self._lane.drain()
-        self._lane.stop()
+        try:
+            self._lane.drain()
+            self._unseen.finish()
+        finally:
+            self._lane.stop()
 
     def abort(self) -> None:
         self._lane.stop()
@@ -139,12 +150,17 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         self._description = description
 
     def _run(self, opts: Any, results: Tensors, calls: list[Call]) -> Work:
-        if opts is None or getattr(opts, "asyncOp", True):
-            self._group.require_usable()
-            calls = [tuple(map(_with_its_stream, call)) for call in calls]
-            return self._lane.start(functools.partial(_make, calls), results)
-        self._lane.drain()
-        _make(calls)
+        try:
+            if opts is None or getattr(opts, "asyncOp", True):
+                self._group.require_usable()
+                calls = [tuple(map(_with_its_stream, call)) for call in calls]
+                work = QueuedWork(results, self._unseen)
+                return self._lane.start(work, functools.partial(_make, calls))
+            self._lane.drain()
+            _make(calls)
+        except FerryError:
+            self._unseen.note_raised()
+            raise
         return Work(results)
 
 

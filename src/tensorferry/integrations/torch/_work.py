@@ -13,12 +13,13 @@ import torch.distributed as dist
 
 from tensorferry._collectives import Delivery
 from tensorferry._errors import TransferTimeoutError
+from tensorferry.integrations.torch._unseen import UnseenWork
 
 _NO_TIMEOUT = timedelta(0)
 
 
 class Work(dist.Work):  # type: ignore[misc]
-    """One that has succeeded."""
+    """A ``Work`` that is already complete."""
 
     def __init__(self, tensors: Any) -> None:
         super().__init__()
@@ -56,9 +57,32 @@ class Work(dist.Work):  # type: ignore[misc]
         callback()
 
 
-class QueuedWork(Work):
-    def __init__(self, tensors: Any) -> None:
+class BackgroundWork(Work):
+    is_send = False
+
+    def __init__(self, tensors: Any, unseen: UnseenWork) -> None:
         super().__init__(tensors)
+        self._unseen = unseen
+
+    def wait(self, timeout: timedelta = _NO_TIMEOUT) -> bool:
+        try:
+            self.finish(timeout.total_seconds() or None)
+        except Exception:
+            if self.is_completed():
+                self._unseen.forget(self)
+                self._unseen.note_raised()
+            raise
+        self._unseen.forget(self)
+        return True
+
+    def finish(self, timeout: float | None = None) -> None:
+        """Like ``wait``, but its outcome does not count as seen."""
+        raise NotImplementedError
+
+
+class QueuedWork(BackgroundWork):
+    def __init__(self, tensors: Any, unseen: UnseenWork) -> None:
+        super().__init__(tensors, unseen)
         self._outcome: concurrent.futures.Future[None] = concurrent.futures.Future()
 
     def run(self, call: Callable[[], None]) -> None:
@@ -66,20 +90,20 @@ class QueuedWork(Work):
         try:
             call()
         except Exception as error:
+            self._unseen.add(self)
             self._outcome.set_exception(error)
         else:
             self._outcome.set_result(None)
 
-    def wait(self, timeout: timedelta = _NO_TIMEOUT) -> bool:
+    def finish(self, timeout: float | None = None) -> None:
         try:
-            error = self._outcome.exception(timeout.total_seconds() or None)
+            error = self._outcome.exception(timeout)
         except TimeoutError:
             raise TransferTimeoutError(
                 "the wait timed out, and the call is still running"
             ) from None
         if error is not None:
             raise error
-        return True
 
     def is_completed(self) -> bool:
         return self._outcome.done()
@@ -88,14 +112,14 @@ class QueuedWork(Work):
         self._outcome.add_done_callback(lambda _: callback())
 
 
-class PairWork(Work):
-    def __init__(self, tensors: Any, delivery: Delivery, peer: int) -> None:
-        super().__init__(tensors)
-        self._delivery, self._peer = delivery, peer
+class PairWork(BackgroundWork):
+    def __init__(self, tensors: Any, unseen: UnseenWork, delivery: Delivery, peer: int) -> None:
+        super().__init__(tensors, unseen)
+        self._delivery, self._peer, self.is_send = delivery, peer, not delivery.receives
+        unseen.add(self)
 
-    def wait(self, timeout: timedelta = _NO_TIMEOUT) -> bool:
-        self._delivery.wait(timeout.total_seconds() or None)
-        return True
+    def finish(self, timeout: float | None = None) -> None:
+        self._delivery.wait(timeout)
 
     def is_completed(self) -> bool:
         return self._delivery.done()
@@ -131,8 +155,7 @@ class Lane:
         if thread is not None and thread is not threading.current_thread() and thread.is_alive():
             self._last_ended.wait()
 
-    def start(self, call: Callable[[], None], tensors: Any) -> QueuedWork:
-        work = QueuedWork(tensors)
+    def start(self, work: QueuedWork, call: Callable[[], None]) -> QueuedWork:
         if threading.current_thread() is self._thread:
             work.run(call)
             return work
