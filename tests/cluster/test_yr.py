@@ -339,7 +339,7 @@ def test_hccl_moves_tensors_with_no_group_and_no_worker(producer, far):
     assert yr_actors() == []
 
 
-@pytest.mark.parametrize("page", ["ray.md", "ray-ascend.md"])
+@pytest.mark.parametrize("page", ["guides/ray.md", "drop-ins/ray-ascend.md"])
 def test_the_manuals_example(cluster, capsys, monkeypatch, page):
     (block,) = blocks((ROOT / "docs" / page).read_text())
     # This cluster has no CPU to give.

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from tests.support.outside import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 _CODE = re.compile(
     r"^<!-- setup\n(?P<setup>.*?)^-->"

@@ -17,7 +17,7 @@ MANUAL = "\n".join(page.read_text() for page in PAGES)
 
 
 def read(name):
-    return (ROOT / "docs" / name).read_text()
+    return (ROOT / "docs" / "reference" / name).read_text()
 
 
 def sections(text):

@@ -1,4 +1,4 @@
-"""The frames of docs/protocol.md, packed by hand."""
+"""The frames of docs/internals/protocol.md, packed by hand."""
 
 import struct
 

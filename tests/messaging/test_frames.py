@@ -1,4 +1,4 @@
-"""A peer that is written from docs/protocol.md, and then breaks it."""
+"""A peer that is written from docs/internals/protocol.md, and then breaks it."""
 
 import contextlib
 import json

@@ -88,7 +88,7 @@ def test_errors_carry_their_status_and_pickle():
 
 
 def test_the_manual_has_every_parameter():
-    page = (ROOT / "docs/cufile.md").read_text()
+    page = (ROOT / "docs/drop-ins/cufile.md").read_text()
     kinds = cufile.SizeTConfigParameter, cufile.BoolConfigParameter, cufile.StringConfigParameter
     assert [each.name for kind in kinds for each in kind if f"`{each.name}`" not in page] == []
 

@@ -1,4 +1,4 @@
-"""The exceptions of ``ucxx``. docs/ucxx.md says which of them the drop-in raises."""
+"""The exceptions of ``ucxx``. docs/drop-ins/ucxx.md says which of them the drop-in raises."""
 
 
 class UCXError(Exception): ...
