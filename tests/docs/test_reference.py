@@ -82,3 +82,19 @@ def test_the_manual_has_every_option_of_a_command(command, capsys):
 
 def test_the_manual_has_every_import_name_that_is_bound():
     assert [name for name in DROP_INS if f"`{name}`" not in read("cli.md")] == []
+
+
+def test_the_source_has_every_message_that_troubleshooting_quotes():
+    files = [
+        *SOURCE.rglob("*.py"),
+        *(ROOT / "native").rglob("*.?pp"),
+        *(ROOT / "benchmarks").rglob("*.py"),
+        ROOT / "scripts/loopback-only",
+    ]
+    # A long message is written as adjacent string literals.
+    source = re.sub(r'"\s*\n\s*f?"', "", "".join(map(Path.read_text, files)))
+    page = (ROOT / "docs/guides/troubleshooting.md").read_text()
+    cells = re.findall(r"^\| (`[^|]+`) \|", page, re.MULTILINE)
+    messages = re.findall(r"`([^`]+)`", "".join(cells))
+    assert messages
+    assert [message for message in messages if message not in source] == []
