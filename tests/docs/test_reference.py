@@ -40,6 +40,12 @@ def test_the_readme_lists_every_page():
     assert set(PAGES[1:]) - listed == set()
 
 
+def test_the_index_lists_every_page():
+    index = ROOT / "docs/README.md"
+    listed = {index.parent / link for link in links(index.read_text())}
+    assert set(PAGES[1:]) - listed == {index}
+
+
 def test_the_reference_has_every_public_name():
     text = read("api.md")
     assert set(ferry.__all__) - names_in_code(text) - set(sections(text)) == set()
