@@ -11,7 +11,7 @@
 #include <map>
 
 #include "base/descriptor.hpp"
-#include "memory/copy.hpp"
+#include "memory/host_copy.hpp"
 #include "memory/overlap.hpp"
 
 namespace ferry {

@@ -2,7 +2,7 @@
 
 #include <charconv>
 
-#include "wire/codec.hpp"
+#include "base/codec.hpp"
 
 namespace ferry {
 namespace {

@@ -1,7 +1,7 @@
 #include "rma/remote.hpp"
 
-#include "memory/overlap.hpp"
 #include "memory/file_overlap.hpp"
+#include "memory/overlap.hpp"
 #include "rma/transfer.hpp"
 
 namespace ferry {

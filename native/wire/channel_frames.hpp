@@ -1,6 +1,6 @@
 #pragma once
 
-// What travels on a channel after the handshake. docs/protocol.md describes it.
+// What travels on a channel after the handshake. docs/internals/protocol.md describes it.
 
 #include <compare>
 

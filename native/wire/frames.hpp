@@ -1,6 +1,6 @@
 #pragma once
 
-// The fixed-size parts of the protocol, which docs/protocol.md describes.
+// The fixed-size parts of the protocol, which docs/internals/protocol.md describes.
 
 #include <bit>
 #include <cstdint>
