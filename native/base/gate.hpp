@@ -73,7 +73,7 @@ class Operation : public Gate {
   // Valid once `done()`.
   const Status& outcome() const { return outcome_; }
   // Lets a waiting thread do the work itself, for as long as that beats sleeping.
-  virtual void help(Instant /*deadline*/) {}
+  virtual void progress(Instant /*deadline*/) {}
 
   // Null unless it is a transfer. Valid once `done()`.
   virtual const Timings* timings() const { return nullptr; }

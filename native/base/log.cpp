@@ -3,9 +3,9 @@
 #include <condition_variable>
 #include <deque>
 
-#include "base/descriptor.hpp"
 #include "base/status.hpp"
 #include "base/threads.hpp"
+#include "base/unique_fd.hpp"
 
 namespace ferry {
 namespace {

@@ -8,8 +8,8 @@
 #include <set>
 
 #include "base/clock.hpp"
-#include "base/descriptor.hpp"
 #include "base/status.hpp"
+#include "base/unique_fd.hpp"
 
 namespace ferry {
 

@@ -5,8 +5,8 @@
 #include <mutex>
 #include <vector>
 
-#include "base/descriptor.hpp"
 #include "base/status.hpp"
+#include "base/unique_fd.hpp"
 
 namespace ferry {
 
@@ -14,7 +14,7 @@ namespace ferry {
 template <class Item>
 class Waker {
  public:
-  Waker() : event_(Descriptor::open([] { return eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK); })) {
+  Waker() : event_(UniqueFd::open([] { return eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK); })) {
     if (!event_) throw_errno("eventfd");
   }
 
@@ -44,7 +44,7 @@ class Waker {
 
  private:
   std::mutex mutex_;
-  Descriptor event_;
+  UniqueFd event_;
   std::vector<Item> items_;
 };
 

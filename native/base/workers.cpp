@@ -12,10 +12,10 @@ constexpr unsigned kMaxWidth = 8;
 
 Workers::Workers() : width_(std::min(core_count(), kMaxWidth)) {}
 
-bool Workers::enlist(const std::shared_ptr<Job>& job, unsigned hands) {
+bool Workers::submit(const std::shared_ptr<Job>& job, unsigned threads_wanted) {
   std::unique_lock lock(mutex_);
   if (stopped_) return false;
-  size_t wanted = std::min<size_t>(width_, busy_ + queue_.size() + hands);
+  size_t wanted = std::min<size_t>(width_, busy_ + queue_.size() + threads_wanted);
   attempt([&] {
     threads_.reserve(width_);
     while (threads_.size() < wanted) {
@@ -23,7 +23,7 @@ bool Workers::enlist(const std::shared_ptr<Job>& job, unsigned hands) {
     }
   });
   if (threads_.empty()) return false;
-  queue_.insert(queue_.end(), hands, job);
+  queue_.insert(queue_.end(), threads_wanted, job);
   queued_ = queue_.size();
   size_t polling = threads_.size() - busy_ - sleeping_;
   size_t to_wake = std::min(sleeping_, queue_.size() - std::min(polling, queue_.size()));

@@ -26,8 +26,9 @@ class Workers {
 
   // How many threads one job can use to advantage.
   unsigned width() const { return width_; }
-  // Puts `hands` threads to the job. False if there is none to be had: the caller must do it.
-  bool enlist(const std::shared_ptr<Job>& job, unsigned hands);
+  // Puts `threads_wanted` threads to the job. False if there is none to be had: the caller must do
+  // it.
+  bool submit(const std::shared_ptr<Job>& job, unsigned threads_wanted);
   // Finishes the jobs that are queued.
   void stop();
 

@@ -7,7 +7,8 @@ enum class Route { kOnHost, kAcross, kStaged };
 
 Route route_between(const Span& to, const Span& from) {
   if (!to.on_device() && !from.on_device()) return Route::kOnHost;
-  if (to.device.kind != from.device.kind || to.fine() || from.fine()) return Route::kStaged;
+  if (to.device.kind != from.device.kind || to.has_short_runs() || from.has_short_runs())
+    return Route::kStaged;
   bool connected = to.device == from.device || OnDevice(to.device)->connect_to(from.device.index);
   return connected ? Route::kAcross : Route::kStaged;
 }

@@ -2,8 +2,8 @@
 
 #include <cstdio>
 
-#include "base/descriptor.hpp"
 #include "base/status.hpp"
+#include "base/unique_fd.hpp"
 #include "device/vendors.hpp"
 
 namespace ferry {

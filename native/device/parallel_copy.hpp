@@ -22,7 +22,7 @@ struct CopySource {
 class ParallelCopy : public Job, public std::enable_shared_from_this<ParallelCopy> {
  public:
   // All that these point to must live until `on_end` has been called.
-  struct Terms {
+  struct Params {
     const Layout* to;
     std::shared_ptr<const CopySource> from;  // Released before `on_end`.
     Plan* plan;
@@ -40,30 +40,30 @@ class ParallelCopy : public Job, public std::enable_shared_from_this<ParallelCop
   // The stores that suit a transfer of this size.
   static Stores stores_for(uint64_t nbytes);
 
-  ParallelCopy(Terms terms, Workers& workers);
+  ParallelCopy(Params params, Workers& workers);
 
   // Copies to the end, with as many workers as pay. `on_end` is not used.
-  static Status run(Terms terms, Workers& workers);
+  static Status run(Params params, Workers& workers);
   // Leaves the copy to the workers.
   void start();
   // Enlists as many workers as pay beside the calling thread, which must then attend to the end.
-  void start_attended();
+  void start_inline();
   // Copies until the deadline. If the pieces run out first, polls a moment for `end`.
-  void attend(const Gate& end, Instant deadline);
+  void run_inline(const Gate& end, Instant deadline);
   bool step() override;
 
  private:
   void copy_and_check(const Piece& piece);
   void copy_while_guarded(const Piece& piece);
 
-  Terms terms_;
+  Params params_;
   Workers& workers_;
   bool between_devices_ = false;
-  unsigned hands_;
+  unsigned threads_wanted_;
   uint64_t piece_bytes_;
 
   std::mutex mutex_;
-  bool dealing_ = true;
+  bool issuing_ = true;
   unsigned copying_ = 0;
   Status outcome_;
 };

@@ -2,8 +2,8 @@
 
 #include <map>
 
-#include "base/descriptor.hpp"
 #include "base/status.hpp"
+#include "base/unique_fd.hpp"
 #include "device/driver.hpp"
 #include "memory/mapping.hpp"
 

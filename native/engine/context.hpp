@@ -1,6 +1,6 @@
 #pragma once
 
-#include "memory/order.hpp"
+#include "memory/transfer_request.hpp"
 #include "net/network.hpp"
 #include "net/transports.hpp"
 

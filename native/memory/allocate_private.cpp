@@ -47,9 +47,9 @@ class Pool {
   uint64_t idle_bytes_ = 0;
 };
 
-struct Loan {
+struct PooledBlock {
   Mapping block;
-  ~Loan() { per_process<Pool>().keep(std::move(block)); }
+  ~PooledBlock() { per_process<Pool>().keep(std::move(block)); }
 };
 
 }  // namespace
@@ -62,9 +62,9 @@ std::shared_ptr<std::byte> allocate_private(uint64_t nbytes) {
     block = Mapping::anonymous(nbytes);
     madvise(block.data(), block.nbytes(), MADV_HUGEPAGE);
   }
-  auto loan = std::make_shared<Loan>();
-  loan->block = std::move(block);
-  return {loan, loan->block.data()};
+  auto pooled = std::make_shared<PooledBlock>();
+  pooled->block = std::move(block);
+  return {pooled, pooled->block.data()};
 }
 
 void trim_private_pool() { per_process<Pool>().trim(); }

@@ -29,7 +29,7 @@ class Slab {
 
   Segment& segment() const { return *segment_; }
   bool large() const { return large_; }
-  bool inherited() const { return birthplace_.inherited(); }
+  bool inherited() const { return generation_.inherited(); }
   uint64_t used() const { return used_; }
 
   std::optional<uint64_t> take(uint64_t nbytes) {
@@ -82,7 +82,7 @@ class Slab {
     return length;
   }
 
-  Birthplace birthplace_;
+  ForkGeneration generation_;
   const std::shared_ptr<Segment> segment_;
   const bool large_;
   const std::shared_ptr<ForkWatch> watch_;
@@ -131,7 +131,7 @@ std::shared_ptr<std::byte> allocate_shared(uint64_t nbytes) {
   bool large = nbytes >= kLargeBytes;
   if (large) require_fits_in_memory(nbytes);
   uint64_t length = round_up(std::max<uint64_t>(nbytes, 1), large ? kHugePage : kAlignment);
-  std::optional<Descriptor::Nursery> no_fork(std::in_place);
+  std::optional<UniqueFd::ForkLock> no_fork(std::in_place);
   auto [slab, offset] = take_block(length, large);
   uint64_t children = children_forked();
   no_fork.reset();
@@ -141,7 +141,7 @@ std::shared_ptr<std::byte> allocate_shared(uint64_t nbytes) {
     // gets no array on this block.
     bool forked = children_forked() != children;
     if (!forked) slab->discard(block);
-    Descriptor::Nursery no_fork;
+    UniqueFd::ForkLock no_fork;
     slab->give_back(block, forked);
   };
   std::shared_ptr<std::byte> block(slab->segment().data() + offset, std::move(give_back));
@@ -151,7 +151,7 @@ std::shared_ptr<std::byte> allocate_shared(uint64_t nbytes) {
 
 void reclaim_shared() {
   std::vector<std::shared_ptr<Slab>> living;  // Outlives the lock, since freeing one takes long.
-  Descriptor::Nursery no_fork;
+  UniqueFd::ForkLock no_fork;
   Slabs& slabs = per_process<Slabs>();
   living = slabs.living();
   if (std::ranges::none_of(living, &Slab::has_lent) || !slabs.watch.lock()->children_are_gone())

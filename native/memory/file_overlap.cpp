@@ -10,7 +10,7 @@
 #include <fstream>
 #include <map>
 
-#include "base/descriptor.hpp"
+#include "base/unique_fd.hpp"
 #include "memory/host_copy.hpp"
 #include "memory/overlap.hpp"
 
@@ -28,10 +28,10 @@ struct MappedArea {
 
 // They stay open, because opening one takes ten times as long as a query.
 struct ProcFiles {
-  static Descriptor opened(const char* path) {
-    return Descriptor::open([=] { return open(path, O_RDONLY | O_CLOEXEC); });
+  static UniqueFd opened(const char* path) {
+    return UniqueFd::open([=] { return open(path, O_RDONLY | O_CLOEXEC); });
   }
-  Descriptor maps = opened("/proc/self/maps"), pages = opened("/proc/self/pagemap");
+  UniqueFd maps = opened("/proc/self/maps"), pages = opened("/proc/self/pagemap");
 };
 
 // Finds what is mapped at addresses, as it is during one check.

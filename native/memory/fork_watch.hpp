@@ -11,13 +11,13 @@ class ForkWatch {
  public:
   ForkWatch() { renew(); }
 
-  // Call it under a `Descriptor::Nursery`. When in doubt it says no.
+  // Call it under a `UniqueFd::ForkLock`. When in doubt it says no.
   bool children_are_gone();
 
  private:
   void renew();
 
-  Descriptor memfd_;
+  UniqueFd memfd_;
   Mapping page_;
   bool blind_ = false;  // A child may have been forked while there was no page to inherit.
 };

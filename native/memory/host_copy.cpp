@@ -7,7 +7,7 @@
 #include <array>
 #include <memory>
 
-#include "base/descriptor.hpp"
+#include "base/unique_fd.hpp"
 #include "memory/streaming_copy.hpp"
 
 namespace ferry {
@@ -49,7 +49,7 @@ void copy_raw(Cursor& to, Cursor& from, uint64_t nbytes) {
 }
 
 void copy_directly(Cursor& to, Cursor& from, uint64_t nbytes, Stores stores) {
-  bool scatters = to.layout().fine();
+  bool scatters = to.layout().has_short_runs();
   while (nbytes > 0) {
     iovec run = (scatters ? from : to).take_run(nbytes);
     auto* bytes = static_cast<std::byte*>(run.iov_base);
@@ -108,8 +108,9 @@ uint64_t read_from_process(Cursor& to, Cursor& from, uint64_t nbytes, pid_t proc
 void copy_on_host(Cursor& to, Cursor& from, uint64_t nbytes, const ForeignMemory* source,
                   Stores stores) {
   bool by_kernel = source != kHere || to.layout().raw() || from.layout().raw();
-  bool fine_to = to.layout().fine(), fine_from = source == kHere && from.layout().fine();
-  if (by_kernel ? fine_to || fine_from : fine_to && fine_from) {
+  bool short_to = to.layout().has_short_runs(),
+       short_from = source == kHere && from.layout().has_short_runs();
+  if (by_kernel ? short_to || short_from : short_to && short_from) {
     copy_packed(to, from, nbytes, source);
   } else {
     copy_unpacked(to, from, nbytes, source, stores);

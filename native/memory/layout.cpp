@@ -65,7 +65,7 @@ void Layout::append(Span span) {
     throw Error(Code::kInvalid, "a list holds at most " + std::to_string(kMaxSpans) + " buffers");
   }
   raw_ |= span.raw;
-  fine_ |= span.fine();
+  has_short_runs_ |= span.has_short_runs();
   typed_ |= span.dtype != nullptr;
   dtype_ = parts_.empty() || dtype_ == span.dtype ? span.dtype : nullptr;
   writes_tensors_ |= span.moved != nullptr;

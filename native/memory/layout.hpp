@@ -51,7 +51,7 @@ struct Span {
 
   bool on_device() const { return device.kind != Device::kHost; }
   // Its runs are so short that packing them beats moving them one by one.
-  bool fine() const { return !axes.empty() && run < 1 * KiB; }
+  bool has_short_runs() const { return !axes.empty() && run < 1 * KiB; }
   // The lowest address touched and the one past the highest.
   std::pair<uintptr_t, uintptr_t> reach() const;
   // May be true of exotic interleavings that do not overlap; never false of one that does.
@@ -84,7 +84,7 @@ class Layout {
 
   bool raw() const { return raw_; }
   // These two are true if they are of any span.
-  bool fine() const { return fine_; }
+  bool has_short_runs() const { return has_short_runs_; }
   bool on_device() const { return device_.kind != Device::kHost; }
   bool all_on_device() const { return on_device() && !on_host_; }
   // Of the last span that is on one.
@@ -111,7 +111,7 @@ class Layout {
   std::vector<Part> parts_;
   uint64_t nbytes_ = 0;
   bool raw_ = false;
-  bool fine_ = false;
+  bool has_short_runs_ = false;
   bool on_host_ = false;
   bool typed_ = false;
   bool writes_tensors_ = false;

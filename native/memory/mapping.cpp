@@ -29,7 +29,7 @@ Mapping Mapping::anonymous(uint64_t nbytes) {
   return mapping;
 }
 
-Mapping Mapping::of(const Descriptor& memfd, uint64_t nbytes, Access access) {
+Mapping Mapping::of(const UniqueFd& memfd, uint64_t nbytes, Access access) {
   struct stat facts;
   int seals = fcntl(memfd.get(), F_GET_SEALS);
   if (seals < 0 || !(seals & F_SEAL_SHRINK) || fstat(memfd.get(), &facts) != 0 ||
@@ -50,16 +50,15 @@ Mapping::~Mapping() {
   if (data_ != nullptr) munmap(data_, nbytes_);
 }
 
-Descriptor make_memfd(const char* name, uint64_t nbytes) {
-  auto memfd =
-      Descriptor::open([&] { return memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING); });
+UniqueFd make_memfd(const char* name, uint64_t nbytes) {
+  auto memfd = UniqueFd::open([&] { return memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING); });
   if (!memfd) throw_errno("memfd_create");
   if (ftruncate(memfd.get(), nbytes) != 0) throw_errno("ftruncate");
   if (fcntl(memfd.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW) != 0) throw_errno("F_ADD_SEALS");
   return memfd;
 }
 
-void seal_writes(const Descriptor& memfd) {
+void seal_writes(const UniqueFd& memfd) {
   // Kernels before 5.1 lack this seal. It only stops mistakes, as the peer is trusted.
   fcntl(memfd.get(), F_ADD_SEALS, F_SEAL_FUTURE_WRITE);
 }
@@ -73,10 +72,9 @@ bool may_be_mapped_file(uintptr_t low, uintptr_t high) {
   };
   // It stays open, because opening it takes ten times as long as a query.
   struct Maps {
-    Descriptor file =
-        Descriptor::open([] { return open("/proc/self/maps", O_RDONLY | O_CLOEXEC); });
+    UniqueFd file = UniqueFd::open([] { return open("/proc/self/maps", O_RDONLY | O_CLOEXEC); });
   };
-  const Descriptor& maps = per_process<Maps>().file;
+  const UniqueFd& maps = per_process<Maps>().file;
   while (low < high) {
     char name[PATH_MAX];
     Query query{.size = sizeof query, .address = low, .name_size = sizeof name, .name = name};

@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <utility>
 
-#include "base/descriptor.hpp"
+#include "base/unique_fd.hpp"
 #include "memory/layout.hpp"
 
 namespace ferry {
@@ -22,7 +22,7 @@ class Mapping {
   static Mapping anonymous(uint64_t nbytes);
   // Forked children do not inherit it. Throws unless the file is a memfd of at least this size
   // that cannot shrink, since touching a page past a file's end kills the process.
-  static Mapping of(const Descriptor& memfd, uint64_t nbytes, Access access);
+  static Mapping of(const UniqueFd& memfd, uint64_t nbytes, Access access);
 
   Mapping() = default;
   Mapping(Mapping&& other) noexcept
@@ -43,9 +43,9 @@ class Mapping {
 };
 
 // A file in memory, of a fixed size, that has no name and so cannot outlive its users.
-Descriptor make_memfd(const char* name, uint64_t nbytes);
+UniqueFd make_memfd(const char* name, uint64_t nbytes);
 // Whoever maps the file from now on can only read it.
-void seal_writes(const Descriptor& memfd);
+void seal_writes(const UniqueFd& memfd);
 // Whether the range may lie in a mapped file, whose pages vanish if the file shrinks. Linux cannot
 // be asked cheaply before 6.11, and the answer is then yes.
 bool may_be_mapped_file(uintptr_t low, uintptr_t high);

@@ -69,20 +69,20 @@ std::optional<uint64_t> Plan::find_overlap() const {
   return overlap_by_sorting(blocks_);
 }
 
-void Plan::deal(Piece& piece, uint64_t max_bytes, size_t max_blocks) {
+void Plan::next_chunk(Piece& piece, uint64_t max_bytes, size_t max_blocks) {
   piece.from.clear();
   piece.to.clear();
   piece.nbytes = 0;
-  while (!dealt_out() && piece.nbytes < max_bytes && piece.from.size() < max_blocks) {
+  while (!exhausted() && piece.nbytes < max_bytes && piece.from.size() < max_blocks) {
     const Block& block = blocks_[next_];
-    uint64_t length = std::min(block.length - dealt_of_next_, max_bytes - piece.nbytes);
-    piece.from.push_back({block.from + dealt_of_next_, length});
-    piece.to.push_back({block.to + dealt_of_next_, length});
+    uint64_t length = std::min(block.length - issued_of_next_, max_bytes - piece.nbytes);
+    piece.from.push_back({block.from + issued_of_next_, length});
+    piece.to.push_back({block.to + issued_of_next_, length});
     piece.nbytes += length;
-    dealt_of_next_ += length;
-    if (dealt_of_next_ == block.length) {
+    issued_of_next_ += length;
+    if (issued_of_next_ == block.length) {
       ++next_;
-      dealt_of_next_ = 0;
+      issued_of_next_ = 0;
     }
   }
 }

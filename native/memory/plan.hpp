@@ -15,7 +15,7 @@ struct Piece {
   uint64_t nbytes = 0;
 };
 
-// Which bytes of one layout go where in another. It is dealt out in pieces, front to back.
+// Which bytes of one layout go where in another. It is handed out in pieces, front to back.
 class Plan {
  public:
   struct Block {
@@ -34,15 +34,15 @@ class Plan {
   // A destination offset that two blocks have in common.
   std::optional<uint64_t> find_overlap() const;
 
-  void deal(Piece& piece, uint64_t max_bytes, size_t max_blocks);
-  bool dealt_out() const { return next_ == blocks_.size(); }
-  void rewind() { next_ = dealt_of_next_ = 0; }
+  void next_chunk(Piece& piece, uint64_t max_bytes, size_t max_blocks);
+  bool exhausted() const { return next_ == blocks_.size(); }
+  void rewind() { next_ = issued_of_next_ = 0; }
 
  private:
   std::vector<Block> blocks_;
   uint64_t nbytes_ = 0;
   size_t next_ = 0;
-  uint64_t dealt_of_next_ = 0;
+  uint64_t issued_of_next_ = 0;
 };
 
 }  // namespace ferry

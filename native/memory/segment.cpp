@@ -40,7 +40,7 @@ Segment::Segment(uint64_t nbytes)
 }
 
 Segment::~Segment() {
-  if (birthplace_.inherited()) return;
+  if (generation_.inherited()) return;
   in_use(mapping_, nbytes_) = 0;
   Directory& directory = per_process<Directory>();
   std::lock_guard lock(directory.mutex);
@@ -83,7 +83,7 @@ void Segment::discard(Extent range) {
   std::fill_n(prepared_.begin() + range.offset / kHugePage, range.length / kHugePage, false);
 }
 
-void Imports::add(const Descriptor& memfd) {
+void Imports::add(const UniqueFd& memfd) {
   struct stat facts;
   if (fstat(memfd.get(), &facts) != 0 || facts.st_size <= 0 || facts.st_size % kTrailer != 0)
     return;

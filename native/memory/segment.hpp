@@ -24,7 +24,7 @@ class Segment {
   uint64_t id() const { return id_; }
   std::byte* data() const { return mapping_.data(); }
   uint64_t nbytes() const { return nbytes_; }
-  const Descriptor& memfd() const { return memfd_; }
+  const UniqueFd& memfd() const { return memfd_; }
   uint64_t offset_of(const void* address) const {
     return static_cast<const std::byte*>(address) - data();
   }
@@ -35,11 +35,11 @@ class Segment {
   void discard(Extent range);
 
  private:
-  Birthplace birthplace_;
+  ForkGeneration generation_;
   uint64_t id_;
   uint64_t nbytes_;
   std::vector<std::atomic<bool>> prepared_;  // For each huge page.
-  Descriptor memfd_;
+  UniqueFd memfd_;
   Mapping mapping_;
 };
 
@@ -51,7 +51,7 @@ class Imports {
     uint64_t nbytes;
   };
 
-  void add(const Descriptor& memfd);
+  void add(const UniqueFd& memfd);
   std::shared_ptr<const Import> find(uint64_t id);
   // Lets go of those that the peer has freed.
   void sweep();

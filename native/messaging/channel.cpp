@@ -12,11 +12,11 @@ constexpr Duration kLongTimeout = std::chrono::seconds(10);
 constexpr uint64_t kMaxCopiedBytes = 1024 * MiB;
 
 Channel::Channel(std::unique_ptr<Stream> stream, std::shared_ptr<Switchboard> switchboard,
-                 ChannelTerms terms)
+                 ChannelParams params)
     : Connection(std::move(stream), switchboard->context()),
       switchboard_(std::move(switchboard)),
       context_(switchboard_->context()),
-      terms_(terms),
+      params_(params),
       watch_(context_.settings.timeout),
       reader_(read_frames()),
       writer_(write_frames()) {
@@ -24,7 +24,7 @@ Channel::Channel(std::unique_ptr<Stream> stream, std::shared_ptr<Switchboard> sw
 }
 
 const std::shared_ptr<Mailbox>& Channel::mailbox_for(Label label) const {
-  return label.space == Label::kPooled && terms_.pooled ? switchboard_->pool() : mailbox_;
+  return label.space == Label::kPooled && params_.pooled ? switchboard_->pool() : mailbox_;
 }
 
 void Channel::defer(Task task) {
@@ -58,7 +58,7 @@ void Channel::run_tasks() {
 }
 
 bool Channel::worth_a_brief_poll(const Post& post) {
-  if (post.terms().layout.nbytes() > ProgressGuard::kPolledBytes) return false;
+  if (post.params().layout.nbytes() > ProgressGuard::kPolledBytes) return false;
   uint32_t skips = polls_to_skip_.load(std::memory_order_relaxed);
   if (skips > 0) polls_to_skip_.store(skips - 1, std::memory_order_relaxed);
   return skips == 0;
@@ -67,7 +67,7 @@ bool Channel::worth_a_brief_poll(const Post& post) {
 void Channel::poll_briefly(Post& post, ProgressGuard& guard) {
   constexpr Duration kBriefPoll = std::chrono::microseconds(1500);
   constexpr uint32_t kMaxBackoff = 256;
-  post.stop_helping();
+  post.stop_polling();
   ProgressGuard::poll({&guard, 1}, now() + kBriefPoll);
   backoff_ = post.done() ? 0 : std::min(2 * backoff_ + 1, kMaxBackoff);
   // Halved, so that a single miss skips nothing.
@@ -107,8 +107,8 @@ std::shared_ptr<Send> Channel::copy_of(const Send& send) {
   if (stopping_ || nbytes + *copied_bytes_ > kMaxCopiedBytes) return nullptr;
   std::shared_ptr<Send> copy;
   attempt([&] {
-    std::shared_ptr<std::byte> bytes = copy_of_bytes(send.terms().layout);
-    copy = std::make_shared<Send>(nullptr, Post::Terms{{}, layout_of(bytes.get(), nbytes)}, 0, "");
+    std::shared_ptr<std::byte> bytes = copy_of_bytes(send.params().layout);
+    copy = std::make_shared<Send>(nullptr, Post::Params{{}, layout_of(bytes.get(), nbytes)}, 0, "");
     *copied_bytes_ += nbytes;
     std::shared_ptr<void> charge(nullptr, [nbytes, all = copied_bytes_](void*) { *all -= nbytes; });
     copy->when_done([bytes, charge] {});
@@ -195,7 +195,7 @@ void Channel::advance(bool) {
 }
 
 bool Channel::awaited() const {
-  return busy_ || pending_ > 0 || (terms_.pooled && switchboard_->pool()->awaited());
+  return busy_ || pending_ > 0 || (params_.pooled && switchboard_->pool()->awaited());
 }
 
 Wants Channel::wants() { return {.input = !parked_, .output = wire().wants().output}; }
@@ -234,7 +234,7 @@ void Channel::stop(const Status& why) {
 
 void Channel::fail_waiting(const std::function<Status(const Receive&)>& verdict) {
   mailbox_->fail_waiting(verdict);
-  if (!terms_.pooled || pending_ == 0) return;
+  if (!params_.pooled || pending_ == 0) return;
   switchboard_->pool()->fail_waiting([&](const Receive& receive) {
     return receive.channel().get() == this ? verdict(receive) : Status{};
   });

@@ -12,10 +12,10 @@ namespace ferry {
 class ChannelListener;
 class Switchboard;
 
-struct ChannelTerms {
+struct ChannelParams {
   uint64_t max_message_bytes = 0;
-  bool pooled = false;      // It honours the pooled and the active space of labels.
-  bool unattended = false;  // Nobody accepts it, so it lasts until its peer hangs up.
+  bool pooled = false;       // It honours the pooled and the active space of labels.
+  bool auto_accept = false;  // Nobody accepts it, so it lasts until its peer hangs up.
 };
 
 // Tagged messages, both ways, over one connection and its `Stripes`. Any thread may call the public
@@ -30,7 +30,7 @@ class Channel final : public Connection {
   };
 
   Channel(std::unique_ptr<Stream> stream, std::shared_ptr<Switchboard> switchboard,
-          ChannelTerms terms);
+          ChannelParams params);
 
   std::shared_ptr<Channel> self() { return std::static_pointer_cast<Channel>(shared_from_this()); }
   // Call one of the two, once.
@@ -105,16 +105,16 @@ class Channel final : public Connection {
   void on_closed(const Status& why) override;
 
   // channel_opening.cpp
-  Routine greet(Target target);
-  Routine admit(std::shared_ptr<ChannelListener> listener);
-  Routine read_opening();
+  Coroutine greet(Target target);
+  Coroutine admit(std::shared_ptr<ChannelListener> listener);
+  Coroutine read_opening();
   void note_established(Token stripe_key = {});
 
   // channel_frames.cpp
-  Routine read_frames();
+  Coroutine read_frames();
   std::shared_ptr<Message> message_for(const ChannelFrame& frame);
   void handle(const ChannelFrame& frame, const std::string& body);
-  Routine write_frames();
+  Coroutine write_frames();
   void write();
 
   void stop(const Status& why);
@@ -128,7 +128,7 @@ class Channel final : public Connection {
 
   const std::shared_ptr<Switchboard> switchboard_;
   Context& context_;
-  const ChannelTerms terms_;
+  const ChannelParams params_;
   const std::shared_ptr<Mailbox> mailbox_ = std::make_shared<Mailbox>();
   const std::shared_ptr<Operation> opened_ = std::make_shared<Operation>();
   const std::shared_ptr<Operation> stopped_ = std::make_shared<Operation>();
@@ -169,7 +169,7 @@ class Channel final : public Connection {
   Outbound outbound_{*this, line_};
   Inbound inbound_{*this, context_, line_};
   Watch watch_;
-  Routine opening_, reader_, writer_;
+  Coroutine opening_, reader_, writer_;
   std::vector<Task> running_;
   const Instant born_ = now();
   Duration opening_time_ = kForever;  // A listener limits it for those that it answers.

@@ -16,7 +16,7 @@ uint64_t max_body_of(ChannelFrame::Kind kind) {
 
 }  // namespace
 
-Routine Channel::read_frames() {
+Coroutine Channel::read_frames() {
   while (true) {
     ChannelFrame frame;
     while (!wire().read(frame)) co_await Pause{};
@@ -40,7 +40,7 @@ Routine Channel::read_frames() {
       Extent extent{};
       std::shared_ptr<Receive> receive = inbound_.place_chunk(frame, extent);
       Payload payload{.gate = receive.get(), .left = frame.nbytes};
-      if (receive) payload.cursor = Cursor(receive->terms().layout, {&extent, 1});
+      if (receive) payload.cursor = Cursor(receive->params().layout, {&extent, 1});
       for (uint64_t left = payload.left; !wire().read(payload); left = payload.left) {
         if (payload.left != left) note_progress();
         co_await Pause{};
@@ -58,10 +58,10 @@ Routine Channel::read_frames() {
 }
 
 std::shared_ptr<Message> Channel::message_for(const ChannelFrame& frame) {
-  if (frame.nbytes > terms_.max_message_bytes && !stopping_) {
+  if (frame.nbytes > params_.max_message_bytes && !stopping_) {
     std::string cause = "a message of " + std::to_string(frame.nbytes) +
                         " bytes is past the receiver's limit of " +
-                        std::to_string(terms_.max_message_bytes);
+                        std::to_string(params_.max_message_bytes);
     say_goodbye({Code::kPeerLost, "the channel was ended: " + cause}, cause);
   }
   auto message = std::make_shared<Message>();
@@ -96,7 +96,7 @@ void Channel::handle(const ChannelFrame& frame, const std::string& body) {
       message->note = fields.rest();
       inbound_.add_offer(message, body.size());
       mailbox_for(message->label)->deliver(message);
-      if (terms_.pooled && frame.space == Label::kActive) inbound_.absorb(message);
+      if (params_.pooled && frame.space == Label::kActive) inbound_.absorb(message);
       return;
     }
     case ChannelFrame::kWithdraw:
@@ -116,7 +116,7 @@ void Channel::write() {
   if (write_failure_.ok()) write_failure_ = attempt([this] { writer_.step(); });
 }
 
-Routine Channel::write_frames() {
+Coroutine Channel::write_frames() {
   while (true) {
     flushed_ = false;
     outbound_.announce();
@@ -133,7 +133,7 @@ Routine Channel::write_frames() {
     if (chunk) {
       wire().queue(bytes_of(chunk->frame));
       Payload payload{.gate = chunk->send.get(),
-                      .cursor = Cursor(chunk->send->terms().layout, {&chunk->extent, 1}),
+                      .cursor = Cursor(chunk->send->params().layout, {&chunk->extent, 1}),
                       .left = chunk->extent.length};
       while (!wire().write(payload)) co_await Pause{};
       if (payload.fate == Payload::kUnmapped) chunk->send->finish(payload.failure);

@@ -26,8 +26,8 @@ void Channel::answer(std::shared_ptr<ChannelListener> listener) {
   opening_ = admit(std::move(listener));
 }
 
-Routine Channel::greet(Target target) {
-  Routine greeting = handshake().greet(target);
+Coroutine Channel::greet(Target target) {
+  Coroutine greeting = handshake().greet(target);
   for (bool greeted = false; !greeted;) {
     Status status = attempt([&] { greeted = greeting.step(); });
     if (handshake().welcome().code == Code::kStale && status.code != Code::kDenied) {
@@ -47,11 +47,11 @@ Routine Channel::greet(Target target) {
   target.hello.owner = peer_.listener;
   stripes_->set_target(std::move(target));
   wire().queue(bytes_of(ChannelFrame{.kind = ChannelFrame::kOpen}));
-  for (Routine reading = read_opening(); !reading.step();) co_await Pause{};
+  for (Coroutine reading = read_opening(); !reading.step();) co_await Pause{};
 }
 
-Routine Channel::admit(std::shared_ptr<ChannelListener> listener) {
-  for (Routine challenge = handshake().challenge(); !challenge.step();) co_await Pause{};
+Coroutine Channel::admit(std::shared_ptr<ChannelListener> listener) {
+  for (Coroutine challenge = handshake().challenge(); !challenge.step();) co_await Pause{};
   Purpose purpose = handshake().hello().purpose;
   Welcome welcome{};
   auto stripes =
@@ -66,7 +66,7 @@ Routine Channel::admit(std::shared_ptr<ChannelListener> listener) {
   if (purpose != Purpose::kChannel) throw Error(Code::kClosed, "the peer wants no channel");
 
   peer_.name = handshake().peer_address();
-  for (Routine reading = read_opening(); !reading.step();) co_await Pause{};
+  for (Coroutine reading = read_opening(); !reading.step();) co_await Pause{};
   note_established(stripe_key_in(handshake().hello()));
   Status taken = attempt([&] {
     if (!uses(context_.settings.transports, wire().stream().type())) {
@@ -96,7 +96,7 @@ void Channel::note_established(Token stripe_key) {
   line_.peer_words = same_host()->peer_words();
 }
 
-Routine Channel::read_opening() {
+Coroutine Channel::read_opening() {
   ChannelFrame frame;
   while (!wire().read(frame)) co_await Pause{};
   if (frame.kind == ChannelFrame::kGoodbye && frame.body_bytes <= kMaxGoodbyeBytes) {

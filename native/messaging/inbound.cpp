@@ -63,7 +63,7 @@ void Inbound::absorb(const std::shared_ptr<Message>& message) {
   absorbed_ += held->charge = charge;
   auto nowhere = std::make_shared<Mailbox>();
   nowhere->close({Code::kCancelled, "the message was withdrawn"});
-  auto receive = std::make_shared<Receive>(nullptr, nowhere, Post::Terms{{}, held->layout()},
+  auto receive = std::make_shared<Receive>(nullptr, nowhere, Post::Params{{}, held->layout()},
                                            Receive::Mode::kFill);
   receive->when_done([held] {});
   begin({.message = message,
@@ -79,7 +79,7 @@ void Inbound::begin(Fetch fresh) {
   fetch = std::move(fresh);
   // A receiver on the host is not made to start a device's driver.
   bool pulls = line_.own_words && !fetch.message->memory.empty() &&
-               (!fetch.message->on_device || fetch.receive->terms().layout.on_device());
+               (!fetch.message->on_device || fetch.receive->params().layout.on_device());
   pulls ? pull(fetch) : stripe(fetch);
 }
 
@@ -118,16 +118,16 @@ void Inbound::pull(Fetch& fetch) {
     return words->withdrawn == known ? Status{} : Status{Code::kStale, "withdrawn"};
   };
   if (!check_source().ok()) return stream(fetch);
-  const Layout& to = receive->terms().layout;
+  const Layout& to = receive->params().layout;
   auto plan = std::make_shared<Plan>();
   plan->add({0, 0, message->nbytes});
-  ParallelCopy::Terms terms{.to = &to,
-                            .plan = plan.get(),
-                            .stores = ParallelCopy::stores_for(message->nbytes),
-                            .gate = receive.get(),
-                            .check_source = check_source};
+  ParallelCopy::Params params{.to = &to,
+                              .plan = plan.get(),
+                              .stores = ParallelCopy::stores_for(message->nbytes),
+                              .gate = receive.get(),
+                              .check_source = check_source};
   Status imported =
-      attempt([&] { terms.from = channel_.peer_memory()->import(message->memory, to.device()); });
+      attempt([&] { params.from = channel_.peer_memory()->import(message->memory, to.device()); });
   if (!imported.ok()) {
     if (std::exchange(why_not_pulled_, imported.cause) != imported.cause)
       log(Level::kInfo, "a message from " + channel_.peer().name +
@@ -135,7 +135,7 @@ void Inbound::pull(Fetch& fetch) {
     return stream(fetch);
   }
   receive->note_backend(&PeerMemory::backend_of(message->memory).info);
-  if (terms.from->layout.nbytes() != message->nbytes) throw_malformed("an offer does not add up");
+  if (params.from->layout.nbytes() != message->nbytes) throw_malformed("an offer does not add up");
 
   fetch.pulling = true;
   receive->note_touched(message->nbytes);
@@ -143,13 +143,13 @@ void Inbound::pull(Fetch& fetch) {
   uint64_t id = message->offer, number = fetch.number;
   if (pulled_in_turn_ + message->nbytes <= kPullBytesPerTurn) {
     pulled_in_turn_ += message->nbytes;
-    return pull_ended(id, number, *receive, ParallelCopy::run(std::move(terms), context_.workers));
+    return pull_ended(id, number, *receive, ParallelCopy::run(std::move(params), context_.workers));
   }
-  terms.on_end = [channel = channel_.self(), plan, id, number, receive](Status outcome) {
+  params.on_end = [channel = channel_.self(), plan, id, number, receive](Status outcome) {
     channel->pull_ended(id, number, receive, std::move(outcome));
   };
   line_.queue({.kind = ChannelFrame::kPulling, .id = id});
-  std::make_shared<ParallelCopy>(std::move(terms), context_.workers)->start();
+  std::make_shared<ParallelCopy>(std::move(params), context_.workers)->start();
 }
 
 void Inbound::pull_ended(uint64_t id, uint64_t number, Receive& receive, const Status& outcome) {

@@ -15,7 +15,7 @@ bool Watch::ping_due(Instant time, uint64_t bytes_received) {
 
 Status Watch::verdict(const Post& post, Stage stage, Instant since, Instant time) const {
   if (stage == Stage::kMoving) since = std::max(since, progress_);
-  if (const std::optional<Duration>& timeout = post.terms().timeout) {
+  if (const std::optional<Duration>& timeout = post.params().timeout) {
     return check_timeout(*timeout, time - since,
                          stage == Stage::kAwaitingMessage   ? "no message came"
                          : stage == Stage::kAwaitingReceive ? "the peer did not receive the message"

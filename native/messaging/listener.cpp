@@ -6,7 +6,7 @@ namespace ferry {
 
 void ChannelListener::listen(const Endpoint& endpoint) {
   listener_.open(switchboard_->context(), endpoint, [this](std::unique_ptr<Stream> stream) {
-    auto channel = std::make_shared<Channel>(std::move(stream), switchboard_, terms_);
+    auto channel = std::make_shared<Channel>(std::move(stream), switchboard_, params_);
     channel->answer(shared_from_this());
     switchboard_->open(channel);
     return channel;
@@ -14,7 +14,7 @@ void ChannelListener::listen(const Endpoint& endpoint) {
 }
 
 void ChannelListener::take(std::shared_ptr<Channel> channel) {
-  if (!refuses_ && (terms_.unattended || waiting_.put(std::move(channel)))) return;
+  if (!refuses_ && (params_.auto_accept || waiting_.put(std::move(channel)))) return;
   throw Error(Code::kUnavailable,
               refuses_ ? "the listener has been closed"
                        : "the listener has too many channels that it has not accepted");

@@ -9,8 +9,8 @@ namespace ferry {
 // A listener, and the channels that have opened there and await their owner.
 class ChannelListener : public std::enable_shared_from_this<ChannelListener> {
  public:
-  ChannelListener(std::shared_ptr<Switchboard> switchboard, ChannelTerms terms)
-      : switchboard_(std::move(switchboard)), terms_(terms) {}
+  ChannelListener(std::shared_ptr<Switchboard> switchboard, ChannelParams params)
+      : switchboard_(std::move(switchboard)), params_(params) {}
 
   void listen(const Endpoint& endpoint);
   Listener& listener() { return listener_; }
@@ -26,7 +26,7 @@ class ChannelListener : public std::enable_shared_from_this<ChannelListener> {
 
  private:
   const std::shared_ptr<Switchboard> switchboard_;
-  const ChannelTerms terms_;
+  const ChannelParams params_;
   Listener listener_;
   ArrivalQueue<std::shared_ptr<Channel>> waiting_{4096, 0};
   std::atomic<bool> closed_{false};

@@ -42,7 +42,7 @@ void Mailbox::deliver(std::shared_ptr<Message> message) {
 }
 
 void Mailbox::post(const std::shared_ptr<Receive>& receive) {
-  Label label = receive->terms().label;
+  Label label = receive->params().label;
   std::unique_lock lock(mutex_);
   if (receive->closed()) return;
   auto arrived = first(arrived_, label);
@@ -71,7 +71,7 @@ void Mailbox::post(const std::shared_ptr<Receive>& receive) {
 void Mailbox::forget(Receive& receive) {
   std::shared_ptr<Receive> dropped;
   std::lock_guard lock(mutex_);
-  auto found = waiting_.find({receive.terms().label, receive.order_});
+  auto found = waiting_.find({receive.params().label, receive.order_});
   if (found != waiting_.end()) dropped = remove(found);
 }
 

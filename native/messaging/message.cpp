@@ -61,33 +61,33 @@ Layout Message::layout() {
   return layout_of(room ? static_cast<void*>(room.get()) : bytes.data(), nbytes);
 }
 
-Post::Post(std::shared_ptr<Channel> channel, Terms terms)
-    : channel_(std::move(channel)), terms_(std::move(terms)) {
-  if (channel_) channel_->count_post(1, terms_.timeout.has_value());
+Post::Post(std::shared_ptr<Channel> channel, Params params)
+    : channel_(std::move(channel)), params_(std::move(params)) {
+  if (channel_) channel_->count_post(1, params_.timeout.has_value());
 }
 
 void Post::settle() {
   // This call tells the user that the peer is lost, so closing the channel need not.
   if (channel_ && outcome().code == Code::kPeerLost && !report()) channel_->ended()->mark_seen();
-  if (channel_) channel_->count_post(-1, terms_.timeout.has_value());
+  if (channel_) channel_->count_post(-1, params_.timeout.has_value());
 }
 
-void Post::help(Instant deadline) {
-  if (!channel_ || closed() || helped_.exchange(true)) return;
+void Post::progress(Instant deadline) {
+  if (!channel_ || closed() || polled_.exchange(true)) return;
   ProgressGuard polling = guard();
   ProgressGuard::poll({&polling, 1}, deadline);
 }
 
-ProgressGuard Post::guard() { return ProgressGuard(*channel_, this, terms_.layout.nbytes()); }
+ProgressGuard Post::guard() { return ProgressGuard(*channel_, this, params_.layout.nbytes()); }
 
 void Post::start_under(ProgressGuard& guard) {
   start();
   if (!done() || channel_->has_tasks()) guard.turn();
 }
 
-Send::Send(std::shared_ptr<Channel> channel, Terms terms, uint8_t form, std::string note)
-    : Post(std::move(channel), std::move(terms)), form_(form), note_(std::move(note)) {
-  if (form == 0) note_ = type_note_of(this->terms().layout);
+Send::Send(std::shared_ptr<Channel> channel, Params params, uint8_t form, std::string note)
+    : Post(std::move(channel), std::move(params)), form_(form), note_(std::move(note)) {
+  if (form == 0) note_ = type_note_of(this->params().layout);
 }
 
 void Send::start() {
@@ -114,9 +114,9 @@ void Send::settle() {
   Post::settle();
 }
 
-Receive::Receive(std::shared_ptr<Channel> channel, std::shared_ptr<Mailbox> mailbox, Terms terms,
+Receive::Receive(std::shared_ptr<Channel> channel, std::shared_ptr<Mailbox> mailbox, Params params,
                  Mode mode, std::shared_ptr<Message> claimed)
-    : Post(std::move(channel), std::move(terms)),
+    : Post(std::move(channel), std::move(params)),
       mailbox_(std::move(mailbox)),
       mode_(mode),
       claimed_(std::move(claimed)),
@@ -130,9 +130,9 @@ void Receive::start() {
 }
 
 Status Receive::shortfall(const Message& message) const {
-  uint64_t room = terms().layout.nbytes();
+  uint64_t room = params().layout.nbytes();
   if (mode_ == Mode::kExactOrDrop &&
-      (message.nbytes != room || message.note != type_note_of(terms().layout))) {
+      (message.nbytes != room || message.note != type_note_of(params().layout))) {
     return {Code::kOutOfRange, "the message has " + std::to_string(message.nbytes) + " bytes of " +
                                    (message.note.empty() ? "uint8" : printable(message.note))};
   }
@@ -153,7 +153,7 @@ Status Receive::objection(const Message& message) const {
   }
   if (mode_ != Mode::kFill) return {};
   Status status;
-  if (message.form == 0) status = check_type_note(message.note, message.nbytes, terms().layout);
+  if (message.form == 0) status = check_type_note(message.note, message.nbytes, params().layout);
   return status.ok() ? shortfall(message) : status;
 }
 
@@ -162,7 +162,7 @@ bool Receive::take(const std::shared_ptr<Message>& message) {
   if (!pin) return false;
   message_ = message;
   Status fit = mode_ == Mode::kClaim ? Status{} : shortfall(*message);
-  if (fit.ok()) terms().layout.note_written({0, message->nbytes});
+  if (fit.ok()) params().layout.note_written({0, message->nbytes});
   if (mode_ == Mode::kClaim) {
     finish({});
   } else if (!fit.ok()) {
@@ -171,7 +171,8 @@ bool Receive::take(const std::shared_ptr<Message>& message) {
     if (auto origin = message->origin.lock(); origin && message->offer)
       origin->drop(message->offer);
   } else if (message->offer == 0) {
-    Status copied = attempt([&] { copy_head(terms().layout, message->layout(), message->nbytes); });
+    Status copied =
+        attempt([&] { copy_head(params().layout, message->layout(), message->nbytes); });
     if (finish(std::move(copied)) && outcome().ok()) message->release_charge();
   } else if (auto origin = message->origin.lock()) {
     origin->fetch(message, shared_from_this());

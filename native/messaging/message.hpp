@@ -41,7 +41,7 @@ struct Message {
 // A send or a receive.
 class Post : public Operation {
  public:
-  struct Terms {
+  struct Params {
     Label label;
     Layout layout;
     // If set, it also limits the wait for a match.
@@ -49,22 +49,22 @@ class Post : public Operation {
   };
 
   // Only a receive from the pooled mailbox can do without a channel.
-  Post(std::shared_ptr<Channel> channel, Terms terms);
+  Post(std::shared_ptr<Channel> channel, Params params);
 
   const std::shared_ptr<Channel>& channel() const { return channel_; }
-  const Terms& terms() const { return terms_; }
+  const Params& params() const { return params_; }
   Instant since() const { return since_; }
   // Of the message, once it has succeeded.
-  virtual uint64_t nbytes() const { return terms_.layout.nbytes(); }
+  virtual uint64_t nbytes() const { return params_.layout.nbytes(); }
   virtual void start() = 0;
   // Lets the calling thread do its channel's work.
   ProgressGuard guard();
   // Starts it, and takes a first turn if one is needed.
   void start_under(ProgressGuard& guard);
 
-  void help(Instant deadline) override;
-  // Polling has been tried, so `help` need not.
-  void stop_helping() { helped_ = true; }
+  void progress(Instant deadline) override;
+  // Polling has been tried, so `progress` need not.
+  void stop_polling() { polled_ = true; }
   // The copy back end that moves its bytes, or null if the stream does.
   void note_backend(Transport backend) { backend_ = backend; }
   Transport backend() const { return backend_; }
@@ -74,9 +74,9 @@ class Post : public Operation {
 
  private:
   const std::shared_ptr<Channel> channel_;
-  const Terms terms_;
+  const Params params_;
   const Instant since_ = now();
-  std::atomic<bool> helped_{false};
+  std::atomic<bool> polled_{false};
   std::atomic<Transport> backend_{nullptr};
 };
 
@@ -84,7 +84,7 @@ class Post : public Operation {
 // delivered from a copy, since that receive could not take a shorter message in its place.
 class Send final : public Post, public std::enable_shared_from_this<Send> {
  public:
-  Send(std::shared_ptr<Channel> channel, Terms terms, uint8_t form, std::string note);
+  Send(std::shared_ptr<Channel> channel, Params params, uint8_t form, std::string note);
 
   void start() override;
   uint8_t form() const { return form_; }
@@ -117,7 +117,7 @@ class Receive final : public Post, public std::enable_shared_from_this<Receive> 
     kClaim,        // Takes the message out of the mailbox, for a receive that knows its size.
   };
 
-  Receive(std::shared_ptr<Channel> channel, std::shared_ptr<Mailbox> mailbox, Terms terms,
+  Receive(std::shared_ptr<Channel> channel, std::shared_ptr<Mailbox> mailbox, Params params,
           Mode mode, std::shared_ptr<Message> claimed = nullptr);
 
   void start() override;
@@ -141,7 +141,7 @@ class Receive final : public Post, public std::enable_shared_from_this<Receive> 
  private:
   friend class Mailbox;
 
-  Status confirm() const override { return terms().layout.check_in_place(); }
+  Status confirm() const override { return params().layout.check_in_place(); }
   void settle() override;
   Status shortfall(const Message& message) const;
 

@@ -22,7 +22,7 @@ bool Outbound::try_eager(Send& send) {
   uint64_t charge = kMessageCharge + send.note().size() + send.nbytes();
   if (send.nbytes() > kMaxEagerBytes || charge > eager_room_) return false;
   size_t start = line_.outbox.size();
-  Label label = send.terms().label;
+  Label label = send.params().label;
   Status queued = attempt([&] {
     line_.queue({.kind = ChannelFrame::kEager,
                  .space = label.space,
@@ -30,7 +30,7 @@ bool Outbound::try_eager(Send& send) {
                  .tag = label.tag,
                  .nbytes = send.nbytes()},
                 send.note());
-    append_bytes(line_.outbox, send.terms().layout, send.nbytes());
+    append_bytes(line_.outbox, send.params().layout, send.nbytes());
   });
   if (send.finish(std::move(queued)) && send.outcome().ok()) {
     eager_room_ -= charge;
@@ -44,7 +44,7 @@ bool Outbound::try_eager(Send& send) {
 bool Outbound::try_offer(const std::shared_ptr<Send>& send) {
   uint64_t least = kMessageCharge + sizeof(uint64_t) + send->note().size();
   if (least > offer_room_) return false;
-  const Layout& layout = send->terms().layout;
+  const Layout& layout = send->params().layout;
   std::optional<ExportedMemory::Offer> memory;
   if (line_.own_words && layout.nbytes() > kMaxEagerBytes &&
       ExportedMemory::pays(layout, layout.nbytes(), 1))
@@ -64,7 +64,7 @@ bool Outbound::try_offer(const std::shared_ptr<Send>& send) {
   offer_room_ -= charge;
   line_.stripes->publish(id, send);
   send->note_offer(id, line_.own_words, line_.peer_words);
-  Label label = send->terms().label;
+  Label label = send->params().label;
   line_.queue({.kind = ChannelFrame::kOffer,
                .flags = flags,
                .space = label.space,

@@ -30,7 +30,7 @@ void StripeConnection::advance(bool) {
   writer_.step();
 }
 
-Routine StripeConnection::read_frames() {
+Coroutine StripeConnection::read_frames() {
   while (true) {
     ChannelFrame frame;
     while (!wire().read(frame)) co_await Pause{};
@@ -43,7 +43,7 @@ Routine StripeConnection::read_frames() {
     const Stripes::Piece& piece = requested_.front();
     Receive& receive = *piece.fetch->receive;
     arriving_ = {.gate = &receive,
-                 .cursor = Cursor(receive.terms().layout, {&piece.extent, 1}),
+                 .cursor = Cursor(receive.params().layout, {&piece.extent, 1}),
                  .left = piece.extent.length};
     for (uint64_t left = arriving_.left; !wire().read(arriving_); left = arriving_.left) {
       if (arriving_.left != left) stripes_->note_progress();
@@ -59,7 +59,7 @@ Routine StripeConnection::read_frames() {
   }
 }
 
-Routine StripeConnection::write_frames() {
+Coroutine StripeConnection::write_frames() {
   while (true) {
     while (requested_.size() < kMaxRequestedPieces) {
       std::optional<Stripes::Piece> piece = stripes_->next_piece();
@@ -87,7 +87,7 @@ Routine StripeConnection::write_frames() {
         throw_malformed("it requested a piece past the end of its message");
       send->note_streaming();
       payload.gate = send.get();
-      payload.cursor = Cursor(send->terms().layout, {&extent, 1});
+      payload.cursor = Cursor(send->params().layout, {&extent, 1});
     }
     wire().queue(bytes_of(ChannelFrame{.kind = ChannelFrame::kChunk}));
     while (!wire().write(payload)) co_await Pause{};

@@ -19,12 +19,12 @@ class StripeConnection final : public Connection {
   void on_closing(const Status& why) override;
   void on_closed(const Status&) override { stripes_->forget(*this); }
 
-  Routine read_frames();
-  Routine write_frames();
+  Coroutine read_frames();
+  Coroutine write_frames();
 
   const std::shared_ptr<Stripes> stripes_;
   const bool connects_;
-  Routine greeting_, reader_, writer_;
+  Coroutine greeting_, reader_, writer_;
   std::deque<Stripes::Piece> requested_;  // By us.
   Payload arriving_;                      // The first of those, once it has begun.
   std::deque<ChannelFrame> wanted_;       // By the peer.

@@ -8,8 +8,9 @@ void Switchboard::require_open() const {
   if (closed_) throw Error(Code::kClosed, "the engine is closed");
 }
 
-std::shared_ptr<ChannelListener> Switchboard::listen(const Endpoint& endpoint, ChannelTerms terms) {
-  auto listener = std::make_shared<ChannelListener>(shared_from_this(), terms);
+std::shared_ptr<ChannelListener> Switchboard::listen(const Endpoint& endpoint,
+                                                     ChannelParams params) {
+  auto listener = std::make_shared<ChannelListener>(shared_from_this(), params);
   try {
     listener->listen(endpoint);
     std::lock_guard lock(mutex_);
@@ -22,10 +23,10 @@ std::shared_ptr<ChannelListener> Switchboard::listen(const Endpoint& endpoint, C
   return listener;
 }
 
-std::shared_ptr<Channel> Switchboard::dial(Target target, Duration timeout, ChannelTerms terms) {
+std::shared_ptr<Channel> Switchboard::dial(Target target, Duration timeout, ChannelParams params) {
   std::unique_ptr<Stream> stream = target.connect();
   if (!stream) return nullptr;
-  auto channel = std::make_shared<Channel>(std::move(stream), shared_from_this(), terms);
+  auto channel = std::make_shared<Channel>(std::move(stream), shared_from_this(), params);
   channel->dial(std::move(target), timeout);
   open(channel);
   return channel;

@@ -13,9 +13,9 @@ class Switchboard final : public Service, public std::enable_shared_from_this<Sw
   Context& context() const { return *context_; }
   const std::shared_ptr<Mailbox>& pool() const { return pool_; }
 
-  std::shared_ptr<ChannelListener> listen(const Endpoint& endpoint, ChannelTerms terms);
+  std::shared_ptr<ChannelListener> listen(const Endpoint& endpoint, ChannelParams params);
   // Null if the target is local and its listener is not here.
-  std::shared_ptr<Channel> dial(Target target, Duration timeout, ChannelTerms terms);
+  std::shared_ptr<Channel> dial(Target target, Duration timeout, ChannelParams params);
   // For a receive that any pooled channel may serve.
   void unpark_all();
   // Closes the listeners and hangs up the channels, which then take their time to end.

@@ -46,7 +46,7 @@ bool Connection::pass_segments(std::span<const std::shared_ptr<Segment>> segment
 
 void Connection::receive_segments() {
   if (!established_ || !peer_memory_->trusted()) return;
-  while (std::optional<Descriptor> memfd = same_host()->take_descriptor())
+  while (std::optional<UniqueFd> memfd = same_host()->take_descriptor())
     attempt([&] { peer_memory_->segments().add(*memfd); });
 }
 
@@ -96,19 +96,19 @@ void Connection::tidy() {
   if (Status status = attempt([&] { on_tidy(); }); !status.ok()) close_locked(lock, status);
 }
 
-Pulse Connection::poll(bool signalled) {
+PollResult Connection::poll(bool signalled) {
   std::unique_lock lock(mutex_);
   return poll_locked(lock, signalled);
 }
 
 bool Connection::try_poll() {
   std::unique_lock lock(mutex_, std::try_to_lock);
-  if (lock) return poll_locked(lock, false) == Pulse::kWorked;
+  if (lock) return poll_locked(lock, false) == PollResult::kWorked;
   return false;
 }
 
-Pulse Connection::poll_locked(std::unique_lock<std::mutex>& lock, bool signalled) {
-  if (!wire_) return Pulse::kEnded;
+PollResult Connection::poll_locked(std::unique_lock<std::mutex>& lock, bool signalled) {
+  if (!wire_) return PollResult::kEnded;
   uint64_t before = wire_->bytes_received() + wire_->bytes_sent();
   Status status = attempt([&] {
     wire_->begin_turn();
@@ -121,9 +121,10 @@ Pulse Connection::poll_locked(std::unique_lock<std::mutex>& lock, bool signalled
   });
   if (!status.ok()) {
     close_locked(lock, status);
-    return Pulse::kEnded;
+    return PollResult::kEnded;
   }
-  return wire_->bytes_received() + wire_->bytes_sent() != before ? Pulse::kWorked : Pulse::kIdle;
+  return wire_->bytes_received() + wire_->bytes_sent() != before ? PollResult::kWorked
+                                                                 : PollResult::kIdle;
 }
 
 bool Connection::rest() {

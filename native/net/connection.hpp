@@ -29,7 +29,7 @@ class Connection : public Pollable {
   // Valid from then on.
   const std::shared_ptr<PeerMemory>& peer_memory() const { return peer_memory_; }
 
-  Pulse poll(bool signalled) final;
+  PollResult poll(bool signalled) final;
   bool rest() final;
 
   // The rest needs the lock, which is held while the protocol runs.
@@ -87,7 +87,7 @@ class Connection : public Pollable {
   // Like `poll` and `rest`, but they do nothing if another thread holds the lock.
   bool try_poll();
   bool try_rest();
-  Pulse poll_locked(std::unique_lock<std::mutex>& lock, bool signalled);
+  PollResult poll_locked(std::unique_lock<std::mutex>& lock, bool signalled);
   bool rest_locked(std::unique_lock<std::mutex>& lock);
   void close_locked(std::unique_lock<std::mutex>& lock, const Status& why);
 

@@ -66,7 +66,7 @@ Capabilities Handshake::own_capabilities() const {
   return {settings_.transports, 0, reinterpret_cast<uintptr_t>(&token), token};
 }
 
-Routine Handshake::greet(Target target) {
+Coroutine Handshake::greet(Target target) {
   const Key& key = settings_.key;
   const StreamType& stream = *target.stream;
   Hello hello = target.hello;
@@ -110,7 +110,7 @@ Routine Handshake::greet(Target target) {
   if (hello.upgrade != 0) wire_.change_to(stream.upgrade(wire_.stream()));
 }
 
-Routine Handshake::challenge() {
+Coroutine Handshake::challenge() {
   peer_host_ = peer_host_of(wire_.stream().fd());
   Preamble preamble;
   while (!hear(preamble)) co_await Pause{};

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "base/routine.hpp"
+#include "base/coroutine.hpp"
 #include "net/network.hpp"
 #include "net/wire.hpp"
 
@@ -19,17 +19,17 @@ struct Target {
 };
 
 // Both ends prove that they know the key, if they have one, by signing all that was said so far.
-// The routines queue their frames, and leave the flushing to their caller.
+// The coroutines queue their frames, and leave the flushing to their caller.
 class Handshake {
  public:
   Handshake(Wire& wire, const Settings& settings) : wire_(wire), settings_(settings) {}
 
   // The client's side. Throws unless `welcome()` then admits us.
-  Routine greet(Target target);
+  Coroutine greet(Target target);
   const Welcome& welcome() const { return welcome_; }
 
   // The server's side. Throws for a peer without the key; `answer` the others.
-  Routine challenge();
+  Coroutine challenge();
   const Hello& hello() const { return hello_; }
   const std::string& peer_address() const { return peer_address_; }
   // As the kernel gives it. Empty unless `challenge` has begun.

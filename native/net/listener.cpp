@@ -10,11 +10,11 @@ constexpr Duration kHandshakeTime = std::chrono::seconds(10);
 // Past this, the oldest unfinished handshake makes room, so silent strangers cannot lock peers out.
 constexpr size_t kMaxHandshakes = 2048;
 
-Descriptor spare_descriptor() {
-  return Descriptor::open([] { return eventfd(0, EFD_CLOEXEC); });
+UniqueFd spare_descriptor() {
+  return UniqueFd::open([] { return eventfd(0, EFD_CLOEXEC); });
 }
 
-void refuse_for_want_of_descriptors(const Descriptor& socket) {
+void refuse_for_want_of_descriptors(const UniqueFd& socket) {
   Preamble refusal{.magic = kMagicNoDescriptors};
   log(Level::kWarning, "refused a connection: " + errno_text(EMFILE));
   if (socket) send(socket.get(), &refusal, sizeof refusal, MSG_NOSIGNAL);
@@ -25,18 +25,18 @@ void refuse_for_want_of_descriptors(const Descriptor& socket) {
 // One listening socket.
 class Listener::Acceptor final : public Pollable {
  public:
-  Acceptor(Listener& listener, const StreamType& type, Descriptor socket, Reactor& reactor)
+  Acceptor(Listener& listener, const StreamType& type, UniqueFd socket, Reactor& reactor)
       : listener_(listener), type_(type), socket_(std::move(socket)), reactor_(reactor) {}
 
   void open() { reactor_.add(socket_.get(), EPOLLIN, shared_from_this()); }
 
-  Pulse poll(bool) override {
+  PollResult poll(bool) override {
     std::lock_guard lock(mutex_);
-    if (!socket_) return Pulse::kEnded;
-    if (Descriptor accepted = accept_from(socket_)) {
+    if (!socket_) return PollResult::kEnded;
+    if (UniqueFd accepted = accept_from(socket_)) {
       if (!attempt([&] { listener_.adopt(type_.accept(accepted)); }).ok())
         refuse_for_want_of_descriptors(accepted);
-      return Pulse::kWorked;
+      return PollResult::kWorked;
     }
     if ((errno == EMFILE || errno == ENFILE) && spare_) {
       spare_.reset();
@@ -47,7 +47,7 @@ class Listener::Acceptor final : public Pollable {
       reactor_.listen_for(socket_.get(), 0);
       paused_ = true;
     }
-    return Pulse::kIdle;
+    return PollResult::kIdle;
   }
 
   bool rest() override { return true; }
@@ -71,9 +71,9 @@ class Listener::Acceptor final : public Pollable {
   Listener& listener_;
   const StreamType& type_;
   std::mutex mutex_;
-  Descriptor socket_;
+  UniqueFd socket_;
   // Given up for a moment when descriptors have run out, to accept a peer and tell it so.
-  Descriptor spare_ = spare_descriptor();
+  UniqueFd spare_ = spare_descriptor();
   Reactor& reactor_;
   bool paused_ = false;
 };
@@ -83,7 +83,7 @@ void Listener::open(Network& network, const Endpoint& endpoint, Adopt adopt) {
   for (const StreamType* type : stream_types()) {
     bool has_port = type->reach == StreamType::Reach::kAddress;
     if (!has_port && !uses(network.settings.transports, *type)) continue;
-    Descriptor socket = type->listen(id_, endpoint);
+    UniqueFd socket = type->listen(id_, endpoint);
     if (!socket) continue;
     if (has_port) port_ = port_of(socket);
     acceptors_.push_back(

@@ -10,7 +10,7 @@ constexpr uint64_t kMinPulledBlockBytes = 512;
 constexpr const char* kNoDevices = "it cannot reach device memory";
 
 bool ExportedMemory::pays(const Layout& layout, uint64_t nbytes, size_t blocks) {
-  return nbytes >= kMinPulledBytes && !layout.fine() &&
+  return nbytes >= kMinPulledBytes && !layout.has_short_runs() &&
          nbytes / std::max(blocks, layout.size()) >= kMinPulledBlockBytes &&
          (!layout.on_device() || layout.all_on_device());
 }

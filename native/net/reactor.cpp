@@ -7,7 +7,7 @@
 namespace ferry {
 namespace {
 
-bool control(const Descriptor& epoll, int operation, int fd, uint32_t events) {
+bool control(const UniqueFd& epoll, int operation, int fd, uint32_t events) {
   epoll_event event{};
   event.events = events;
   event.data.fd = fd;
@@ -16,7 +16,7 @@ bool control(const Descriptor& epoll, int operation, int fd, uint32_t events) {
 
 }  // namespace
 
-Reactor::Reactor() : epoll_(Descriptor::open([] { return epoll_create1(EPOLL_CLOEXEC); })) {
+Reactor::Reactor() : epoll_(UniqueFd::open([] { return epoll_create1(EPOLL_CLOEXEC); })) {
   if (!epoll_ || !control(epoll_, EPOLL_CTL_ADD, posted_.fd(), EPOLLIN)) throw_errno("epoll");
   thread_ = start_thread("ferry-io", [this] { run(); });
 }
@@ -75,11 +75,12 @@ void Reactor::run() {
     collect_events();
     bool worked = false;
     std::erase_if(hot_, [&](const std::shared_ptr<Pollable>& pollable) {
-      Pulse pulse = pollable->poll(std::exchange(pollable->signalled_, false));
-      if (pulse == Pulse::kWorked) {
+      PollResult pulse = pollable->poll(std::exchange(pollable->signalled_, false));
+      if (pulse == PollResult::kWorked) {
         worked = true;
         pollable->hot_until_ = now() + pollable->linger();
-      } else if (pulse == Pulse::kEnded || (now() >= pollable->hot_until_ && pollable->rest())) {
+      } else if (pulse == PollResult::kEnded ||
+                 (now() >= pollable->hot_until_ && pollable->rest())) {
         pollable->hot_ = false;
       }
       return !pollable->hot_;

@@ -12,14 +12,14 @@
 
 namespace ferry {
 
-enum class Pulse { kIdle, kWorked, kEnded };
+enum class PollResult { kIdle, kWorked, kEnded };
 
 class Pollable : public std::enable_shared_from_this<Pollable> {
  public:
   virtual ~Pollable() = default;
 
   // Does what it can without blocking or throwing. `signalled`: its descriptor has fired.
-  virtual Pulse poll(bool signalled) = 0;
+  virtual PollResult poll(bool signalled) = 0;
   // Arranges to be signalled when there is more to do. False if there is already.
   virtual bool rest() = 0;
   // How long after its last work it is worth polling.
@@ -54,7 +54,7 @@ class Reactor {
   void collect_events();
   void heat(std::shared_ptr<Pollable> pollable, bool signalled);
 
-  Descriptor epoll_;
+  UniqueFd epoll_;
   Waker<std::shared_ptr<Pollable>> posted_;
   std::mutex mutex_;
   std::unordered_map<int, std::shared_ptr<Pollable>> by_fd_;

@@ -5,28 +5,28 @@
 
 namespace ferry {
 
-Descriptor socket_for(const SocketAddress& address) {
-  auto made = Descriptor::open([&] {
+UniqueFd socket_for(const SocketAddress& address) {
+  auto made = UniqueFd::open([&] {
     return socket(address.storage.ss_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
   });
   if (!made) throw_errno("socket");
   return made;
 }
 
-void listen_on(const Descriptor& socket, SocketAddress address) {
+void listen_on(const UniqueFd& socket, SocketAddress address) {
   if (bind(socket.get(), address.get(), address.length) != 0) throw_errno("bind");
   if (listen(socket.get(), SOMAXCONN) != 0) throw_errno("listen");
 }
 
-uint16_t port_of(const Descriptor& socket) {
+uint16_t port_of(const UniqueFd& socket) {
   SocketAddress address;
   if (getsockname(socket.get(), address.get(), &address.length) != 0) throw_errno("getsockname");
   // The port is at the same place in both families.
   return ntohs(reinterpret_cast<sockaddr_in*>(&address.storage)->sin_port);
 }
 
-Descriptor accept_from(const Descriptor& listener) {
-  return Descriptor::open(
+UniqueFd accept_from(const UniqueFd& listener) {
+  return UniqueFd::open(
       [&] { return accept4(listener.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC); });
 }
 

@@ -4,9 +4,9 @@
 
 #include <string>
 
-#include "base/descriptor.hpp"
 #include "base/secrets.hpp"
 #include "base/status.hpp"
+#include "base/unique_fd.hpp"
 
 namespace ferry {
 
@@ -24,11 +24,11 @@ struct SocketAddress {
   sockaddr* get() { return reinterpret_cast<sockaddr*>(&storage); }
 };
 
-Descriptor socket_for(const SocketAddress& address);
-void listen_on(const Descriptor& socket, SocketAddress address);
-uint16_t port_of(const Descriptor& socket);
+UniqueFd socket_for(const SocketAddress& address);
+void listen_on(const UniqueFd& socket, SocketAddress address);
+uint16_t port_of(const UniqueFd& socket);
 // Empty, with errno set, if there is no connection to take.
-Descriptor accept_from(const Descriptor& listener);
+UniqueFd accept_from(const UniqueFd& listener);
 
 bool peer_is_on_loopback(int socket);
 // The peer's IP address, or "local" or "unknown".

@@ -13,7 +13,7 @@ constexpr uint64_t kHalf = Staging::kBytes / 2;
 DeviceCarrier* carrier_of(Stream& stream, const Payload& payload) {
   const Layout& layout = payload.cursor.layout();
   // Packing short runs takes the host anyway.
-  return layout.fine() ? nullptr : stream.carrier_for(layout.device());
+  return layout.has_short_runs() ? nullptr : stream.carrier_for(layout.device());
 }
 
 }  // namespace

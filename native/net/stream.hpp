@@ -55,9 +55,9 @@ class SameHost {
   // Asks the kernel.
   virtual bool peer_is_connected() = 0;
   // Send one before the frame that needs it, so that it is there when that frame is read.
-  virtual bool send_descriptor(const Descriptor& descriptor) = 0;
+  virtual bool send_descriptor(const UniqueFd& descriptor) = 0;
   // The oldest that has arrived. It is empty if we had no room for it.
-  virtual std::optional<Descriptor> take_descriptor() = 0;
+  virtual std::optional<UniqueFd> take_descriptor() = 0;
   // Both results keep the words mapped.
   virtual std::shared_ptr<SharedWords> own_words() const = 0;
   virtual std::shared_ptr<SharedWords> peer_words() const = 0;
@@ -80,7 +80,7 @@ class Stream {
   // In place of a count: the first byte is unmapped.
   static constexpr size_t kUnmapped = SIZE_MAX;
 
-  Stream(const StreamType& type, Descriptor socket) : type_(type), socket_(std::move(socket)) {}
+  Stream(const StreamType& type, UniqueFd socket) : type_(type), socket_(std::move(socket)) {}
   // Shuts down, because a child that has just been forked may still hold the socket.
   virtual ~Stream() { shutdown(fd(), SHUT_RDWR); }
 
@@ -120,7 +120,7 @@ class Stream {
 
  private:
   const StreamType& type_;
-  Descriptor socket_;
+  UniqueFd socket_;
 };
 
 }  // namespace ferry

@@ -30,7 +30,7 @@ const Kind* find_by_bit(int bit) {
 
 }  // namespace
 
-std::unique_ptr<Stream> StreamType::accept(Descriptor&) const { return nullptr; }
+std::unique_ptr<Stream> StreamType::accept(UniqueFd&) const { return nullptr; }
 std::unique_ptr<Stream> StreamType::connect(const Token&, const Endpoint&) const { return nullptr; }
 std::unique_ptr<Stream> StreamType::upgrade(const Stream&) const { return nullptr; }
 

@@ -47,8 +47,8 @@ class StreamType {
 
   // All but an upgrade have these three. `accept` leaves the socket alone if it runs out of
   // descriptors, and `connect` returns null if the listener is not on this host.
-  virtual Descriptor listen(const Token& /*id*/, const Endpoint&) const { return {}; }
-  virtual std::unique_ptr<Stream> accept(Descriptor& /*socket*/) const;
+  virtual UniqueFd listen(const Token& /*id*/, const Endpoint&) const { return {}; }
+  virtual std::unique_ptr<Stream> accept(UniqueFd& /*socket*/) const;
   virtual std::unique_ptr<Stream> connect(const Token& /*id*/, const Endpoint&) const;
   // Throws if it cannot start, and then `base` can still carry the refusal.
   virtual std::unique_ptr<Stream> upgrade(const Stream& /*base*/) const;

@@ -20,7 +20,7 @@ constexpr size_t kMaxRuns = 512;
 bool goes_through_buffer(const Payload& payload) {
   if (payload.fate != Payload::kIntact) return true;
   const Layout& layout = payload.cursor.layout();
-  return !layout.raw() && (layout.fine() || payload.left <= kSmallPayload);
+  return !layout.raw() && (layout.has_short_runs() || payload.left <= kSmallPayload);
 }
 
 Gate* gate_of(const Payload& payload) {

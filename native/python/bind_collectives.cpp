@@ -1,7 +1,7 @@
 #include <nanobind/stl/string_view.h>
 
 #include "collectives/reduce.hpp"
-#include "python/loan.hpp"
+#include "python/buffer_ref.hpp"
 
 namespace ferry::python {
 namespace {
@@ -10,12 +10,12 @@ namespace {
 constexpr size_t kBriefBytes = 128 * KiB;
 
 void apply(const Reduction& reduction, nb::handle result, const nb::list& sources) {
-  Loan loan;
-  Layout target = loan.borrow(result, {.writable = true});
+  BufferRef buffer_ref;
+  Layout target = buffer_ref.borrow(result, {.writable = true});
   if (target.nbytes() == 0) return;
   std::vector<const std::byte*> addresses;
   for (nb::handle source : sources) {
-    auto bytes = loan.borrow_items<std::byte>(source);
+    auto bytes = buffer_ref.borrow_items<std::byte>(source);
     if (bytes.size() != target.nbytes()) throw Error(Code::kInvalid, "the arrays differ in size");
     addresses.push_back(bytes.data());
   }
@@ -32,7 +32,7 @@ void bind_collectives(nb::module_& module) {
       .def(nb::init<std::string_view, std::string_view>())
       .def("apply", apply);
   module.def("require_disjoint",
-             [](nb::handle buffers) { Loan().borrow(buffers, {}).require_disjoint(); });
+             [](nb::handle buffers) { BufferRef().borrow(buffers, {}).require_disjoint(); });
   module.def("bytes_at", [](uintptr_t address, size_t nbytes) {
     static char nowhere;
     char* start = nbytes == 0 ? &nowhere : reinterpret_cast<char*>(address);

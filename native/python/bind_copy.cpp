@@ -1,7 +1,7 @@
 // A copy between two buffers of this process, on as many threads as pay.
 
 #include "device/parallel_copy.hpp"
-#include "python/loan.hpp"
+#include "python/buffer_ref.hpp"
 
 namespace ferry::python {
 namespace {
@@ -15,18 +15,18 @@ class LocalCopy final : public Operation {
 
   static void start(const std::shared_ptr<LocalCopy>& self) {
     self->copy_ = std::make_shared<ParallelCopy>(
-        ParallelCopy::Terms{.to = &self->to_,
-                            .from = self->from_,
-                            .plan = &self->plan_,
-                            .stores = ParallelCopy::stores_for(self->to_.nbytes()),
-                            .gate = self.get(),
-                            .check_source = [] { return Status(); },
-                            .on_end = [self](Status outcome) { self->finish(outcome); }},
+        ParallelCopy::Params{.to = &self->to_,
+                             .from = self->from_,
+                             .plan = &self->plan_,
+                             .stores = ParallelCopy::stores_for(self->to_.nbytes()),
+                             .gate = self.get(),
+                             .check_source = [] { return Status(); },
+                             .on_end = [self](Status outcome) { self->finish(outcome); }},
         per_process<Workers>());
-    self->copy_->start_attended();
+    self->copy_->start_inline();
   }
 
-  void help(Instant deadline) override { copy_->attend(*this, deadline); }
+  void progress(Instant deadline) override { copy_->run_inline(*this, deadline); }
 
  private:
   Status confirm() const override { return to_.check_in_place(); }
@@ -38,8 +38,8 @@ class LocalCopy final : public Operation {
 };
 
 void copy_buffers(nb::handle dst, nb::handle src) {
-  Loan loan;
-  Layout to = loan.borrow(dst, {.writable = true}), from = loan.borrow(src, {});
+  BufferRef buffer_ref;
+  Layout to = buffer_ref.borrow(dst, {.writable = true}), from = buffer_ref.borrow(src, {});
   if (to.nbytes() != from.nbytes()) throw Error(Code::kOutOfRange, "the sizes of a copy differ");
   if (to.nbytes() == 0) return;
   to.require_disjoint();

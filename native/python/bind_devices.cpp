@@ -5,7 +5,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "device/driver.hpp"
-#include "python/loan.hpp"
+#include "python/buffer_ref.hpp"
 
 namespace ferry::python {
 namespace {
@@ -25,7 +25,7 @@ class DeviceMemory {
   }
   DeviceMemory(const DeviceMemory&) = delete;
   ~DeviceMemory() {
-    if (data_ == nullptr || birthplace_.inherited()) return;
+    if (data_ == nullptr || generation_.inherited()) return;
     // Freeing waits for all the work on the device.
     without_gil([this] { attempt([this] { OnDevice(device_)->free(data_); }); });
   }
@@ -33,7 +33,7 @@ class DeviceMemory {
   uintptr_t address() const { return reinterpret_cast<uintptr_t>(data_); }
 
  private:
-  Birthplace birthplace_;
+  ForkGeneration generation_;
   Device device_;
   std::byte* data_ = nullptr;
 };
@@ -71,7 +71,7 @@ void bind_devices(nb::module_& module) {
   module.def("require_device_memory", [=](DeviceId device, uint64_t low, uint64_t high) {
     releasing([&] { return blocks_under(device_from(device), low, high); });
   });
-  module.def("await_streams", [](nb::handle buffers) { Loan().borrow(buffers, {}); });
+  module.def("await_streams", [](nb::handle buffers) { BufferRef().borrow(buffers, {}); });
   module.def("export_dlpack", export_dlpack);
 }
 

@@ -16,12 +16,12 @@ class Registration {
  public:
   Registration(Self engine, nb::handle buffers, bool writable, nb::bytes description)
       : server_(engine->server),
-        region_(std::make_shared<Region>(loan_->borrow(buffers, {.writable = writable}), writable,
-                                         as_string(description))) {
-    loan_->on_move([this] {
-      if (region_.inherited() || !loan_) return;
+        region_(std::make_shared<Region>(buffer_ref_->borrow(buffers, {.writable = writable}),
+                                         writable, as_string(description))) {
+    buffer_ref_->on_move([this] {
+      if (region_.inherited() || !buffer_ref_) return;
       server_->regions().close(*region_);
-      Loan::end_after(*region_, std::move(loan_));
+      BufferRef::end_after(*region_, std::move(buffer_ref_));
     });
     server_->regions().add(region_.shared());
   }
@@ -30,18 +30,18 @@ class Registration {
   }
 
   Region& region() const { return *region_; }
-  bool closed() const { return !loan_ || (!region_.inherited() && region_->closed()); }
+  bool closed() const { return !buffer_ref_ || (!region_.inherited() && region_->closed()); }
   void publish(uint64_t position) { server_->regions().publish(*region_, position); }
 
   void close() {
     if (!region_.inherited()) without_gil([this] { server_->regions().close(*region_); });
-    loan_.reset();
-    Loan::collect();
+    buffer_ref_.reset();
+    BufferRef::collect();
   }
 
  private:
   Handle<Server> server_;
-  std::unique_ptr<Loan> loan_ = std::make_unique<Loan>();
+  std::unique_ptr<BufferRef> buffer_ref_ = std::make_unique<BufferRef>();
   Handle<Region> region_;
 };
 
@@ -63,7 +63,7 @@ std::optional<Handle<Link>> connect(Self self, Target target, uint64_t link, uin
 }
 
 nb::dict stats(Self self) {
-  Loan::collect();
+  BufferRef::collect();
   self->server->count_local_reads();
   nb::dict all;
   all["regions"] = self->server->regions().count();
@@ -123,7 +123,7 @@ void bind_engine(nb::module_& module) {
       .def("close", [](Self self) {
         if (self.inherited()) return;
         without_gil([&] { self->close(); });
-        Loan::collect();
+        BufferRef::collect();
       });
 
   using It = Registration&;

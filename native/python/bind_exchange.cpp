@@ -16,29 +16,29 @@ class Exchange {
     for (const auto& post : posts_) post->finish({Code::kCancelled, "it never started"});
   }
 
-  Post::Terms borrow(const Owned& channel, nb::handle buffers, bool receives) {
+  Post::Params borrow(const Owned& channel, nb::handle buffers, bool receives) {
     return titled(receives ? kReceiving : kSending, channel->peer().name, [&] {
-      return terms_for(&*channel, loan_, buffers, {.writable = receives}, label_, timeout_);
+      return params_for(&*channel, buffer_ref_, buffers, {.writable = receives}, label_, timeout_);
     });
   }
 
   // Has the terms name a private copy of their bytes.
-  void stage(Post::Terms& terms) {
-    without_gil([&] { staged_ = copy_of_bytes(terms.layout); });
-    Layout source = std::exchange(terms.layout, {});
+  void stage(Post::Params& params) {
+    without_gil([&] { staged_ = copy_of_bytes(params.layout); });
+    Layout source = std::exchange(params.layout, {});
     for (size_t i = 0; i < source.size(); ++i) {
       Span copy = Span::contiguous(staged_.get() + source.start_of(i), source[i].nbytes);
       copy.dtype = source[i].dtype;
-      terms.layout.append(std::move(copy));
+      params.layout.append(std::move(copy));
     }
   }
 
-  void add(const Owned& channel, Post::Terms terms, bool receives) {
+  void add(const Owned& channel, Post::Params params, bool receives) {
     if (receives) {
       posts_.push_back(std::make_shared<Receive>(channel.shared(), channel->mailbox_for(label_),
-                                                 std::move(terms), Receive::Mode::kFill));
+                                                 std::move(params), Receive::Mode::kFill));
     } else {
-      posts_.push_back(std::make_shared<Send>(channel.shared(), std::move(terms), 0, ""));
+      posts_.push_back(std::make_shared<Send>(channel.shared(), std::move(params), 0, ""));
     }
   }
 
@@ -86,7 +86,7 @@ class Exchange {
 
   const Label label_;
   const nb::handle timeout_;
-  Loan loan_;
+  BufferRef buffer_ref_;
   std::shared_ptr<std::byte> staged_;
   std::vector<std::shared_ptr<Post>> posts_;
   std::optional<size_t> culprit_;
@@ -96,8 +96,8 @@ class Exchange {
 uint64_t exchange(const Owned& channel, nb::handle source, const Owned& other,
                   nb::handle destination, uint8_t space, uint64_t tag, nb::handle timeout) {
   Exchange both({space, tag}, timeout);
-  Post::Terms sending = both.borrow(channel, source, false);
-  Post::Terms receiving = both.borrow(other, destination, true);
+  Post::Params sending = both.borrow(channel, source, false);
+  Post::Params receiving = both.borrow(other, destination, true);
   if (overlap(sending.layout, receiving.layout)) both.stage(sending);
   both.add(channel, std::move(sending), false);
   both.add(other, std::move(receiving), true);
@@ -107,7 +107,7 @@ uint64_t exchange(const Owned& channel, nb::handle source, const Owned& other,
   } catch (...) {
     // The caller never learns of a message that came while the send was failing.
     if (receive.done() && receive.outcome().ok())
-      without_gil([&] { receive.give_back(receive.terms().layout); });
+      without_gil([&] { receive.give_back(receive.params().layout); });
     throw;
   }
   return receive.nbytes();

@@ -1,7 +1,7 @@
 #include "memory/allocate.hpp"
 #include "memory/segment.hpp"
 #include "python/arrays.hpp"
-#include "python/loan.hpp"
+#include "python/buffer_ref.hpp"
 
 namespace ferry::python {
 namespace {
@@ -36,9 +36,9 @@ nb::object import_dlpack(nb::handle object) {
 }  // namespace
 
 void bind_memory(nb::module_& module) {
-  module.def("set_viewer", Loan::set_viewer);
+  module.def("set_viewer", BufferRef::set_viewer);
   module.def("memory_owner", [](nb::handle buffer) {
-    nb::handle owner = Loan::memory_owner(buffer);
+    nb::handle owner = BufferRef::memory_owner(buffer);
     return owner ? nb::borrow(owner) : nb::none();
   });
   module.def("may_be_mapped_file", [](uintptr_t low, uintptr_t high) {

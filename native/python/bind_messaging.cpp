@@ -24,24 +24,24 @@ bool loop_needs_a_turn(bool waits) {
 void begin(Post& post, Manner manner) {
   ProgressGuard guard = post.guard();
   auto start = [&] { post.start_under(guard); };
-  post.terms().layout.nbytes() <= kMaxEagerBytes ? start() : without_gil(start);
+  post.params().layout.nbytes() <= kMaxEagerBytes ? start() : without_gil(start);
   if (post.done() || manner == Manner::kStart) return;
   if (manner == Manner::kBlock) {
-    post.stop_helping();
+    post.stop_polling();
     without_gil([&] { ProgressGuard::poll({&guard, 1}, now() + kSignalCheck); });
   } else if (post.channel()->worth_a_brief_poll(post)) {
     without_gil([&] { post.channel()->poll_briefly(post, guard); });
   }
 }
 
-nb::object run(const std::shared_ptr<Post>& post, const char* action, std::unique_ptr<Loan> loan,
-               Manner manner) {
+nb::object run(const std::shared_ptr<Post>& post, const char* action,
+               std::unique_ptr<BufferRef> buffer_ref, Manner manner) {
   begin(*post, manner);
   bool succeeded = post->done() && post->outcome().ok();
   if (manner == Manner::kBlock) {
     if (!succeeded) await(*post);
   } else if (manner == Manner::kStart || loop_needs_a_turn(!succeeded)) {
-    return nb::cast(Posted(post, action, post->channel()->peer().name, std::move(loan)));
+    return nb::cast(Posted(post, action, post->channel()->peer().name, std::move(buffer_ref)));
   }
   return nb::int_(post->nbytes());
 }
@@ -52,33 +52,35 @@ nb::object send(const Owned& self, nb::handle buffers, uint8_t space, uint64_t t
     if (note.size() > kMaxNoteBytes) {
       throw Error(Code::kInvalid, "describing these buffers takes more than 8 MiB");
     }
-    auto loan = std::make_unique<Loan>();
-    Post::Terms terms = terms_for(&*self, *loan, buffers, {}, {space, tag}, timeout);
-    auto post = std::make_shared<Send>(self.shared(), std::move(terms), form, as_string(note));
+    auto buffer_ref = std::make_unique<BufferRef>();
+    Post::Params params = params_for(&*self, *buffer_ref, buffers, {}, {space, tag}, timeout);
+    auto post = std::make_shared<Send>(self.shared(), std::move(params), form, as_string(note));
     if (Manner(manner) == Manner::kStart) post->report_failure_to(self->failures());
-    return run(post, kSending, std::move(loan), Manner(manner));
+    return run(post, kSending, std::move(buffer_ref), Manner(manner));
   });
 }
 
 nb::object receive(const Owned& self, nb::handle buffers, uint8_t space, uint64_t tag, int mode,
                    Posted* claim, nb::handle timeout, int manner) {
   return titled(kReceiving, self->peer().name, [&] {
-    auto loan = std::make_unique<Loan>();
+    auto buffer_ref = std::make_unique<BufferRef>();
     Label label = claim ? claim->message().label : Label{space, tag};
-    Post::Terms terms = terms_for(&*self, *loan, buffers, {.writable = true}, label, timeout);
-    auto post = std::make_shared<Receive>(self.shared(), self->mailbox_for(label), std::move(terms),
-                                          Receive::Mode(mode), claim ? claim->spend() : nullptr);
-    return run(post, kReceiving, std::move(loan), Manner(manner));
+    Post::Params params =
+        params_for(&*self, *buffer_ref, buffers, {.writable = true}, label, timeout);
+    auto post =
+        std::make_shared<Receive>(self.shared(), self->mailbox_for(label), std::move(params),
+                                  Receive::Mode(mode), claim ? claim->spend() : nullptr);
+    return run(post, kReceiving, std::move(buffer_ref), Manner(manner));
   });
 }
 
 Posted claim(const Owned& self, uint8_t space, uint64_t tag, nb::handle timeout, int manner) {
   return titled(kReceiving, self->peer().name, [&] {
-    Loan nothing;
+    BufferRef nothing;
     Label label{space, tag};
     auto post = std::make_shared<Receive>(
         self.shared(), self->mailbox_for(label),
-        terms_for(&*self, nothing, nb::tuple(), {}, label, timeout), Receive::Mode::kClaim);
+        params_for(&*self, nothing, nb::tuple(), {}, label, timeout), Receive::Mode::kClaim);
     begin(*post, Manner(manner));
     return Posted(post, kReceiving, self->peer().name, nullptr);
   });
@@ -136,7 +138,7 @@ void bind_messaging(nb::module_& module) {
       .def("raise_unseen",
            [](Self self, bool all) {
              using enum UnseenFailures::Scope;
-             Loan::collect();
+             BufferRef::collect();
              titled("closing the channel to", self->peer().name,
                     [&] { require(self->failures()->take(all ? kAll : kUsual)); });
            })

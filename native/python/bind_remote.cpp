@@ -30,15 +30,15 @@ class Verb {
  public:
   Verb(const Handle<Remote>& remote, const char* action, nb::handle keeper)
       : remote_(remote.shared()), action_(action), background_(!keeper.is_none()) {
-    Loan::collect();
-    if (background_) (lasting_loan_ = std::make_unique<Loan>())->keep_alive(keeper);
+    BufferRef::collect();
+    if (background_) (lasting_ref_ = std::make_unique<BufferRef>())->keep_alive(keeper);
   }
 
   template <class Body>
   nb::object run(nb::handle notify, nb::handle timeout, Body&& body) {
     return titled(action_, peer(), [&] {
       options_.timeout = timeout_on(*remote_->link(), timeout);
-      options_.attended = !background_;
+      options_.blocking = !background_;
       if (!notify.is_none()) options_.notification = payload_from(notify);
       return body();
     });
@@ -47,9 +47,9 @@ class Verb {
   uint64_t remote_size() const { return remote_->listing().nbytes; }
 
   Layout borrow(nb::handle buffers, Direction direction) {
-    Loan& loan = background_ ? *lasting_loan_ : loan_;
-    return loan.borrow(buffers,
-                       {.writable = direction == Direction::kRead, .ready = &options_.ready});
+    BufferRef& buffer_ref = background_ ? *lasting_ref_ : buffer_ref_;
+    return buffer_ref.borrow(buffers,
+                             {.writable = direction == Direction::kRead, .ready = &options_.ready});
   }
 
   bool try_read_directly(const Layout& to, int64_t offset) {
@@ -57,7 +57,7 @@ class Verb {
       return false;
     Remote::Path path = remote_->read_path();
     if (!path.source) return false;
-    Order::check_range(offset, to.nbytes(), remote_size());
+    TransferRequest::check_range(offset, to.nbytes(), remote_size());
     to.require_disjoint();
     bool done = false;
     auto read = [&] { done = remote_->try_read_directly(path, to, offset); };
@@ -67,19 +67,19 @@ class Verb {
     return done;
   }
 
-  template <class MakeOrder>
-  nb::object start(MakeOrder&& make_order) {
+  template <class MakeRequest>
+  nb::object start(MakeRequest&& make_request) {
     std::shared_ptr<Transfer> transfer;
     bool done = false;
     without_gil([&] {
-      transfer = std::make_shared<Transfer>(remote_, make_order(), std::move(options_));
+      transfer = std::make_shared<Transfer>(remote_, make_request(), std::move(options_));
       transfer->start();
       // Most transfers end here, and so take the GIL back only once.
-      if (!background_) done = help_and_wait(*transfer, now() + kForever);
+      if (!background_) done = progress_and_wait(*transfer, now() + kForever);
     });
-    if (background_) return nb::cast(Pending(transfer, action_, peer(), std::move(lasting_loan_)));
+    if (background_) return nb::cast(Pending(transfer, action_, peer(), std::move(lasting_ref_)));
     if (!done || !transfer->outcome().ok()) await(*transfer);
-    Loan::collect();
+    BufferRef::collect();
     return nb::none();
   }
 
@@ -90,8 +90,8 @@ class Verb {
   const char* action_;
   bool background_;
   Transfer::Options options_;
-  Loan loan_;
-  std::unique_ptr<Loan> lasting_loan_;
+  BufferRef buffer_ref_;
+  std::unique_ptr<BufferRef> lasting_ref_;
 };
 
 const char* action_of(bool writes) { return writes ? "write to" : "read from"; }
@@ -104,8 +104,9 @@ nb::object move_range(const Handle<Remote>& remote, bool writes, nb::handle buff
     int64_t offset = offset_from(at);
     Layout local = verb.borrow(buffers, direction);
     if (!writes && verb.try_read_directly(local, offset)) return nb::none();
-    return verb.start(
-        [&] { return Order::of_range(direction, std::move(local), offset, verb.remote_size()); });
+    return verb.start([&] {
+      return TransferRequest::of_range(direction, std::move(local), offset, verb.remote_size());
+    });
   });
 }
 
@@ -115,13 +116,14 @@ nb::object move_blocks(const Handle<Remote>& remote, bool writes, nb::handle buf
   Direction direction = writes ? Direction::kWrite : Direction::kRead;
   Verb verb(remote, action_of(writes), keeper);
   return verb.run(notify, timeout, [&] {
-    Loan lists;
-    Order::Blocks blocks{lists.borrow_items<int64_t>(local_offsets),
-                         lists.borrow_items<int64_t>(remote_offsets),
-                         lists.borrow_items<int64_t>(lengths)};
+    BufferRef lists;
+    TransferRequest::Blocks blocks{lists.borrow_items<int64_t>(local_offsets),
+                                   lists.borrow_items<int64_t>(remote_offsets),
+                                   lists.borrow_items<int64_t>(lengths)};
     Layout local = verb.borrow(buffers, direction);
-    return verb.start(
-        [&] { return Order::of_blocks(direction, std::move(local), blocks, verb.remote_size()); });
+    return verb.start([&] {
+      return TransferRequest::of_blocks(direction, std::move(local), blocks, verb.remote_size());
+    });
   });
 }
 
@@ -210,7 +212,7 @@ void bind_remote(nb::module_& module) {
         if (self.inherited()) return;
         if (quietly) self->failures()->dismiss();
         without_gil([&] { self->close(); });
-        Loan::collect();
+        BufferRef::collect();
         titled("closing the remote at", self->link()->target().name,
                [&] { require(self->failures()->take()); });
       });

@@ -39,12 +39,13 @@ class OpenFile {
 
   const std::shared_ptr<File>& file() const { return file_.shared(); }
 
-  std::shared_ptr<FileTransfer> start(Order order, const FileTransfer::Options& options) const {
-    bool writes = order.direction == Direction::kWrite;
-    if (overwrites_own_mapping(identity_, writes, order.local, order.plan.blocks()))
+  std::shared_ptr<FileTransfer> start(TransferRequest request,
+                                      const FileTransfer::Options& options) const {
+    bool writes = request.direction == Direction::kWrite;
+    if (overwrites_own_mapping(identity_, writes, request.local, request.plan.blocks()))
       throw Error(Code::kInvalid,
                   "the buffer maps bytes of the file that overlap: go through a copy");
-    return file_->start(std::move(order), options);
+    return file_->start(std::move(request), options);
   }
 
   template <class Question>
@@ -56,28 +57,28 @@ class OpenFile {
                   nb::handle timeout, nb::handle keeper) {
     int64_t offset = offset_from(at);
     return run(writes, buffers, may_end_early, timeout, keeper, [&](Layout local) {
-      return file_->order_range(direction_of(writes), std::move(local), offset, may_end_early);
+      return file_->request_range(direction_of(writes), std::move(local), offset, may_end_early);
     });
   }
 
   nb::object move_blocks(bool writes, nb::handle buffers, nb::handle local_offsets,
                          nb::handle file_offsets, nb::handle lengths, nb::handle timeout,
                          nb::handle keeper) {
-    Loan lists;
-    Order::Blocks blocks{lists.borrow_items<int64_t>(local_offsets),
-                         lists.borrow_items<int64_t>(file_offsets),
-                         lists.borrow_items<int64_t>(lengths)};
+    BufferRef lists;
+    TransferRequest::Blocks blocks{lists.borrow_items<int64_t>(local_offsets),
+                                   lists.borrow_items<int64_t>(file_offsets),
+                                   lists.borrow_items<int64_t>(lengths)};
     return run(writes, buffers, false, timeout, keeper, [&](Layout local) {
-      return file_->order_blocks(direction_of(writes), std::move(local), blocks);
+      return file_->request_blocks(direction_of(writes), std::move(local), blocks);
     });
   }
 
   Pending start_sync(nb::handle keeper) {
-    Loan::collect();
-    auto loan = std::make_unique<Loan>();
-    loan->keep_alive(keeper);
+    BufferRef::collect();
+    auto buffer_ref = std::make_unique<BufferRef>();
+    buffer_ref->keep_alive(keeper);
     auto sync = titled("sync of", name_, [&] { return file_->start_sync(); });
-    return Pending(std::move(sync), "sync of", name_, std::move(loan));
+    return Pending(std::move(sync), "sync of", name_, std::move(buffer_ref));
   }
 
   void finish_writes() {
@@ -88,33 +89,33 @@ class OpenFile {
     if (file_.inherited()) return;
     if (quietly) file_->failures().dismiss();
     without_gil([this] { file_->close(); });
-    Loan::collect();
+    BufferRef::collect();
     titled("closing", name_, [this] { require(file_->failures().take()); });
   }
 
  private:
-  template <class MakeOrder>
+  template <class MakeRequest>
   nb::object run(bool writes, nb::handle buffers, bool may_end_early, nb::handle timeout,
-                 nb::handle keeper, MakeOrder&& make_order) {
-    Loan::collect();
+                 nb::handle keeper, MakeRequest&& make_request) {
+    BufferRef::collect();
     const char* action = writes ? "write to" : "read from";
     bool background = !keeper.is_none();
     return titled(action, name_, [&]() -> nb::object {
       FileTransfer::Options options{.timeout = timeout_from(timeout, timeout_),
-                                    .attended = !background,
+                                    .blocking = !background,
                                     .may_end_early = may_end_early,
                                     .may_go_unseen = background};
-      auto loan = std::make_unique<Loan>();
-      Layout local = loan->borrow(buffers, {.writable = !writes});
+      auto buffer_ref = std::make_unique<BufferRef>();
+      Layout local = buffer_ref->borrow(buffers, {.writable = !writes});
       std::shared_ptr<FileTransfer> transfer;
       bool done = false;
       without_gil([&] {
-        transfer = start(make_order(std::move(local)), options);
-        if (!background) done = help_and_wait(*transfer, now() + kForever);
+        transfer = start(make_request(std::move(local)), options);
+        if (!background) done = progress_and_wait(*transfer, now() + kForever);
       });
       if (background) {
-        loan->keep_alive(keeper);
-        return nb::cast(Pending(transfer, action, name_, std::move(loan)));
+        buffer_ref->keep_alive(keeper);
+        return nb::cast(Pending(transfer, action, name_, std::move(buffer_ref)));
       }
       if (!done || !transfer->outcome().ok()) await(*transfer);
       return nb::int_(transfer->nbytes());
@@ -142,8 +143,9 @@ void submit(const Handle<Batch>& self, const std::vector<Entry>& entries) {
         Layout local;
         local.append(std::move(span));
         File& file = *open->file();
-        Order order = file.order_range(direction_of(writes), std::move(local), offset, !writes);
-        batch.add(cookie, open->start(std::move(order), {.may_end_early = !writes}));
+        TransferRequest request =
+            file.request_range(direction_of(writes), std::move(local), offset, !writes);
+        batch.add(cookie, open->start(std::move(request), {.may_end_early = !writes}));
       });
       if (!status.ok()) batch.add_failure(cookie, std::move(status));
     }
@@ -221,8 +223,8 @@ void bind_storage(nb::module_& module) {
       .def_rw("use_ring", &Disk::Limits::use_ring)
       .def_rw("ring_depth", &Disk::Limits::ring_depth)
       .def_rw("waiting_threads", &Disk::Limits::waiting_threads)
-      .def_rw("hands", &Disk::Limits::hands)
-      .def_rw("bytes_per_hand", &Disk::Limits::bytes_per_hand)
+      .def_rw("threads_wanted", &Disk::Limits::threads_wanted)
+      .def_rw("bytes_per_thread", &Disk::Limits::bytes_per_thread)
       .def_rw("chunk_bytes", &Disk::Limits::chunk_bytes);
 
   using Self = const OpenFile&;

@@ -22,14 +22,14 @@ std::optional<Owned> dial(Board self, Target target, bool inquiry, nb::handle ti
 }
 
 Posted receive_pooled(Board self, nb::handle buffers, uint64_t tag) {
-  auto loan = std::make_unique<Loan>();
-  Post::Terms terms =
-      terms_for(nullptr, *loan, buffers, {.writable = true}, {Label::kPooled, tag}, nb::none());
-  auto post = std::make_shared<Receive>(nullptr, self->pool(), std::move(terms),
+  auto buffer_ref = std::make_unique<BufferRef>();
+  Post::Params params = params_for(nullptr, *buffer_ref, buffers, {.writable = true},
+                                   {Label::kPooled, tag}, nb::none());
+  auto post = std::make_shared<Receive>(nullptr, self->pool(), std::move(params),
                                         Receive::Mode::kFillOrDrop);
   post->start();
   if (!post->done()) self->unpark_all();
-  return Posted(post, kReceiving, "any peer", std::move(loan));
+  return Posted(post, kReceiving, "any peer", std::move(buffer_ref));
 }
 
 void close_switchboard(Board self) {
@@ -72,8 +72,8 @@ void bind_switchboard(nb::module_& module) {
            })
       .def("listen",
            [](Board self, std::string ip, uint16_t port, uint64_t limit, bool pooled,
-              bool unattended) {
-             return Handle(self->listen({ip, port}, {limit, pooled, unattended}));
+              bool auto_accept) {
+             return Handle(self->listen({ip, port}, {limit, pooled, auto_accept}));
            })
       .def("dial", dial)
       .def("receive_pooled", receive_pooled, any, flag)

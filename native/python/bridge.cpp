@@ -28,19 +28,19 @@ Duration timeout_from(nb::handle seconds, Duration otherwise) {
   return from_seconds(value);
 }
 
-bool help_and_wait(Operation& operation, Instant deadline) {
+bool progress_and_wait(Operation& operation, Instant deadline) {
   Instant pause = std::min(deadline, now() + kSignalCheck);
-  operation.help(pause);
+  operation.progress(pause);
   if (!operation.wait_until(pause)) return false;
   // Work that was left to its waiter has to notice a cancel, and let go of what it holds.
-  if (!operation.outcome().ok()) operation.help(pause);
+  if (!operation.outcome().ok()) operation.progress(pause);
   return true;
 }
 
 bool wait_until(Operation& operation, Instant deadline) {
   while (true) {
     bool done = false;
-    without_gil([&] { done = help_and_wait(operation, deadline); });
+    without_gil([&] { done = progress_and_wait(operation, deadline); });
     if (done) return true;
     if (PyErr_CheckSignals() != 0) {
       nb::python_error interrupt;
@@ -65,7 +65,7 @@ bool cancel(Operation& operation) {
   operation.mark_seen();
   without_gil([&] {
     first = operation.finish({Code::kCancelled, "it was cancelled"});
-    while (!help_and_wait(operation, now() + kForever)) {
+    while (!progress_and_wait(operation, now() + kForever)) {
     }
   });
   return first;

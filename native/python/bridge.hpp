@@ -8,8 +8,8 @@
 #include <exception>
 #include <memory>
 
-#include "base/descriptor.hpp"
 #include "base/gate.hpp"
+#include "base/unique_fd.hpp"
 
 namespace ferry::python {
 
@@ -53,7 +53,7 @@ class Handle {
     if (inherited()) new (abandoned_) std::shared_ptr<T>(std::move(object_));
   }
 
-  bool inherited() const { return birthplace_.inherited(); }
+  bool inherited() const { return generation_.inherited(); }
 
   const std::shared_ptr<T>& shared() const {
     if (inherited()) {
@@ -66,7 +66,7 @@ class Handle {
   T& operator*() const { return *shared(); }
 
  private:
-  Birthplace birthplace_;
+  ForkGeneration generation_;
   std::shared_ptr<T> object_;
   alignas(std::shared_ptr<T>) char abandoned_[sizeof(std::shared_ptr<T>)] = {};
 };
@@ -97,7 +97,7 @@ inline int64_t offset_from(nb::handle number) {
 Duration timeout_from(nb::handle seconds, Duration otherwise);
 
 // One stretch of a wait, short enough for Ctrl-C. Call it without the GIL.
-bool help_and_wait(Operation& operation, Instant deadline);
+bool progress_and_wait(Operation& operation, Instant deadline);
 // Waits without the GIL, and says whether the operation is done. Ctrl-C cancels it and is raised.
 bool wait_until(Operation& operation, Instant deadline);
 // Waits for the end, and throws unless it was a success.

@@ -3,18 +3,18 @@
 #include <bit>
 #include <set>
 
-#include "base/descriptor.hpp"
+#include "base/unique_fd.hpp"
 #include "memory/overlap.hpp"
 
 namespace ferry::python {
 
 MessageBuffer::Direction& MessageBuffer::direction(bool receives) {
   struct Both {
-    Birthplace birthplace;
+    ForkGeneration generation;
     Direction sends, receives;
   };
   static Both* both = nullptr;  // The GIL guards it, which is cheaper than `per_process`.
-  if (both == nullptr || both->birthplace.inherited()) both = new Both();
+  if (both == nullptr || both->generation.inherited()) both = new Both();
   return receives ? both->receives : both->sends;
 }
 

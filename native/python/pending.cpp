@@ -14,7 +14,7 @@ Pending::~Pending() {
 
 bool Pending::done() {
   if (!operation_->done()) return false;
-  if (loan_) std::exchange(loan_, nullptr)->reset();
+  if (buffer_ref_) std::exchange(buffer_ref_, nullptr)->reset();
   if (destination_) lost_writes_ = std::exchange(destination_, nullptr)->lost_writes;
   return true;
 }
@@ -22,7 +22,7 @@ bool Pending::done() {
 bool Pending::ends_within(nb::handle timeout) {
   Instant deadline = now() + timeout_from(timeout, kForever);
   if (!done()) wait_until(*operation_, deadline);
-  Loan::collect();
+  BufferRef::collect();
   return done();
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "python/loan.hpp"
+#include "python/buffer_ref.hpp"
 
 namespace ferry::python {
 
@@ -9,12 +9,13 @@ namespace ferry::python {
 class Pending {
  public:
   Pending(std::shared_ptr<Operation> operation, const char* action, std::string subject,
-          std::unique_ptr<Loan> loan = nullptr)
+          std::unique_ptr<BufferRef> buffer_ref = nullptr)
       : operation_(std::move(operation)),
         action_(action),
         subject_(std::move(subject)),
-        destination_(loan ? loan->share_destination() : nullptr),
-        loan_(loan ? Loan::end_after(*operation_, std::move(loan)) : nullptr) {}
+        destination_(buffer_ref ? buffer_ref->share_destination() : nullptr),
+        buffer_ref_(buffer_ref ? BufferRef::end_after(*operation_, std::move(buffer_ref))
+                               : nullptr) {}
   Pending(Pending&&) = default;
   ~Pending();
 
@@ -29,8 +30,8 @@ class Pending {
   Handle<Operation> operation_;
   const char* action_;
   std::string subject_;
-  std::shared_ptr<Loan::Destination> destination_;
-  Loan::Shared loan_;
+  std::shared_ptr<BufferRef::Destination> destination_;
+  BufferRef::Shared buffer_ref_;
   bool lost_writes_ = false;
 };
 

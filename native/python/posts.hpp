@@ -14,8 +14,8 @@ inline constexpr const char* kReceiving = "receive from";
 class Posted : public Pending {
  public:
   Posted(const std::shared_ptr<Post>& post, const char* action, std::string peer,
-         std::unique_ptr<Loan> loan)
-      : Pending(post, action, std::move(peer), std::move(loan)) {}
+         std::unique_ptr<BufferRef> buffer_ref)
+      : Pending(post, action, std::move(peer), std::move(buffer_ref)) {}
 
   uint64_t nbytes() { return succeeded().nbytes(); }
   const Message& message() { return *received().message(); }
@@ -31,8 +31,8 @@ class Posted : public Pending {
   void undo(nb::handle destination) {
     cancel();
     if (!operation().outcome().ok() || std::exchange(spent_, true)) return;
-    Loan loan;
-    Layout filled = destination.is_none() ? Layout() : loan.borrow(destination, {});
+    BufferRef buffer_ref;
+    Layout filled = destination.is_none() ? Layout() : buffer_ref.borrow(destination, {});
     without_gil([&] { received().give_back(filled); });
   }
 
@@ -67,17 +67,17 @@ inline Pending follow(const std::shared_ptr<Operation>& source, const char* acti
   return Pending(follower, action, std::move(subject));
 }
 
-inline Post::Terms terms_for(const Channel* channel, Loan& loan, nb::handle buffers,
-                             Loan::Terms borrowing, Label label, nb::handle timeout) {
-  Loan::collect();
+inline Post::Params params_for(const Channel* channel, BufferRef& buffer_ref, nb::handle buffers,
+                               BufferRef::Params borrowing, Label label, nb::handle timeout) {
+  BufferRef::collect();
   if (channel && channel->hung_up()) throw Error(Code::kClosed, "the channel is closed");
-  Post::Terms terms{label, loan.borrow(buffers, borrowing)};
-  if (borrowing.writable) terms.layout.require_disjoint();
-  if (!timeout.is_none()) terms.timeout = timeout_from(timeout, kForever);
+  Post::Params params{label, buffer_ref.borrow(buffers, borrowing)};
+  if (borrowing.writable) params.layout.require_disjoint();
+  if (!timeout.is_none()) params.timeout = timeout_from(timeout, kForever);
   // Borrowing may have released the GIL, and a send that ended meanwhile is in nobody's way.
-  Loan::collect();
-  loan.use_for_message(terms.layout, borrowing.writable);
-  return terms;
+  BufferRef::collect();
+  buffer_ref.use_for_message(params.layout, borrowing.writable);
+  return params;
 }
 
 }  // namespace ferry::python

@@ -3,7 +3,7 @@
 #include <cstring>
 #include <unordered_map>
 
-#include "python/loan.hpp"
+#include "python/buffer_ref.hpp"
 
 namespace ferry::python {
 namespace {
@@ -110,7 +110,7 @@ void StorageHold::on_delete(void* context) {
   block->announce_move();
   if (carries && same_size) std::memcpy(next.data, block->original.data, block->nbytes);
   // Work that has ended gives up the block now, which may delete it.
-  Loan::collect();
+  BufferRef::collect();
 }
 
 void StorageHold::Block::announce_move() {

@@ -4,7 +4,7 @@
 
 namespace ferry {
 
-void Errand::help(Instant deadline) { link_->drive(*this, deadline); }
+void Errand::progress(Instant deadline) { link_->drive(*this, deadline); }
 
 void Errand::answered(Answer& answer) {
   if (!answer.status.ok()) finish(answer.status);

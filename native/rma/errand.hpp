@@ -44,7 +44,7 @@ class Errand : public Operation, public std::enable_shared_from_this<Errand> {
   Errand(std::shared_ptr<Link> link, Duration timeout)
       : link_(std::move(link)), timeout_(timeout) {}
 
-  void help(Instant deadline) override;
+  void progress(Instant deadline) override;
 
   // Fills in the next request, and says whether more follow. Runs under the link's lock.
   virtual bool next(Exchange& exchange, bool on_bulk_lane) = 0;

@@ -75,7 +75,7 @@ bool Lane::has_room() const {
   return in_flight_.size() < kMaxInFlight && bytes_in_flight_ < kMaxBytesInFlight;
 }
 
-Routine Lane::send_requests() {
+Coroutine Lane::send_requests() {
   while (true) {
     while (wire().congested() && !wire().flush()) co_await Pause{};
     Exchange picked;
@@ -104,7 +104,7 @@ void Lane::check(const Reply& reply) const {
   if (reply.code > Code::kPathRefused) throw_malformed("a reply has an unknown code");
 }
 
-Routine Lane::receive_replies() {
+Coroutine Lane::receive_replies() {
   while (true) {
     Reply reply;
     while (!wire().read(reply)) co_await Pause{};

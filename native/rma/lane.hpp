@@ -35,15 +35,15 @@ class Lane final : public Connection {
   void on_closing(const Status& why) override;
   void on_closed(const Status& why) override;
 
-  Routine send_requests();
-  Routine receive_replies();
+  Coroutine send_requests();
+  Coroutine receive_replies();
   bool has_room() const;
   void check(const Reply& reply) const;
   void complete(const Reply& reply, Answer& answer, const Payload& payload);
 
   const std::shared_ptr<Link> link_;
   const bool bulk_;
-  Routine greeting_, sender_, receiver_;
+  Coroutine greeting_, sender_, receiver_;
 
   std::deque<Exchange> in_flight_;
   size_t sent_ = 0;  // How many of them have been written in full.

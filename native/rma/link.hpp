@@ -32,7 +32,7 @@ class Link : public std::enable_shared_from_this<Link> {
 
   // Who does the work of an errand at first.
   enum class Start {
-    kByCaller,  // The caller goes on to `help`.
+    kByCaller,  // The caller goes on to `progress`.
     kNow,       // The caller sends what it can. It must hold no lane's lock.
     kByReactor,
   };

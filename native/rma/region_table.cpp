@@ -37,7 +37,7 @@ RegionTable::RegionTable()
   pthread_mutexattr_destroy(&attributes);
 }
 
-RegionTable::RegionTable(const Descriptor& memfd)
+RegionTable::RegionTable(const UniqueFd& memfd)
     : mapping_(Mapping::of(memfd, sizeof(Contents), Mapping::kReadOnly)) {}
 
 RegionTable::Contents& RegionTable::contents() const {

@@ -14,9 +14,9 @@ class RegionTable {
   // The owner's.
   RegionTable();
   // A reader's view.
-  explicit RegionTable(const Descriptor& memfd);
+  explicit RegionTable(const UniqueFd& memfd);
 
-  const Descriptor& memfd() const { return memfd_; }
+  const UniqueFd& memfd() const { return memfd_; }
 
   // The owner lives from the first call to the second, or until the calling thread dies.
   void claim();
@@ -31,7 +31,7 @@ class RegionTable {
 
   Contents& contents() const;
 
-  Descriptor memfd_;
+  UniqueFd memfd_;
   Mapping mapping_;
 };
 

@@ -87,7 +87,7 @@ std::string Remote::try_backend(const CopyBackend& backend, Duration timeout, co
   }
   if (!status.ok()) throw Error(std::move(status));
   if (source->layout.nbytes() != listing_.nbytes) throw_malformed("the spans do not add up");
-  if (source->foreign && source->layout.fine() &&
+  if (source->foreign && source->layout.has_short_runs() &&
       owner.memory->why_not_allowed(link_->transport()).empty())
     return "the region is so finely strided that the owner packs it faster";
   path_ = {&backend.info, std::move(source)};

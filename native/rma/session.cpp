@@ -8,15 +8,15 @@ Session::Session(std::unique_ptr<Stream> stream, std::shared_ptr<Server> server)
     : Connection(std::move(stream), server->context()),
       server_(std::move(server)),
       context_(server_->context()),
-      routine_(serve()) {}
+      coroutine_(serve()) {}
 
 void Session::advance(bool) {
-  routine_.step();
+  coroutine_.step();
   wire().flush();
 }
 
 void Session::on_closing(const Status& why) {
-  routine_ = {};
+  coroutine_ = {};
   if (region_ && why.code == Code::kPeerLost) {
     refusal_ = why;
     count_request();
@@ -81,8 +81,8 @@ void Session::count_request() {
   }
 }
 
-Routine Session::serve() {
-  for (Routine challenge = handshake().challenge(); !challenge.step();) co_await Pause{};
+Coroutine Session::serve() {
+  for (Coroutine challenge = handshake().challenge(); !challenge.step();) co_await Pause{};
   admit();
 
   while (true) {

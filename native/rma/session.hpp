@@ -24,7 +24,7 @@ class Session final : public Connection {
   void on_closing(const Status& why) override;
   void on_closed(const Status& why) override;
 
-  Routine serve();
+  Coroutine serve();
   void admit();
   // Sets `payload_` if one follows the request or its reply.
   void handle();
@@ -40,7 +40,7 @@ class Session final : public Connection {
 
   const std::shared_ptr<Server> server_;
   Context& context_;
-  Routine routine_;
+  Coroutine coroutine_;
   bool between_frames_ = false;
   std::atomic<bool> lingers_{true};
 

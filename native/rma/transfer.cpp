@@ -14,20 +14,21 @@ std::atomic<uint64_t> last_pull_number{0};
 
 }  // namespace
 
-Transfer::Transfer(std::shared_ptr<Remote> remote, std::optional<Order> order, Options options)
+Transfer::Transfer(std::shared_ptr<Remote> remote, std::optional<TransferRequest> request,
+                   Options options)
     : Errand(remote->link(), options.timeout),
       remote_(std::move(remote)),
-      order_(std::move(order)),
+      request_(std::move(request)),
       options_(std::move(options)) {}
 
 void Transfer::start() {
   auto require_no_failure = [this] {
-    Status failure = order_ ? Status{} : remote_->failures()->take();
+    Status failure = request_ ? Status{} : remote_->failures()->take();
     if (!failure.ok()) throw Error(std::move(failure));
   };
   require_no_failure();
   Remote::Path path = remote_->read_path();
-  bool writes = order_ && order_->direction == Direction::kWrite;
+  bool writes = request_ && request_->direction == Direction::kWrite;
   if (writes && !remote_->listing().writable) {
     throw Error(Code::kDenied,
                 "the region is read-only: its owner must register it with writable=True");
@@ -36,38 +37,38 @@ void Transfer::start() {
     throw Error(Code::kInvalid, "a notification holds at most 64 KiB, and this one has " +
                                     std::to_string(options_.notification->size()) + " bytes");
   }
-  if (order_) {
-    remote_->check_blocks(order_->direction, order_->local, order_->plan.blocks());
-    order_->note_written();
+  if (request_) {
+    remote_->check_blocks(request_->direction, request_->local, request_->plan.blocks());
+    request_->note_written();
     writes ? choose_write_transport() : void(transport_ = path.transport);
   }
 
-  if (!options_.attended && (writes || !order_)) {
+  if (!options_.blocking && (writes || !request_)) {
     report_failure_to(remote_->failures());
     report()->notifies = options_.notification.has_value();
   }
   ++link_->context().pending_transfers;
   std::vector<std::shared_ptr<Transfer>> earlier;
   Status started = attempt([&] {
-    earlier = remote_->track(self(), !order_);
+    earlier = remote_->track(self(), !request_);
     // A write may have failed just before it would have been among the earlier ones.
     require_no_failure();
-    if (!order_) return follow(earlier);
+    if (!request_) return follow(earlier);
     Link::Turn turn = writes ? link_->take_write_turn(options_.ready != nullptr) : Link::Turn{};
     if (options_.ready || turn.own) return move_data_later(std::move(path.source), turn);
     move_data(std::move(path.source),
-              options_.attended ? Link::Start::kByCaller : Link::Start::kNow);
+              options_.blocking ? Link::Start::kByCaller : Link::Start::kNow);
   });
   if (!started.ok()) finish(std::move(started));
 }
 
 void Transfer::move_data(std::shared_ptr<const CopySource> source, Link::Start start) {
-  if (order_->direction == Direction::kRead && pulled()) return copy_from(std::move(source));
+  if (request_->direction == Direction::kRead && pulled()) return copy_from(std::move(source));
   link_->submit(self(), data_route(), start);
 }
 
 void Transfer::move_data_later(std::shared_ptr<const CopySource> source, Link::Turn turn) {
-  options_.attended = false;
+  options_.blocking = false;
   link_->watch(self());
   auto move = [self = self(), source, own = turn.own] {
     Status status = self->options_.ready ? self->options_.ready->outcome() : Status{};
@@ -84,7 +85,7 @@ void Transfer::move_data_later(std::shared_ptr<const CopySource> source, Link::T
 }
 
 Reasons Transfer::passed_over() const {
-  return order_ && order_->direction == Direction::kRead ? remote_->passed_over() : refusals_;
+  return request_ && request_->direction == Direction::kRead ? remote_->passed_over() : refusals_;
 }
 
 const char* Transfer::why_stalled() const {
@@ -109,7 +110,7 @@ void Transfer::follow(const std::vector<std::shared_ptr<Transfer>>& earlier) {
     });
   }
   if (--waiting_for_ > 0) return;
-  link_->submit(self(), {}, options_.attended ? Link::Start::kByCaller : Link::Start::kNow);
+  link_->submit(self(), {}, options_.blocking ? Link::Start::kByCaller : Link::Start::kNow);
 }
 
 void Transfer::copy_from(std::shared_ptr<const CopySource> source) {
@@ -117,10 +118,10 @@ void Transfer::copy_from(std::shared_ptr<const CopySource> source) {
   // A source is null only once this fails.
   if (Status status = remote_->check_source(); !status.ok()) throw Error(std::move(status));
   auto copy = std::make_shared<ParallelCopy>(
-      ParallelCopy::Terms{
-          .to = &order_->local,
+      ParallelCopy::Params{
+          .to = &request_->local,
           .from = std::move(source),
-          .plan = &order_->plan,
+          .plan = &request_->plan,
           .stores = ParallelCopy::stores_for(nbytes()),
           .gate = this,
           .check_source =
@@ -130,9 +131,9 @@ void Transfer::copy_from(std::shared_ptr<const CopySource> source) {
               },
           .on_end = [self = self()](Status outcome) { self->copy_ended(std::move(outcome)); }},
       link_->context().workers);
-  if (!options_.attended) return copy->start();
-  attended_copy_ = copy;
-  copy->start_attended();
+  if (!options_.blocking) return copy->start();
+  inline_copy_ = copy;
+  copy->start_inline();
 }
 
 void Transfer::copy_ended(Status outcome) {
@@ -142,23 +143,23 @@ void Transfer::copy_ended(Status outcome) {
     return;
   }
   transport_ = link_->transport();
-  order_->plan.rewind();
+  request_->plan.rewind();
   link_->submit(self(), data_route(), Link::Start::kByReactor);
 }
 
-void Transfer::help(Instant deadline) {
-  if (attended_copy_) {
-    attended_copy_->attend(*this, deadline);
-  } else if (options_.attended || !pulled()) {
-    Errand::help(deadline);
+void Transfer::progress(Instant deadline) {
+  if (inline_copy_) {
+    inline_copy_->run_inline(*this, deadline);
+  } else if (options_.blocking || !pulled()) {
+    Errand::progress(deadline);
   }
 }
 
 void Transfer::choose_write_transport() {
-  const Layout& local = order_->local;
+  const Layout& local = request_->local;
   offer_.reset();
   // An owner with no device memory is not made to start a driver.
-  if (link_->local() && ExportedMemory::pays(local, nbytes(), order_->plan.block_count()) &&
+  if (link_->local() && ExportedMemory::pays(local, nbytes(), request_->plan.block_count()) &&
       (!local.on_device() || remote_->listing().on_device)) {
     TransportSet allowed = remote_->pull_backends();
     for (const auto& [refused, _] : refusals_) allowed.remove(refused->bit);
@@ -169,7 +170,7 @@ void Transfer::choose_write_transport() {
 
 Errand::Route Transfer::data_route() const {
   return {.bulk = nbytes() >= link_->target().stream->bulk_bytes,
-          .write = order_->direction == Direction::kWrite,
+          .write = request_->direction == Direction::kWrite,
           .alone = pulled()};
 }
 
@@ -177,29 +178,29 @@ bool Transfer::next(Exchange& exchange, bool on_bulk_lane) {
   timings_.begin();
   exchange.request.region = remote_->key();
   if (stage_ == Stage::kData) {
-    deal_data(exchange, on_bulk_lane);
-    return !order_->plan.dealt_out();
+    next_data_request(exchange, on_bulk_lane);
+    return !request_->plan.exhausted();
   }
   exchange.request.op = Op::kNotify;
   exchange.body = *options_.notification;
   return false;
 }
 
-void Transfer::deal_data(Exchange& exchange, bool on_bulk_lane) {
+void Transfer::next_data_request(Exchange& exchange, bool on_bulk_lane) {
   uint64_t limit =
       nbytes() < kBulkBytes ? kBulkBytes : std::clamp(nbytes() / 8, kMinPieceBytes, kMaxPieceBytes);
   Piece piece;
-  if (pulled()) limit = order_->local.on_device() ? kDevicePullPieceBytes : kPullPieceBytes;
-  order_->plan.deal(piece, limit, kMaxRequestBlocks);
+  if (pulled()) limit = request_->local.on_device() ? kDevicePullPieceBytes : kPullPieceBytes;
+  request_->plan.next_chunk(piece, limit, kMaxRequestBlocks);
   exchange.nbytes = piece.nbytes;
   if (pulled()) return list_source(exchange, piece);
 
-  bool reads = order_->direction == Direction::kRead;
+  bool reads = request_->direction == Direction::kRead;
   exchange.request.op = reads ? Op::kRead : Op::kWrite;
   exchange.request.flags = on_bulk_lane ? Request::kLarge : 0;
   exchange.request.argument = piece.nbytes;
   Encoder(exchange.body).put_rest<Extent>(reads ? piece.from : piece.to);
-  exchange.layout = &order_->local;
+  exchange.layout = &request_->local;
   exchange.extents = std::move(reads ? piece.to : piece.from);
 }
 
@@ -214,12 +215,12 @@ void Transfer::list_source(Exchange& exchange, const Piece& piece) {
   Encoder body(exchange.body);
   body.put_list<Extent>(piece.to);
   exchange.body += offer_->descriptor;
-  Cursor cursor(order_->local, piece.from);
+  Cursor cursor(request_->local, piece.from);
   for (uint64_t left = piece.nbytes; left > 0;) {
     iovec run = cursor.take_run(left);
     left -= run.iov_len;
     encode_span(body, Span::contiguous(run.iov_base, run.iov_len,
-                                       order_->local[cursor.span_index()].device));
+                                       request_->local[cursor.span_index()].device));
   }
 }
 
@@ -239,12 +240,12 @@ void Transfer::all_answered() {
   Pin pin(this);
   if (!pin) return;
   choose_write_transport();
-  order_->plan.rewind();
+  request_->plan.rewind();
   link_->resubmit(self(), data_route());
 }
 
 Status Transfer::confirm() const {
-  return order_ && stage_ == Stage::kData ? order_->local.check_in_place() : Status{};
+  return request_ && stage_ == Stage::kData ? request_->local.check_in_place() : Status{};
 }
 
 void Transfer::data_landed() {
@@ -253,7 +254,7 @@ void Transfer::data_landed() {
   if (!pin) return;
   Status status = confirm();
   // Writes land in order, so the owner may take this notification for the earlier ones too.
-  if (status.ok() && order_->direction == Direction::kWrite)
+  if (status.ok() && request_->direction == Direction::kWrite)
     status = remote_->failures()->take(UnseenFailures::Scope::kWithoutNotification);
   if (!status.ok()) return void(finish(std::move(status)));
   stage_ = Stage::kNotify;
@@ -268,12 +269,12 @@ void Transfer::settle() {
   offer_.reset();
   exported_.revoke();
   if (options_.ready) options_.ready->finish({Code::kCancelled, "its transfer has ended"});
-  auto kind = !order_                                 ? PeerSeries::kNotify
-              : order_->direction == Direction::kRead ? PeerSeries::kRead
-                                                      : PeerSeries::kWrite;
+  auto kind = !request_                                 ? PeerSeries::kNotify
+              : request_->direction == Direction::kRead ? PeerSeries::kRead
+                                                        : PeerSeries::kWrite;
   link_->count(kind, transport_, outcome().code, nbytes(), timings_.end());
   --link_->context().pending_transfers;
-  remote_->untrack(*this, !order_ && !outcome().ok());
+  remote_->untrack(*this, !request_ && !outcome().ok());
 }
 
 }  // namespace ferry

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "device/parallel_copy.hpp"
-#include "memory/order.hpp"
+#include "memory/transfer_request.hpp"
 #include "rma/remote.hpp"
 
 namespace ferry {
@@ -13,12 +13,12 @@ class Transfer final : public Errand {
   struct Options {
     std::optional<std::string> notification;
     Duration timeout;
-    bool attended = false;             // The caller goes on to wait, and helps.
+    bool blocking = false;             // The caller goes on to wait, and helps.
     std::shared_ptr<Operation> ready;  // The device work that must run first, if any.
   };
 
-  // With no order it is a notification, which follows the remote's pending transfers.
-  Transfer(std::shared_ptr<Remote> remote, std::optional<Order> order, Options options);
+  // With no request it is a notification, which follows the remote's pending transfers.
+  Transfer(std::shared_ptr<Remote> remote, std::optional<TransferRequest> request, Options options);
 
   // Throws before any byte moves, or not at all.
   void start();
@@ -26,10 +26,10 @@ class Transfer final : public Errand {
   Transport transport() const { return transport_; }
   // Valid once done.
   Reasons passed_over() const;
-  uint64_t nbytes() const { return order_ ? order_->plan.nbytes() : 0; }
+  uint64_t nbytes() const { return request_ ? request_->plan.nbytes() : 0; }
 
   const Timings* timings() const override { return &timings_; }
-  void help(Instant deadline) override;
+  void progress(Instant deadline) override;
   bool next(Exchange& exchange, bool on_bulk_lane) override;
   void answered(Answer& answer) override;
   void all_answered() override;
@@ -49,21 +49,21 @@ class Transfer final : public Errand {
   void copy_from(std::shared_ptr<const CopySource> source);
   void copy_ended(Status outcome);
   void choose_write_transport();
-  void deal_data(Exchange& exchange, bool on_bulk_lane);
+  void next_data_request(Exchange& exchange, bool on_bulk_lane);
   void list_source(Exchange& exchange, const Piece& piece);
   void data_landed();
   Status confirm() const override;
   void settle() override;
 
   const std::shared_ptr<Remote> remote_;
-  std::optional<Order> order_;
+  std::optional<TransferRequest> request_;
   Options options_;
   Timings timings_;
   std::atomic<Transport> transport_{link_->transport()};
   Stage stage_ = Stage::kData;
   std::atomic<size_t> waiting_for_{0};
 
-  std::shared_ptr<ParallelCopy> attended_copy_;  // It lets go of us when it ends.
+  std::shared_ptr<ParallelCopy> inline_copy_;  // It lets go of us when it ends.
   ExportedMemory exported_;
   std::optional<ExportedMemory::Offer> offer_;  // Of a write that the owner pulls.
   uint64_t pull_number_ = 0;

@@ -30,22 +30,22 @@ bool worth_retrying(int number, bool direct) {
 
 }  // namespace
 
-uint64_t Chunk::cut(const Terms& terms, Extent in_file, uint64_t local_offset, bool direct) {
-  terms_ = &terms;
+uint64_t Chunk::cut(const Params& params, Extent in_file, uint64_t local_offset, bool direct) {
+  params_ = &params;
   offset_ = in_file.offset;
   local_ = {local_offset, in_file.length};
   direct_ = direct;
   lead_ = 0;
   gpu_.reset();
-  if (!terms.gpu_direct || !cut_for_gpu()) direct ? cut_direct() : cut_cached();
+  if (!params.gpu_direct || !cut_for_gpu()) direct ? cut_direct() : cut_cached();
   return local_.length;
 }
 
 bool Chunk::cut_for_gpu() {
-  if (!terms_->inode->gpu_direct().usable() || offset_ % GpuDirect::kAlignment != 0) return false;
-  Cursor cursor(*terms_->local, {&local_, 1});
+  if (!params_->inode->gpu_direct().usable() || offset_ % GpuDirect::kAlignment != 0) return false;
+  Cursor cursor(*params_->local, {&local_, 1});
   Device device = cursor.stretch().span->device;
-  iovec run = cursor.take_run(terms_->max_bytes);
+  iovec run = cursor.take_run(params_->max_bytes);
   run.iov_len -= run.iov_len % GpuDirect::kAlignment;
   if (device.kind != Device::kCuda || run.iov_len == 0) return false;
   gpu_ = device;
@@ -56,7 +56,7 @@ bool Chunk::cut_for_gpu() {
 }
 
 void Chunk::cut_cached() {
-  local_.length = std::min(local_.length, terms_->max_bytes);
+  local_.length = std::min(local_.length, params_->max_bytes);
   bounces_ = must_bounce();
   if (bounces_) return;
   local_.length = list_runs();
@@ -72,11 +72,11 @@ void Chunk::cut_cached() {
 }
 
 void Chunk::cut_direct() {
-  const Inode::Alignment& alignment = terms_->inode->alignment();
+  const Inode::Alignment& alignment = params_->inode->alignment();
   // A page is never written both ways, which the kernel would not keep coherent.
   uint64_t unit = std::max<uint64_t>(alignment.offset, writes() ? getpagesize() : 1);
   uint64_t lead = offset_ % unit;
-  local_.length = std::min(local_.length, std::max(terms_->max_bytes / unit * unit, unit) - lead);
+  local_.length = std::min(local_.length, std::max(params_->max_bytes / unit * unit, unit) - lead);
   if (writes() && (lead > 0 || local_.length < unit)) {
     direct_ = false;
     local_.length = std::min(local_.length, unit - lead);
@@ -87,7 +87,7 @@ void Chunk::cut_direct() {
   bounces_ = true;
   if (lead > 0) {
     lead_ = lead;
-    iovec first = Cursor(*terms_->local, {&local_, 1}).take_run(local_.length);
+    iovec first = Cursor(*params_->local, {&local_, 1}).take_run(local_.length);
     bool rest_is_aligned = (address_of(first) + unit - lead) % alignment.memory == 0;
     if (!must_bounce() && rest_is_aligned && first.iov_len >= kWorthSplitting + unit)
       local_.length = unit - lead;
@@ -101,7 +101,7 @@ void Chunk::cut_direct() {
 uint64_t Chunk::list_runs() {
   std::array<iovec, kMaxRuns> runs;
   uint64_t nbytes = local_.length;
-  size_t count = Cursor(*terms_->local, {&local_, 1}).peek(runs, nbytes);
+  size_t count = Cursor(*params_->local, {&local_, 1}).peek(runs, nbytes);
   runs_.assign(runs.begin(), runs.begin() + count);
   return nbytes;
 }
@@ -110,7 +110,7 @@ uint64_t Chunk::aligned_prefix(uint64_t unit) {
   list_runs();
   uint64_t nbytes = 0;
   for (const iovec& run : runs_) {
-    if (address_of(run) % terms_->inode->alignment().memory != 0) break;
+    if (address_of(run) % params_->inode->alignment().memory != 0) break;
     nbytes += run.iov_len / unit * unit;
     if (run.iov_len % unit != 0) break;
   }
@@ -136,18 +136,18 @@ void Chunk::drop_runs(uint64_t nbytes) {
 void Chunk::prepare() {
   if (!bounces_) return;
   uint64_t nbytes = lead_ + local_.length;
-  if (direct_) nbytes = round_up(nbytes, terms_->inode->alignment().offset);
-  if (terms_->local->on_device() && nbytes >= kWorthSplitting) {
-    staging_ = std::make_unique<Staging>(terms_->local->device());
+  if (direct_) nbytes = round_up(nbytes, params_->inode->alignment().offset);
+  if (params_->local->on_device() && nbytes >= kWorthSplitting) {
+    staging_ = std::make_unique<Staging>(params_->local->device());
   } else {
-    bounce_ = terms_->bounces->take(nbytes);
+    bounce_ = params_->bounces->take(nbytes);
   }
   runs_.assign(1, {staging_ ? staging_->data() : bounce_.get(), nbytes});
   if (writes()) copy_bounce(local_.length);
 }
 
 void Chunk::copy_bounce(uint64_t nbytes) {
-  Cursor local(*terms_->local, {&local_, 1});
+  Cursor local(*params_->local, {&local_, 1});
   if (staging_) {
     DeviceCopies copies;
     writes() ? start_download(copies, local, *staging_, lead_, nbytes)
@@ -158,14 +158,14 @@ void Chunk::copy_bounce(uint64_t nbytes) {
   if (writes()) {
     copy(bounced.cursor(), local, nbytes);
   } else {
-    copy(local, bounced.cursor(), nbytes, kHere, terms_->stores);
+    copy(local, bounced.cursor(), nbytes, kHere, params_->stores);
   }
 }
 
 int64_t Chunk::call() {
   if (gpu_) {
     const iovec& run = runs_.front();
-    GpuDirect& gpu_direct = terms_->inode->gpu_direct();
+    GpuDirect& gpu_direct = params_->inode->gpu_direct();
     // After a failure, `conclude` does it all the ordinary way, and finds the cause.
     return gpu_direct.move(writes(), *gpu_, run.iov_base, run.iov_len, offset_) ? run.iov_len : 0;
   }
@@ -182,7 +182,7 @@ uint64_t Chunk::conclude(int64_t result) {
   uint64_t step = std::max<int64_t>(result, 0), moved = step;
   while (moved < lead_ + local_.length) {
     drop_runs(step);
-    ssize_t count = (writes() ? pwritev : preadv)(terms_->inode->cached(), runs_.data(),
+    ssize_t count = (writes() ? pwritev : preadv)(params_->inode->cached(), runs_.data(),
                                                   runs_.size(), start() + moved);
     if (count < 0 && errno != EINTR) throw_failure(errno);
     if (count == 0 && writes()) throw_failure(ENOSPC);

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "device/staging.hpp"
-#include "memory/order.hpp"
+#include "memory/transfer_request.hpp"
 #include "storage/bounces.hpp"
 #include "storage/inode.hpp"
 
@@ -11,7 +11,7 @@ namespace ferry {
 class Chunk {
  public:
   // What all chunks of a transfer have in common.
-  struct Terms {
+  struct Params {
     Inode* inode;
     Bounces* bounces;
     const Layout* local;
@@ -22,13 +22,13 @@ class Chunk {
   };
 
   // Takes as much from the front of `in_file` as suits one call, and returns how much.
-  uint64_t cut(const Terms& terms, Extent in_file, uint64_t local_offset, bool direct);
+  uint64_t cut(const Params& params, Extent in_file, uint64_t local_offset, bool direct);
   // Gets the bounce buffer if there is to be one, and fills it for a write.
   void prepare();
 
   // The arguments of the call.
-  bool writes() const { return terms_->direction == Direction::kWrite; }
-  int fd() const { return direct_ ? terms_->inode->direct() : terms_->inode->cached(); }
+  bool writes() const { return params_->direction == Direction::kWrite; }
+  int fd() const { return direct_ ? params_->inode->direct() : params_->inode->cached(); }
   std::span<const iovec> runs() const { return runs_; }
   uint64_t start() const { return offset_ - lead_; }
   // Makes the call here, and returns a count or a negated errno.
@@ -49,7 +49,9 @@ class Chunk {
 
  private:
   bool cut_for_gpu();
-  bool must_bounce() const { return terms_->local->fine() || terms_->local->on_device(); }
+  bool must_bounce() const {
+    return params_->local->has_short_runs() || params_->local->on_device();
+  }
   void cut_cached();
   void cut_direct();
   uint64_t list_runs();
@@ -58,7 +60,7 @@ class Chunk {
   void drop_runs(uint64_t nbytes);
   void copy_bounce(uint64_t nbytes);
 
-  const Terms* terms_ = nullptr;
+  const Params* params_ = nullptr;
   uint64_t offset_ = 0;
   Extent local_{0, 0};
   bool direct_ = false;

@@ -13,7 +13,7 @@ constexpr uint64_t kDiskChunkBytes = 1 * MiB;
 // A ring's thread only has to copy what bounces, so it serves far more than a copier does.
 constexpr uint64_t kBytesPerRing = 16 * MiB;
 constexpr unsigned kMaxRings = 4;
-constexpr size_t kBlocksPerHand = 256;
+constexpr size_t kBlocksPerThread = 256;
 
 struct Disks {
   std::mutex mutex;
@@ -32,7 +32,7 @@ std::shared_ptr<Disk> Disk::shared(const Limits& limits) {
 
 Disk::Disk(const Limits& limits)
     : limits_(limits),
-      copiers_(std::min({core_count(), limits.hands, limits.waiting_threads})),
+      copiers_(std::min({core_count(), limits.threads_wanted, limits.waiting_threads})),
       waiters_(limits.waiting_threads),
       rings_(limits.ring_depth) {}
 
@@ -47,55 +47,56 @@ std::optional<std::string> Disk::why_no_ring() {
   return limits_.use_ring ? rings_.why_unavailable() : "it was switched off";
 }
 
-unsigned Disk::hands_for(const FileTransfer& transfer) const {
+unsigned Disk::threads_for(const FileTransfer& transfer) const {
   // File systems let one thread at a time write to a file's cache.
   if (transfer.writes()) return 1;
-  uint64_t worthwhile = std::max(transfer.nbytes() / limits_.bytes_per_hand,
-                                 transfer.file_ranges().size() / kBlocksPerHand);
+  uint64_t worthwhile = std::max(transfer.nbytes() / limits_.bytes_per_thread,
+                                 transfer.file_ranges().size() / kBlocksPerThread);
   return std::clamp<uint64_t>(worthwhile, 1, copiers_.width());
 }
 
 Disk::Launch Disk::route(const std::shared_ptr<FileTransfer>& transfer, Inode& inode, bool direct,
                          Load load) {
   uint64_t nbytes = transfer->nbytes(), chunk_bytes = kDiskChunkBytes;
-  uint64_t hands = 0;
+  uint64_t threads_wanted = 0;
   if (load == Load::kCopying) {
-    hands = hands_for(*transfer);
-    chunk_bytes = round_up(nbytes / hands + 1, 4 * KiB);
+    threads_wanted = threads_for(*transfer);
+    chunk_bytes = round_up(nbytes / threads_wanted + 1, 4 * KiB);
   }
   chunk_bytes = std::min({chunk_bytes, limits_.chunk_bytes, Bounces::kMaxBytes});
   if (load == Load::kWaiting) {
     uint64_t chunks = std::max(transfer->file_ranges().size(), (nbytes - 1) / chunk_bytes + 1);
-    uint64_t useful = limits_.hands * chunk_bytes / (nbytes / chunks);
-    hands = std::min<uint64_t>({chunks, useful, waiters_.width()});
+    uint64_t useful = limits_.threads_wanted * chunk_bytes / (nbytes / chunks);
+    threads_wanted = std::min<uint64_t>({chunks, useful, waiters_.width()});
   }
 
   Device device = transfer->local().device();
   bool gpu_direct =
       direct && device.kind == Device::kCuda && inode.gpu_direct().open(inode.direct(), device);
   Carrier carrier = Carrier::kThreads;
-  if (hands == 1 && transfer->options().attended) {
+  if (threads_wanted == 1 && transfer->options().blocking) {
     carrier = Carrier::kCaller;
   } else if (load == Load::kWaiting && !gpu_direct && !why_no_ring()) {
     carrier = Carrier::kRing;
-    hands = std::clamp<uint64_t>(nbytes / kBytesPerRing, 1, std::min(copiers_.width(), kMaxRings));
+    threads_wanted =
+        std::clamp<uint64_t>(nbytes / kBytesPerRing, 1, std::min(copiers_.width(), kMaxRings));
   }
   transfer->set_route({direct, carrier, gpu_direct}, inode, bounces_, chunk_bytes, progress_);
 
   return [=, this] {
     if (carrier == Carrier::kCaller) return transfer->open_to_caller();
     watch(transfer);
-    if (carrier == Carrier::kRing) return rings_.enlist(transfer, hands);
-    launch_on_threads(transfer, load == Load::kCopying ? copiers_ : waiters_, hands);
+    if (carrier == Carrier::kRing) return rings_.submit(transfer, threads_wanted);
+    launch_on_threads(transfer, load == Load::kCopying ? copiers_ : waiters_, threads_wanted);
   };
 }
 
 void Disk::launch_on_threads(const std::shared_ptr<FileTransfer>& transfer, Workers& workers,
-                             unsigned hands) {
-  if (transfer->options().attended) {
-    workers.enlist(transfer, hands - 1);
+                             unsigned threads_wanted) {
+  if (transfer->options().blocking) {
+    workers.submit(transfer, threads_wanted - 1);
     transfer->open_to_caller();
-  } else if (!workers.enlist(transfer, hands)) {
+  } else if (!workers.submit(transfer, threads_wanted)) {
     throw Error(Code::kUnavailable, "cannot start a thread");
   }
 }

@@ -12,8 +12,8 @@ class Disk {
     bool use_ring = true;
     unsigned ring_depth = 128;
     unsigned waiting_threads = 32;  // They stand in for a ring's depth where there is no ring.
-    unsigned hands = 8;             // Threads that copy for one transfer.
-    uint64_t bytes_per_hand = 512 * KiB;
+    unsigned threads_wanted = 8;    // Threads that copy for one transfer.
+    uint64_t bytes_per_thread = 512 * KiB;
     uint64_t chunk_bytes = Bounces::kMaxBytes;
 
     auto operator<=>(const Limits&) const = default;
@@ -40,9 +40,9 @@ class Disk {
     Duration stalled;
   };
 
-  unsigned hands_for(const FileTransfer& transfer) const;
+  unsigned threads_for(const FileTransfer& transfer) const;
   void launch_on_threads(const std::shared_ptr<FileTransfer>& transfer, Workers& workers,
-                         unsigned hands);
+                         unsigned threads_wanted);
   void watch(const std::shared_ptr<FileTransfer>& transfer);
   void keep_time();
 

@@ -82,25 +82,29 @@ void File::require_access(Direction direction) const {
               writes ? "the file is open for reading only" : "the file is open for writing only");
 }
 
-Order File::order_range(Direction direction, Layout local, int64_t offset, bool may_end_early) {
+TransferRequest File::request_range(Direction direction, Layout local, int64_t offset,
+                                    bool may_end_early) {
   require_access(direction);
   if (offset < 0) {
     throw Error(Code::kOutOfRange, "the offset " + std::to_string(offset) + " is negative");
   }
   uint64_t end = direction == Direction::kRead ? size() : kLargestFile;
   if (!may_end_early) {
-    return Order::of_range(direction, std::move(local), offset, end, extent_name(direction));
+    return TransferRequest::of_range(direction, std::move(local), offset, end,
+                                     extent_name(direction));
   }
   int64_t first = 0, there = std::min<uint64_t>(offset, end);
   int64_t length = std::min<uint64_t>(local.nbytes(), end - there);
-  return Order::of_blocks(direction, std::move(local), {{&first, 1}, {&there, 1}, {&length, 1}},
-                          end);
+  return TransferRequest::of_blocks(direction, std::move(local),
+                                    {{&first, 1}, {&there, 1}, {&length, 1}}, end);
 }
 
-Order File::order_blocks(Direction direction, Layout local, const Order::Blocks& blocks) {
+TransferRequest File::request_blocks(Direction direction, Layout local,
+                                     const TransferRequest::Blocks& blocks) {
   require_access(direction);
   uint64_t end = direction == Direction::kRead ? size() : kLargestFile;
-  return Order::of_blocks(direction, std::move(local), blocks, end, extent_name(direction));
+  return TransferRequest::of_blocks(direction, std::move(local), blocks, end,
+                                    extent_name(direction));
 }
 
 Disk::Launch File::route(const std::shared_ptr<FileTransfer>& transfer) {
@@ -117,7 +121,7 @@ Disk::Launch File::route(const std::shared_ptr<FileTransfer>& transfer) {
     direct = waits && !direct_ && inode_.open_direct();
   } else if (!direct) {
     // Not worth a look at the cache. In the background, many such reads may be waiting at once.
-    waits = !transfer->options().attended && !inode_.in_memory();
+    waits = !transfer->options().blocking && !inode_.in_memory();
   }
   // File systems run direct writes that extend a file one at a time.
   if (direct && transfer->writes() && ranges.size() == 1 && nbytes >= kReserveBytes) {
@@ -127,11 +131,11 @@ Disk::Launch File::route(const std::shared_ptr<FileTransfer>& transfer) {
                       waits ? Disk::Load::kWaiting : Disk::Load::kCopying);
 }
 
-std::shared_ptr<FileTransfer> File::start(Order order, FileTransfer::Options options) {
+std::shared_ptr<FileTransfer> File::start(TransferRequest request, FileTransfer::Options options) {
   Use use(*this);
   options.insists_on_direct = direct_ == true;
-  order.note_written();
-  auto transfer = std::make_shared<FileTransfer>(std::move(order), options, series_);
+  request.note_written();
+  auto transfer = std::make_shared<FileTransfer>(std::move(request), options, series_);
   if (options.may_go_unseen && transfer->writes()) transfer->report_failure_to(failures_);
   if (transfer->nbytes() == 0) {
     transfer->finish({});
@@ -169,7 +173,7 @@ std::shared_ptr<Operation> File::start_sync() {
   Use use(*this);
   auto sync = std::make_shared<Operation>();
   sync->report_failure_to(failures_);
-  auto descriptor = std::make_shared<Descriptor>(duplicate(inode_.cached()));
+  auto descriptor = std::make_shared<UniqueFd>(duplicate(inode_.cached()));
   start_thread("ferry-sync", [sync, descriptor, earlier = pending_writes(), failures = failures_] {
     Status status;
     for (const auto& write : earlier) {

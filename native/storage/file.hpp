@@ -23,11 +23,13 @@ class File final : private Gate, public std::enable_shared_from_this<File> {
   std::optional<std::string> why_no_gpu_direct() { return inode_.gpu_direct().why_not(); }
 
   // These check a request, and throw if it is bad.
-  Order order_range(Direction direction, Layout local, int64_t offset, bool may_end_early);
-  Order order_blocks(Direction direction, Layout local, const Order::Blocks& blocks);
+  TransferRequest request_range(Direction direction, Layout local, int64_t offset,
+                                bool may_end_early);
+  TransferRequest request_blocks(Direction direction, Layout local,
+                                 const TransferRequest::Blocks& blocks);
 
   // A write waits for the earlier ones that it may overlap.
-  std::shared_ptr<FileTransfer> start(Order order, FileTransfer::Options options);
+  std::shared_ptr<FileTransfer> start(TransferRequest request, FileTransfer::Options options);
   // Makes durable all that was written or started before, and fails if any of that has and the user
   // does not know. It lends no memory, so it can be given up at any time.
   std::shared_ptr<Operation> start_sync();

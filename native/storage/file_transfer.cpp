@@ -16,18 +16,19 @@ std::string Route::name() const {
          kCarriers[static_cast<int>(carrier)];
 }
 
-FileTransfer::FileTransfer(Order order, Options options, std::shared_ptr<PeerSeries> series)
+FileTransfer::FileTransfer(TransferRequest request, Options options,
+                           std::shared_ptr<PeerSeries> series)
     : options_(options),
       series_(std::move(series)),
-      direction_(order.direction),
-      local_(std::move(order.local)),
-      unfinished_bytes_(order.plan.nbytes()) {
-  order.plan.deal(blocks_, UINT64_MAX, SIZE_MAX);
+      direction_(request.direction),
+      local_(std::move(request.local)),
+      unfinished_bytes_(request.plan.nbytes()) {
+  request.plan.next_chunk(blocks_, UINT64_MAX, SIZE_MAX);
   for (const Extent& range : file_ranges()) {
     low_ = std::min(low_, range.offset);
     high_ = std::max(high_, range.offset + range.length);
   }
-  dealt_out_ = blocks_.nbytes == 0;
+  exhausted_ = blocks_.nbytes == 0;
 }
 
 uint64_t FileTransfer::nbytes() const { return std::min(blocks_.nbytes, file_end_ - low_); }
@@ -48,16 +49,16 @@ void FileTransfer::set_route(Route route, Inode& inode, Bounces& bounces, uint64
   carrier_ = route.carrier;
   gpu_direct_ = route.gpu_direct;
   progress_ = &progress;
-  terms_ = {&inode,          &bounces,    &local_,
-            direction_,      chunk_bytes, ParallelCopy::stores_for(blocks_.nbytes),
-            route.gpu_direct};
+  params_ = {&inode,          &bounces,    &local_,
+             direction_,      chunk_bytes, ParallelCopy::stores_for(blocks_.nbytes),
+             route.gpu_direct};
 }
 
-bool FileTransfer::deal(Share& share) {
-  if (dealt_out()) return false;
+bool FileTransfer::next_chunk(Share& share) {
+  if (exhausted()) return false;
   share.pin.emplace(this);
-  std::unique_lock lock(dealing_);
-  if (!*share.pin || dealt_out_) {
+  std::unique_lock lock(issuing_);
+  if (!*share.pin || exhausted_) {
     lock.unlock();
     share.pin.reset();
     return false;
@@ -78,11 +79,11 @@ bool FileTransfer::deal(Share& share) {
 void FileTransfer::cut(Chunk& chunk) {
   const Extent& block = file_ranges()[next_block_];
   uint64_t local_offset = (writes() ? blocks_.from : blocks_.to)[next_block_].offset;
-  Extent rest{block.offset + dealt_of_next_, block.length - dealt_of_next_};
-  dealt_of_next_ += chunk.cut(terms_, rest, local_offset + dealt_of_next_, direct_);
-  if (dealt_of_next_ < block.length) return;
-  dealt_of_next_ = 0;
-  dealt_out_ = ++next_block_ == file_ranges().size();
+  Extent rest{block.offset + issued_of_next_, block.length - issued_of_next_};
+  issued_of_next_ += chunk.cut(params_, rest, local_offset + issued_of_next_, direct_);
+  if (issued_of_next_ < block.length) return;
+  issued_of_next_ = 0;
+  exhausted_ = ++next_block_ == file_ranges().size();
 }
 
 void FileTransfer::complete(Share& share, int64_t result) {
@@ -102,13 +103,13 @@ void FileTransfer::conclude(Chunk& chunk, int64_t result) {
   uint64_t moved = chunk.conclude(result);
   if (!refusal.empty()) {
     log(Level::kInfo, "a file goes through the page cache, since " + refusal);
-    terms_.inode->give_up_direct(std::move(refusal));
+    params_.inode->give_up_direct(std::move(refusal));
     direct_ = false;
   }
-  if (gpu_direct_) gpu_direct_ = terms_.inode->gpu_direct().usable();
+  if (gpu_direct_) gpu_direct_ = params_.inode->gpu_direct().usable();
   if (moved < chunk.length()) {
     if (!options_.may_end_early) throw Error(Code::kOutOfRange, "the file shrank during the read");
-    std::lock_guard lock(dealing_);
+    std::lock_guard lock(issuing_);
     file_end_ = std::min(file_end_.load(), chunk.offset() + moved);
   }
   if ((unfinished_bytes_ -= chunk.length()) == 0) finish({});
@@ -124,13 +125,13 @@ void FileTransfer::retire(Share& share, Status status) {
 
 bool FileTransfer::step() {
   Share share;
-  if (!deal(share)) return false;
+  if (!next_chunk(share)) return false;
   complete(share, share.chunk.call());
-  return !dealt_out();
+  return !exhausted();
 }
 
-void FileTransfer::help(Instant deadline) {
-  if (!options_.attended || carrier_ == Carrier::kRing || !turn_.wait_until(deadline)) return;
+void FileTransfer::progress(Instant deadline) {
+  if (!options_.blocking || carrier_ == Carrier::kRing || !turn_.wait_until(deadline)) return;
   while (step()) {
     if (now() >= deadline) return;
   }

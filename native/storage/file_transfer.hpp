@@ -21,27 +21,28 @@ struct Route {
   std::string name() const;
 };
 
-// One request to a file, dealt out in chunks to whoever asks. Its file stays open until it is done.
+// One request to a file, handed out in chunks to whoever asks. Its file stays open until it is
+// done.
 class FileTransfer final : public Operation,
                            public Job,
                            public std::enable_shared_from_this<FileTransfer> {
  public:
   struct Options {
     Duration timeout = kForever;
-    bool attended = false;       // The caller waits for it, and so can do its work.
+    bool blocking = false;       // The caller waits for it, and so can do its work.
     bool may_end_early = false;  // The end of the file is no error. For one range only.
     bool insists_on_direct = false;
     bool may_go_unseen = false;  // Its user may never ask for its outcome.
   };
 
-  // A chunk that has been dealt. It keeps the transfer from being done.
+  // A chunk that has been handed. It keeps the transfer from being done.
   struct Share {
     Chunk chunk;
     std::shared_ptr<FileTransfer> transfer;
     std::optional<Gate::Pin> pin;
   };
 
-  FileTransfer(Order order, Options options, std::shared_ptr<PeerSeries> series);
+  FileTransfer(TransferRequest request, Options options, std::shared_ptr<PeerSeries> series);
 
   const Options& options() const { return options_; }
   bool writes() const { return direction_ == Direction::kWrite; }
@@ -53,20 +54,20 @@ class FileTransfer final : public Operation,
   Route route() const { return {direct_, carrier_, gpu_direct_}; }
   const Layout& local() const { return local_; }
 
-  // Comes before any chunk is dealt.
+  // Comes before any chunk is handed.
   void set_route(Route route, Inode& inode, Bounces& bounces, uint64_t chunk_bytes,
                  std::atomic<uint64_t>& progress);
   // Lets the thread that attends it, if any, begin to take chunks.
   void open_to_caller() { turn_.finish({}); }
 
-  bool dealt_out() const { return dealt_out_ || closed(); }
+  bool exhausted() const { return exhausted_ || closed(); }
   // False if there is nothing left. Otherwise `complete` must follow, with the call's result.
-  bool deal(Share& share);
+  bool next_chunk(Share& share);
   static void complete(Share& share, int64_t result);
 
   const Timings* timings() const override { return &timings_; }
   bool step() override;
-  void help(Instant deadline) override;
+  void progress(Instant deadline) override;
 
  private:
   Status confirm() const override { return local_.check_in_place(); }
@@ -84,19 +85,19 @@ class FileTransfer final : public Operation,
   uint64_t low_ = UINT64_MAX;
   uint64_t high_ = 0;
 
-  Chunk::Terms terms_{};
+  Chunk::Params params_{};
   std::atomic<uint64_t>* progress_ = nullptr;
   Carrier carrier_ = Carrier::kCaller;
   std::atomic<bool> direct_{false};
   std::atomic<bool> gpu_direct_{false};
   Operation turn_;
-  std::atomic<bool> dealt_out_{false};
+  std::atomic<bool> exhausted_{false};
   std::atomic<uint64_t> unfinished_bytes_;
   std::atomic<uint64_t> file_end_{UINT64_MAX};
 
-  std::mutex dealing_;
+  std::mutex issuing_;
   size_t next_block_ = 0;
-  uint64_t dealt_of_next_ = 0;
+  uint64_t issued_of_next_ = 0;
 };
 
 }  // namespace ferry

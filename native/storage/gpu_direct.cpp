@@ -2,7 +2,7 @@
 
 #include <unistd.h>
 
-#include "base/descriptor.hpp"
+#include "base/unique_fd.hpp"
 #include "device/driver.hpp"
 #include "device/vendor_library.hpp"
 #include "storage/cufile_abi.hpp"

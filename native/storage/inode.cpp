@@ -18,8 +18,8 @@ constexpr uint64_t kMaxAlignment = 1 << 20;
 
 Status file_status(int number) { return {Code::kFile, errno_text(number), number}; }
 
-Descriptor duplicate(int fd) {
-  auto copy = Descriptor::open([fd] { return fcntl(fd, F_DUPFD_CLOEXEC, 0); });
+UniqueFd duplicate(int fd) {
+  auto copy = UniqueFd::open([fd] { return fcntl(fd, F_DUPFD_CLOEXEC, 0); });
   if (!copy) throw Error(file_status(errno));
   return copy;
 }
@@ -51,10 +51,10 @@ Inode::Inode(int fd) : flags_(fcntl(fd, F_GETFL)) {
 
 // O_DIRECT belongs to the open file, which duplicates share. Going through /proc reaches the same
 // file even if it has been renamed or has no name.
-Descriptor Inode::reopen(int fd, int extra_flags) const {
+UniqueFd Inode::reopen(int fd, int extra_flags) const {
   std::string link = "/proc/self/fd/" + std::to_string(fd);
   int opened = open(link.c_str(), (flags_ & (O_ACCMODE | O_SYNC)) | O_CLOEXEC | extra_flags);
-  return Descriptor::Nursery().adopt(opened);
+  return UniqueFd::ForkLock().adopt(opened);
 }
 
 bool Inode::prefers_direct() const { return (flags_ & O_DIRECT) != 0 && !in_memory_; }

@@ -5,8 +5,8 @@
 #include <optional>
 #include <string>
 
-#include "base/descriptor.hpp"
 #include "base/status.hpp"
+#include "base/unique_fd.hpp"
 #include "storage/gpu_direct.hpp"
 
 namespace ferry {
@@ -51,7 +51,7 @@ class Inode {
   void close();
 
  private:
-  Descriptor reopen(int fd, int extra_flags) const;
+  UniqueFd reopen(int fd, int extra_flags) const;
   void learn_alignment();
 
   int flags_ = 0;
@@ -59,17 +59,17 @@ class Inode {
   bool writable_ = false;
   bool block_device_ = false;
   bool in_memory_ = false;
-  Descriptor cached_;
+  UniqueFd cached_;
 
   std::mutex mutex_;
   bool tried_direct_ = false;
-  Descriptor direct_;
+  UniqueFd direct_;
   Alignment alignment_;
   std::optional<std::string> refusal_;
   GpuDirect gpu_direct_;
 };
 
 // Another descriptor of the same open file. Throws if there is none to be had.
-Descriptor duplicate(int fd);
+UniqueFd duplicate(int fd);
 
 }  // namespace ferry

@@ -30,10 +30,10 @@ int set_up(io_uring* ring, unsigned capacity) {
 
 Ring::Ring(unsigned capacity) {
   auto ring = std::make_unique<io_uring>();
-  Descriptor::Nursery nursery;
+  UniqueFd::ForkLock fork_lock;
   if (int result = set_up(ring.get(), capacity); result < 0)
     throw_refusal("io_uring_setup", -result);
-  descriptor_ = nursery.adopt(ring->ring_fd);
+  descriptor_ = fork_lock.adopt(ring->ring_fd);
   ring_.reset(ring.release(), [](io_uring* ended) {
     ended->ring_fd = -1;  // The descriptor closes itself.
     io_uring_queue_exit(ended);

@@ -31,7 +31,7 @@ class Ring {
 
  private:
   std::shared_ptr<io_uring> ring_;
-  Descriptor descriptor_;
+  UniqueFd descriptor_;
 };
 
 }  // namespace ferry

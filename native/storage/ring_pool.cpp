@@ -11,82 +11,82 @@ constexpr uint64_t kCopyBetweenFills = 512 * KiB;
 
 RingPool::~RingPool() {
   stopped_ = true;
-  for (const auto& hand : hands_) hand->bell.post(true);
-  for (const auto& hand : hands_) hand->thread.join();
+  for (const auto& worker : threads_wanted_) worker->wakeup.post(true);
+  for (const auto& worker : threads_wanted_) worker->thread.join();
 }
 
 std::optional<std::string> RingPool::why_unavailable() {
   std::lock_guard lock(mutex_);
-  if (hands_.empty() && !refusal_) {
-    if (Status status = add_hand(); !status.ok()) refusal_ = status.cause;
+  if (threads_wanted_.empty() && !refusal_) {
+    if (Status status = add_thread(); !status.ok()) refusal_ = status.cause;
   }
   return refusal_;
 }
 
-Status RingPool::add_hand() {
+Status RingPool::add_thread() {
   return attempt([this] {
-    hands_.reserve(hands_.size() + 1);
-    auto hand = std::make_unique<Hand>(depth_);
-    for (FileTransfer::Share& share : hand->shares) hand->idle.push_back(&share);
-    hand->thread = start_thread("ferry-disk", [this, &hand = *hand] { work(hand); });
-    hands_.push_back(std::move(hand));
+    threads_wanted_.reserve(threads_wanted_.size() + 1);
+    auto worker = std::make_unique<WorkerThread>(depth_);
+    for (FileTransfer::Share& share : worker->shares) worker->idle.push_back(&share);
+    worker->thread = start_thread("ferry-disk", [this, &worker = *worker] { work(worker); });
+    threads_wanted_.push_back(std::move(worker));
   });
 }
 
-void RingPool::enlist(std::shared_ptr<FileTransfer> transfer, unsigned hands) {
+void RingPool::submit(std::shared_ptr<FileTransfer> transfer, unsigned threads_wanted) {
   std::lock_guard lock(mutex_);
   queue_.push_back(std::move(transfer));
-  while (hands_.size() < hands && add_hand().ok()) {
+  while (threads_wanted_.size() < threads_wanted && add_thread().ok()) {
   }
-  for (size_t i = 0; i < std::min<size_t>(hands, hands_.size()); ++i) {
-    if (std::exchange(hands_[i]->hungry, false)) hands_[i]->bell.post(true);
+  for (size_t i = 0; i < std::min<size_t>(threads_wanted, threads_wanted_.size()); ++i) {
+    if (std::exchange(threads_wanted_[i]->hungry, false)) threads_wanted_[i]->wakeup.post(true);
   }
 }
 
-std::shared_ptr<FileTransfer> RingPool::next_in_turn(Hand& hand) {
+std::shared_ptr<FileTransfer> RingPool::next_in_turn(WorkerThread& worker) {
   std::lock_guard lock(mutex_);
-  while (!queue_.empty() && queue_.front()->dealt_out()) queue_.pop_front();
-  hand.hungry = queue_.empty();
-  if (hand.hungry) return nullptr;
+  while (!queue_.empty() && queue_.front()->exhausted()) queue_.pop_front();
+  worker.hungry = queue_.empty();
+  if (worker.hungry) return nullptr;
   queue_.push_back(std::move(queue_.front()));
   queue_.pop_front();
   return queue_.back();
 }
 
-void RingPool::work(Hand& hand) {
-  hand.ring.add_wait_for_input(hand.bell.fd(), nullptr);
+void RingPool::work(WorkerThread& worker) {
+  worker.ring.add_wait_for_input(worker.wakeup.fd(), nullptr);
   while (!stopped_) {
-    fill(hand);
-    hand.ring.submit_and_wait();
-    drain(hand);
+    fill(worker);
+    worker.ring.submit_and_wait();
+    drain(worker);
   }
 }
 
-void RingPool::fill(Hand& hand) {
-  while (!hand.idle.empty() && hand.bytes_in_flight < kMaxBytesInFlight) {
-    std::shared_ptr<FileTransfer> transfer = next_in_turn(hand);
+void RingPool::fill(WorkerThread& worker) {
+  while (!worker.idle.empty() && worker.bytes_in_flight < kMaxBytesInFlight) {
+    std::shared_ptr<FileTransfer> transfer = next_in_turn(worker);
     if (!transfer) return;
-    FileTransfer::Share& share = *hand.idle.back();
-    if (!transfer->deal(share)) continue;
-    hand.idle.pop_back();
-    hand.bytes_in_flight += share.chunk.length();
-    hand.ring.add(share.chunk, &share);
+    FileTransfer::Share& share = *worker.idle.back();
+    if (!transfer->next_chunk(share)) continue;
+    worker.idle.pop_back();
+    worker.bytes_in_flight += share.chunk.length();
+    worker.ring.add(share.chunk, &share);
   }
 }
 
-void RingPool::drain(Hand& hand) {
+void RingPool::drain(WorkerThread& worker) {
   uint64_t copied = 0;
-  for (Ring::Completion completion; copied < kCopyBetweenFills && hand.ring.take(completion);) {
+  for (Ring::Completion completion; copied < kCopyBetweenFills && worker.ring.take(completion);) {
     if (completion.tag == nullptr) {
-      hand.bell.take();
-      hand.ring.add_wait_for_input(hand.bell.fd(), nullptr);
+      worker.wakeup.take();
+      worker.ring.add_wait_for_input(worker.wakeup.fd(), nullptr);
       continue;
     }
     auto& share = *static_cast<FileTransfer::Share*>(completion.tag);
-    hand.bytes_in_flight -= share.chunk.length();
+    worker.bytes_in_flight -= share.chunk.length();
     if (share.chunk.bounces()) copied += share.chunk.length();
     FileTransfer::complete(share, completion.result);
-    hand.idle.push_back(&share);
+    worker.idle.push_back(&share);
   }
 }
 

@@ -19,31 +19,31 @@ class RingPool {
   // Nothing if io_uring works here.
   std::optional<std::string> why_unavailable();
   // Only if it does. More than one hand pays where chunks have to be copied.
-  void enlist(std::shared_ptr<FileTransfer> transfer, unsigned hands);
+  void submit(std::shared_ptr<FileTransfer> transfer, unsigned threads_wanted);
 
  private:
-  struct Hand {
-    explicit Hand(unsigned depth) : ring(depth + 1), shares(depth) {}
+  struct WorkerThread {
+    explicit WorkerThread(unsigned depth) : ring(depth + 1), shares(depth) {}
 
     Ring ring;
     std::vector<FileTransfer::Share> shares;
     std::vector<FileTransfer::Share*> idle;
     uint64_t bytes_in_flight = 0;
-    Waker<bool> bell;
+    Waker<bool> wakeup;
     bool hungry = false;  // It found no work, and waits for the bell. The pool's lock guards this.
     std::thread thread;
   };
 
-  Status add_hand();
-  void work(Hand& hand);
-  void fill(Hand& hand);
-  void drain(Hand& hand);
-  std::shared_ptr<FileTransfer> next_in_turn(Hand& hand);
+  Status add_thread();
+  void work(WorkerThread& worker);
+  void fill(WorkerThread& worker);
+  void drain(WorkerThread& worker);
+  std::shared_ptr<FileTransfer> next_in_turn(WorkerThread& worker);
 
   const unsigned depth_;
   std::atomic<bool> stopped_{false};
   std::mutex mutex_;
-  std::vector<std::unique_ptr<Hand>> hands_;
+  std::vector<std::unique_ptr<WorkerThread>> threads_wanted_;
   std::optional<std::string> refusal_;
   std::deque<std::shared_ptr<FileTransfer>> queue_;
 };

@@ -197,8 +197,8 @@ class DiskLimits:
     use_ring: bool
     ring_depth: int
     waiting_threads: int
-    hands: int
-    bytes_per_hand: int
+    threads_wanted: int
+    bytes_per_thread: int
     chunk_bytes: int
 
 # With a keeper the verbs return a `Pending`, and otherwise the count of bytes.

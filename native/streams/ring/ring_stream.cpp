@@ -70,7 +70,7 @@ LocalPeer local_peer_of(int socket) {
 class RingStream final : public Stream, private SameHost {
  public:
   // The server passes new rings. Until they arrive, the client's stream acts as if it were full.
-  RingStream(const StreamType& type, Descriptor socket, const Descriptor& rings = {})
+  RingStream(const StreamType& type, UniqueFd socket, const UniqueFd& rings = {})
       : Stream(type, std::move(socket)), side_(rings ? kServer : kClient) {
     if (!rings) return;
     attach(rings);
@@ -90,8 +90,8 @@ class RingStream final : public Stream, private SameHost {
 
   const LocalPeer& peer() const override { return peer_; }
   bool peer_is_connected() override;
-  bool send_descriptor(const Descriptor& descriptor) override;
-  std::optional<Descriptor> take_descriptor() override;
+  bool send_descriptor(const UniqueFd& descriptor) override;
+  std::optional<UniqueFd> take_descriptor() override;
   std::shared_ptr<SharedWords> own_words() const override {
     return {shared_, &header().words[side_]};
   }
@@ -99,7 +99,7 @@ class RingStream final : public Stream, private SameHost {
     return {shared_, &header().words[other()]};
   }
 
-  void attach(const Descriptor& memfd);
+  void attach(const UniqueFd& memfd);
   Header& header() const { return *reinterpret_cast<Header*>(shared_->data()); }
   Ring& ring_from(Side writer) const { return header().rings[writer]; }
   std::byte* bytes_from(Side writer) const {
@@ -118,10 +118,10 @@ class RingStream final : public Stream, private SameHost {
   uint64_t sent_at_tidy_ = 0;
   uint64_t sent_at_trim_ = 0;
   bool hung_up_ = false;
-  std::deque<Descriptor> descriptors_;
+  std::deque<UniqueFd> descriptors_;
 };
 
-void RingStream::attach(const Descriptor& memfd) {
+void RingStream::attach(const UniqueFd& memfd) {
   if (!memfd) throw Error(Code::kUnavailable, "the ring did not arrive (raise `ulimit -n`)");
   shared_ = std::make_shared<Mapping>(Mapping::of(memfd, kSharedBytes, Mapping::kReadWrite));
 }
@@ -197,7 +197,7 @@ void RingStream::on_signal() {
     Note note;
     note.run.iov_len = sizeof note.data - 1;
     {
-      Descriptor::Nursery nursery;
+      UniqueFd::ForkLock fork_lock;
       ssize_t received = recvmsg(fd(), &note.message, MSG_CMSG_CLOEXEC);
       if (received < 0 && (errno == EAGAIN || errno == EINTR)) return;
       hung_up_ = received <= 0;
@@ -208,7 +208,7 @@ void RingStream::on_signal() {
           control && control->cmsg_type == SCM_RIGHTS) {
         int passed;
         std::memcpy(&passed, CMSG_DATA(control), sizeof passed);
-        descriptors_.push_back(nursery.adopt(passed));
+        descriptors_.push_back(fork_lock.adopt(passed));
       } else if (note.message.msg_flags & MSG_CTRUNC) {
         descriptors_.emplace_back();
       }
@@ -225,7 +225,7 @@ bool RingStream::peer_is_connected() {
   return poll(&socket, 1, 0) <= 0;
 }
 
-bool RingStream::send_descriptor(const Descriptor& descriptor) {
+bool RingStream::send_descriptor(const UniqueFd& descriptor) {
   Note note;
   cmsghdr* control = CMSG_FIRSTHDR(&note.message);
   control->cmsg_level = SOL_SOCKET;
@@ -236,10 +236,10 @@ bool RingStream::send_descriptor(const Descriptor& descriptor) {
   return sendmsg(fd(), &note.message, MSG_NOSIGNAL) == 1;
 }
 
-std::optional<Descriptor> RingStream::take_descriptor() {
+std::optional<UniqueFd> RingStream::take_descriptor() {
   if (descriptors_.empty()) on_signal();
   if (descriptors_.empty()) return std::nullopt;
-  Descriptor first = std::move(descriptors_.front());
+  UniqueFd first = std::move(descriptors_.front());
   descriptors_.pop_front();
   return first;
 }
@@ -260,21 +260,21 @@ SocketAddress local_address(const Token& id) {
 struct Rings final : StreamType {
   Rings() : StreamType({.name = "ring", .bit = 2, .priority = 30}, Reach::kThisHost) {}
 
-  Descriptor listen(const Token& id, const Endpoint&) const override {
+  UniqueFd listen(const Token& id, const Endpoint&) const override {
     SocketAddress address = local_address(id);
-    Descriptor socket = socket_for(address);
+    UniqueFd socket = socket_for(address);
     listen_on(socket, address);
     return socket;
   }
 
-  std::unique_ptr<Stream> accept(Descriptor& socket) const override {
-    Descriptor rings = make_memfd("tensorferry-ring", kSharedBytes);
+  std::unique_ptr<Stream> accept(UniqueFd& socket) const override {
+    UniqueFd rings = make_memfd("tensorferry-ring", kSharedBytes);
     return std::make_unique<RingStream>(*this, std::move(socket), rings);
   }
 
   std::unique_ptr<Stream> connect(const Token& id, const Endpoint&) const override {
     SocketAddress address = local_address(id);
-    Descriptor socket = socket_for(address);
+    UniqueFd socket = socket_for(address);
     if (::connect(socket.get(), address.get(), address.length) == 0)
       return std::make_unique<RingStream>(*this, std::move(socket));
     if (errno == ECONNREFUSED) return nullptr;

@@ -41,7 +41,7 @@ size_t transmit(SystemCall call, int socket, std::span<const iovec> runs, int fl
 
 class TcpStream final : public Stream {
  public:
-  TcpStream(const StreamType& type, Descriptor socket) : Stream(type, std::move(socket)) {
+  TcpStream(const StreamType& type, UniqueFd socket) : Stream(type, std::move(socket)) {
     set_option(fd(), IPPROTO_TCP, TCP_NODELAY, 1);
     // Frees the idle connections of a host that has vanished, after two minutes.
     set_option(fd(), SOL_SOCKET, SO_KEEPALIVE, 1);
@@ -91,8 +91,8 @@ SocketAddress tcp_address(const Endpoint& endpoint) {
   return address;
 }
 
-Descriptor tcp_socket(const SocketAddress& address) {
-  Descriptor socket = socket_for(address);
+UniqueFd tcp_socket(const SocketAddress& address) {
+  UniqueFd socket = socket_for(address);
   start_without_pacing(socket.get());
   // A client needs it too, or its ephemeral port would bar a later listener through TIME_WAIT.
   set_option(socket.get(), SOL_SOCKET, SO_REUSEADDR, 1);
@@ -102,22 +102,22 @@ Descriptor tcp_socket(const SocketAddress& address) {
 struct Tcp final : StreamType {
   Tcp() : StreamType({.name = "tcp", .bit = 4, .priority = 10}, Reach::kAddress, 4 * MiB) {}
 
-  Descriptor listen(const Token&, const Endpoint& endpoint) const override {
+  UniqueFd listen(const Token&, const Endpoint& endpoint) const override {
     SocketAddress address = tcp_address(endpoint);
-    Descriptor socket = tcp_socket(address);
+    UniqueFd socket = tcp_socket(address);
     if (address.storage.ss_family == AF_INET6)
       set_option(socket.get(), IPPROTO_IPV6, IPV6_V6ONLY, 0);
     listen_on(socket, address);
     return socket;
   }
 
-  std::unique_ptr<Stream> accept(Descriptor& socket) const override {
+  std::unique_ptr<Stream> accept(UniqueFd& socket) const override {
     return std::make_unique<TcpStream>(*this, std::move(socket));
   }
 
   std::unique_ptr<Stream> connect(const Token&, const Endpoint& endpoint) const override {
     SocketAddress address = tcp_address(endpoint);
-    Descriptor socket = tcp_socket(address);
+    UniqueFd socket = tcp_socket(address);
     if (::connect(socket.get(), address.get(), address.length) != 0 && errno != EINPROGRESS)
       throw connection_error(errno);
     return accept(socket);

@@ -8,8 +8,8 @@
 #include <sstream>
 #include <vector>
 
-#include "base/descriptor.hpp"
 #include "base/status.hpp"
+#include "base/unique_fd.hpp"
 #include "streams/ucx/caller.hpp"
 
 namespace ferry::ucx {
@@ -98,9 +98,9 @@ std::shared_ptr<void> make_context(bool loopback) {
 }  // namespace
 
 void require_spare_descriptors() {
-  Descriptor spare[32];
-  for (Descriptor& one : spare) {
-    one = Descriptor::open([] { return eventfd(0, EFD_CLOEXEC); });
+  UniqueFd spare[32];
+  for (UniqueFd& one : spare) {
+    one = UniqueFd::open([] { return eventfd(0, EFD_CLOEXEC); });
     if (!one) throw_errno("starting UCX");
   }
 }

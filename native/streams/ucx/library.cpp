@@ -9,8 +9,8 @@
 #include <cstdlib>
 #include <mutex>
 
-#include "base/descriptor.hpp"
 #include "base/status.hpp"
+#include "base/unique_fd.hpp"
 #include "streams/ucx/caller.hpp"
 
 namespace ferry::ucx {

@@ -15,9 +15,9 @@ constexpr uint64_t kMaxAddressBytes = 64 * KiB;
 constexpr Duration kMaxNap = std::chrono::milliseconds(50);
 
 UcxStream::UcxStream(const StreamType& type, const Stream& socket)
-    : Stream(type, Descriptor::open([] { return epoll_create1(EPOLL_CLOEXEC); })),
+    : Stream(type, UniqueFd::open([] { return epoll_create1(EPOLL_CLOEXEC); })),
       worker_(peer_is_on_loopback(socket.fd())),
-      timer_(Descriptor::open(
+      timer_(UniqueFd::open(
           [] { return timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK); })) {
   watch(socket.fd(), EPOLL_CTL_ADD, EPOLLIN);
   watch(worker_.fd(), EPOLL_CTL_ADD, EPOLLIN);

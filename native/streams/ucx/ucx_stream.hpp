@@ -42,7 +42,7 @@ class UcxStream final : public Stream, private DeviceCarrier {
   // Before the worker, so that the peer sees the socket close only when UCX has.
   Handover socket_;
   ucx::Worker worker_;
-  Descriptor timer_;
+  UniqueFd timer_;
   bool hung_up_ = false;
   bool send_blocked_ = false;
   Instant last_event_ = now();

@@ -12,7 +12,7 @@ namespace {
 class MemFile final : public Import, public ForeignMemory {
  public:
   explicit MemFile(pid_t process)
-      : file_(Descriptor::open([path = "/proc/" + std::to_string(process) + "/mem"] {
+      : file_(UniqueFd::open([path = "/proc/" + std::to_string(process) + "/mem"] {
           return open(path.c_str(), O_RDONLY | O_CLOEXEC);
         })) {
     if (!file_) throw Error(Code::kPathRefused, "its memory cannot be opened: " + errno_text());
@@ -33,7 +33,7 @@ class MemFile final : public Import, public ForeignMemory {
   }
 
  private:
-  const Descriptor file_;
+  const UniqueFd file_;
 };
 
 struct ProcMem final : CopyBackend {

@@ -54,9 +54,9 @@ class Settings:
         limits.ring_depth = self._within(Size.EXECUTION_MAX_IO_QUEUE_DEPTH, 1, 1024)
         limits.waiting_threads = self._within(Size.EXECUTION_MAX_IO_THREADS, 1, 256)
         most_hands = 64 if self.value(Switch.EXECUTION_PARALLEL_IO) else 1
-        limits.hands = self._within(Size.EXECUTION_MAX_REQUEST_PARALLELISM, 1, most_hands)
+        limits.threads_wanted = self._within(Size.EXECUTION_MAX_REQUEST_PARALLELISM, 1, most_hands)
         per_hand = self._within(Size.EXECUTION_MIN_IO_THRESHOLD_SIZE_KB, 4, 1 << 32)
-        limits.bytes_per_hand = per_hand << 10
+        limits.bytes_per_thread = per_hand << 10
         limits.chunk_bytes = self._within(Size.PROPERTIES_MAX_DIRECT_IO_SIZE_KB, 64, 16384) << 10
         return limits
 

@@ -1,7 +1,7 @@
-#include "device/producers.hpp"
+#include "device/user_streams.hpp"
 
-#include "base/descriptor.hpp"
 #include "base/threads.hpp"
+#include "base/unique_fd.hpp"
 #include "device/driver.hpp"
 
 namespace ferry {
@@ -13,9 +13,10 @@ constexpr Duration kMaxPause = std::chrono::milliseconds(5);
 
 class QueuedWork final : public Operation {
  public:
-  void add(const Producer& producer) {
+  void add(const UserStream& user_stream) {
     marks_.reserve(marks_.size() + 1);
-    marks_.push_back({producer.device, OnDevice(producer.device)->record(producer.stream)});
+    marks_.push_back(
+        {user_stream.device, OnDevice(user_stream.device)->record(user_stream.stream)});
   }
 
   // Says whether it has ended.
@@ -85,10 +86,10 @@ class Watcher {
 
 }  // namespace
 
-std::shared_ptr<Operation> after_queued_work(const std::set<Producer>& producers) {
+std::shared_ptr<Operation> after_queued_work(const std::set<UserStream>& user_streams) {
   auto work = std::make_shared<QueuedWork>();
   Status status = attempt([&] {
-    for (const Producer& producer : producers) work->add(producer);
+    for (const UserStream& user_stream : user_streams) work->add(user_stream);
     // Even an idle stream takes a few microseconds to reach an event.
     while (!work->poll() && work->age() < kSpin) relax();
     if (!work->done()) per_process<Watcher>().watch(work);

@@ -10,8 +10,8 @@ namespace ferry {
 enum class Direction { kRead, kWrite };
 
 // What a user has asked to be moved between local memory and something of a known size. Making one
-// checks all of it, so a bad order throws before any byte moves.
-struct Order {
+// checks all of it, so a bad request throws before any byte moves.
+struct TransferRequest {
   // Offsets are signed, as the user gave them. One length stands for all.
   struct Blocks {
     std::span<const int64_t> local_offsets;
@@ -21,10 +21,10 @@ struct Order {
 
   static void check_range(int64_t offset, uint64_t nbytes, uint64_t remote_size,
                           const char* what = "region");
-  static Order of_range(Direction direction, Layout local, int64_t offset, uint64_t remote_size,
-                        const char* what = "region");
-  static Order of_blocks(Direction direction, Layout local, const Blocks& blocks,
-                         uint64_t remote_size, const char* what = "region");
+  static TransferRequest of_range(Direction direction, Layout local, int64_t offset,
+                                  uint64_t remote_size, const char* what = "region");
+  static TransferRequest of_blocks(Direction direction, Layout local, const Blocks& blocks,
+                                   uint64_t remote_size, const char* what = "region");
 
   // Tells autograd which of the local tensors a read changes.
   void note_written() const;

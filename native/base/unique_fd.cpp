@@ -1,4 +1,4 @@
-#include "base/descriptor.hpp"
+#include "base/unique_fd.hpp"
 
 #include <fcntl.h>
 #include <pthread.h>
@@ -48,16 +48,16 @@ Registry& registry() {
 
 }  // namespace
 
-Birthplace::Birthplace() : forks_(forks.load(std::memory_order_relaxed)) { registry(); }
+ForkGeneration::ForkGeneration() : forks_(forks.load(std::memory_order_relaxed)) { registry(); }
 
-bool Birthplace::inherited() const { return forks_ != forks.load(std::memory_order_relaxed); }
+bool ForkGeneration::inherited() const { return forks_ != forks.load(std::memory_order_relaxed); }
 
 uint64_t children_forked() { return children; }
 
-Descriptor::Nursery::Nursery() : lock_(registry().mutex) {}
+UniqueFd::ForkLock::ForkLock() : lock_(registry().mutex) {}
 
-Descriptor Descriptor::Nursery::adopt(int fd) {
-  Descriptor result;
+UniqueFd UniqueFd::ForkLock::adopt(int fd) {
+  UniqueFd result;
   result.fd_ = fd;
   if (fd >= 0) {
     std::vector<bool>& owned = registry().owned;
@@ -67,16 +67,16 @@ Descriptor Descriptor::Nursery::adopt(int fd) {
   return result;
 }
 
-Descriptor& Descriptor::operator=(Descriptor&& other) noexcept {
+UniqueFd& UniqueFd::operator=(UniqueFd&& other) noexcept {
   reset();
   fd_ = std::exchange(other.fd_, -1);
-  birthplace_ = other.birthplace_;
+  generation_ = other.generation_;
   return *this;
 }
 
-void Descriptor::reset() {
+void UniqueFd::reset() {
   int fd = std::exchange(fd_, -1);
-  if (fd < 0 || birthplace_.inherited()) return;
+  if (fd < 0 || generation_.inherited()) return;
   int saved = errno;
   std::lock_guard lock(registry().mutex);
   if (static_cast<size_t>(fd) < registry().owned.size()) registry().owned[fd] = false;
@@ -86,10 +86,10 @@ void Descriptor::reset() {
 
 Pipe::Pipe() {
   int ends[2];
-  Descriptor::Nursery nursery;
+  UniqueFd::ForkLock fork_lock;
   if (pipe2(ends, O_CLOEXEC | O_NONBLOCK) != 0) return;
-  reader = nursery.adopt(ends[0]);
-  writer = nursery.adopt(ends[1]);
+  reader = fork_lock.adopt(ends[0]);
+  writer = fork_lock.adopt(ends[1]);
 }
 
 }  // namespace ferry

@@ -1,4 +1,4 @@
-#include "python/loan.hpp"
+#include "python/buffer_ref.hpp"
 
 #include <array>
 #include <atomic>
@@ -32,7 +32,7 @@ struct {
 
 struct Ended {
   std::mutex mutex;
-  std::vector<Loan::Shared> loans;
+  std::vector<BufferRef::Shared> loans;
 };
 
 std::atomic<bool> any_ended{false};
@@ -67,7 +67,7 @@ const std::string* name_of_type(nb::handle dtype) {
 
 }  // namespace
 
-void Loan::set_viewer(nb::object view_of, nb::object type_name) {
+void BufferRef::set_viewer(nb::object view_of, nb::object type_name) {
   known.view_of = view_of.release().ptr();
   known.type_name = type_name.release().ptr();
   nb::object ndarray = nb::module_::import_("numpy").attr("ndarray");
@@ -77,7 +77,7 @@ void Loan::set_viewer(nb::object view_of, nb::object type_name) {
   known.own_memory = Py_TYPE(memory_owner(array).ptr());
 }
 
-nb::handle Loan::memory_owner(nb::handle buffer) {
+nb::handle BufferRef::memory_owner(nb::handle buffer) {
   for (PyObject* object = buffer.ptr(); object != nullptr;) {
     PyTypeObject* type = Py_TYPE(object);
     if (type == known.own_memory || type == &PyBytes_Type || type == &PyByteArray_Type) break;
@@ -95,7 +95,7 @@ nb::handle Loan::memory_owner(nb::handle buffer) {
   return {};
 }
 
-Loan::~Loan() {
+BufferRef::~BufferRef() {
   // Releasing a buffer can run Python, which may reuse its memory for another message.
   first_sent_.reset();
   first_received_.reset();
@@ -106,25 +106,25 @@ Loan::~Loan() {
   for (Py_buffer& view : further_views_) PyBuffer_Release(&view);
 }
 
-Py_buffer* Loan::export_buffer(nb::handle object, int flags) {
+Py_buffer* BufferRef::export_buffer(nb::handle object, int flags) {
   Py_buffer& view = first_view_.obj == nullptr ? first_view_ : further_views_.emplace_front();
   if (PyObject_GetBuffer(object.ptr(), &view, flags) == 0) return &view;
   view.obj = nullptr;
   return nullptr;
 }
 
-Layout Loan::borrow(nb::handle buffers, Terms terms) {
+Layout BufferRef::borrow(nb::handle buffers, Params params) {
   Layout layout;
   if (PyList_Check(buffers.ptr()) || PyTuple_Check(buffers.ptr())) {
-    for (nb::handle buffer : nb::tuple(buffers)) layout.append(borrow_one(buffer, terms));
+    for (nb::handle buffer : nb::tuple(buffers)) layout.append(borrow_one(buffer, params));
   } else {
-    layout.append(borrow_one(buffers, terms));
+    layout.append(borrow_one(buffers, params));
   }
-  if (producers_.empty()) return layout;
+  if (user_streams_.empty()) return layout;
   std::shared_ptr<Operation> ready;
-  without_gil([&] { ready = after_queued_work(std::exchange(producers_, {})); });
-  if (terms.ready != nullptr) {
-    *terms.ready = std::move(ready);
+  without_gil([&] { ready = after_queued_work(std::exchange(user_streams_, {})); });
+  if (params.ready != nullptr) {
+    *params.ready = std::move(ready);
   } else if (ready) {
     await(*ready);
   }
@@ -132,21 +132,21 @@ Layout Loan::borrow(nb::handle buffers, Terms terms) {
 }
 
 // The common buffers are described here, and the rest by `view_of`.
-Span Loan::borrow_one(nb::handle object, Terms terms) {
+Span BufferRef::borrow_one(nb::handle object, Params params) {
   PyTypeObject* type = Py_TYPE(object.ptr());
   bool is_array = type == known.ndarray;
   bool is_bytes = type == &PyBytes_Type || type == &PyByteArray_Type ||
                   (type == &PyMemoryView_Type &&
                    std::strcmp(PyMemoryView_GET_BUFFER(object.ptr())->format, "B") == 0);
-  if (!is_array && !is_bytes) return borrow_described(object, terms);
+  if (!is_array && !is_bytes) return borrow_described(object, params);
   const std::string* dtype =
       is_array ? name_of_type(reinterpret_cast<NumpyArray*>(object.ptr())->dtype) : nullptr;
   Py_buffer* view = export_buffer(object, PyBUF_STRIDED_RO);
   if (view == nullptr || memory_owner(object)) {
     PyErr_Clear();
-    return borrow_described(object, terms);
+    return borrow_described(object, params);
   }
-  if (terms.writable && view->readonly) throw_read_only();
+  if (params.writable && view->readonly) throw_read_only();
   Span span = Span::contiguous(view->buf, view->len);
   if (view->strides != nullptr && !PyBuffer_IsContiguous(view, 'C')) {
     std::vector<Axis> axes;
@@ -158,10 +158,10 @@ Span Loan::borrow_one(nb::handle object, Terms terms) {
   return span;
 }
 
-Span Loan::borrow_described(nb::handle object, Terms terms) {
+Span BufferRef::borrow_described(nb::handle object, Params params) {
   nb::object view = call_python(known.view_of, object);
   keepers_.push_back(view.attr("keeper"));
-  if (terms.writable && nb::cast<bool>(view.attr("readonly"))) throw_read_only();
+  if (params.writable && nb::cast<bool>(view.attr("readonly"))) throw_read_only();
   nb::tuple shape(view.attr("shape")), strides(view.attr("strides"));
   std::vector<Axis> axes;
   for (size_t i = 0; i < shape.size(); ++i) {
@@ -173,7 +173,7 @@ Span Loan::borrow_described(nb::handle object, Terms terms) {
   if (nb::object held = view.attr("hold"); !held.is_none()) {
     StorageHold& hold = *holds_.emplace_back(nb::cast<StorageHold*>(held));
     keepers_.push_back(std::move(held));
-    if (terms.writable) {
+    if (params.writable) {
       hold.expect_writes();
       writes_tensors_ = true;
       span.moved = &hold.moved();
@@ -189,11 +189,11 @@ Span Loan::borrow_described(nb::handle object, Terms terms) {
   }
   span.device = {static_cast<Device::Kind>(nb::cast<int32_t>(residence[0])),
                  nb::cast<int32_t>(residence[1])};
-  if (span.nbytes > 0) producers_.insert({span.device, nb::cast<uint64_t>(residence[2])});
+  if (span.nbytes > 0) user_streams_.insert({span.device, nb::cast<uint64_t>(residence[2])});
   return span;
 }
 
-void Loan::on_move(std::function<void()> listener) {
+void BufferRef::on_move(std::function<void()> listener) {
   if (holds_.empty()) return;
   on_move_ = std::make_shared<std::function<void()>>(std::move(listener));
   for (StorageHold* hold : holds_) {
@@ -202,21 +202,21 @@ void Loan::on_move(std::function<void()> listener) {
   }
 }
 
-void Loan::use_for_message(const Layout& layout, bool receives) {
+void BufferRef::use_for_message(const Layout& layout, bool receives) {
   if (layout.nbytes() == 0) return;
   std::optional<MessageBuffer>& first = receives ? first_received_ : first_sent_;
   first ? further_messages_.emplace_front(layout, receives, this)
         : first.emplace(layout, receives, this);
 }
 
-std::shared_ptr<Loan::Destination> Loan::share_destination() {
+std::shared_ptr<BufferRef::Destination> BufferRef::share_destination() {
   if (writes_tensors_ || first_received_) destination_ = std::make_shared<Destination>();
   if (first_received_) destination_->received.emplace(*first_received_);
   return destination_;
 }
 
-Loan::Shared Loan::end_after(Gate& gate, std::unique_ptr<Loan> loan) {
-  Shared shared = std::make_shared<std::unique_ptr<Loan>>(std::move(loan));
+BufferRef::Shared BufferRef::end_after(Gate& gate, std::unique_ptr<BufferRef> buffer_ref) {
+  Shared shared = std::make_shared<std::unique_ptr<BufferRef>>(std::move(buffer_ref));
   gate.before_done([shared, &ended = per_process<Ended>()]() mutable {
     std::lock_guard lock(ended.mutex);
     ended.loans.push_back(std::move(shared));
@@ -225,13 +225,13 @@ Loan::Shared Loan::end_after(Gate& gate, std::unique_ptr<Loan> loan) {
   return shared;
 }
 
-void Loan::collect() {
+void BufferRef::collect() {
   if (!any_ended.load(std::memory_order_relaxed) || !any_ended.exchange(false)) return;
   Ended& ended = per_process<Ended>();
   std::unique_lock lock(ended.mutex);
   std::vector<Shared> loans = std::exchange(ended.loans, {});
   lock.unlock();
-  for (const Shared& loan : loans) loan->reset();
+  for (const Shared& buffer_ref : loans) buffer_ref->reset();
 }
 
 }  // namespace ferry::python

@@ -11,29 +11,29 @@ using Pause = std::suspend_always;
 // A protocol written as straight-line code over non-blocking calls:
 //   while (!wire.read(header)) co_await Pause{};
 // Its owner steps it whenever it might get further.
-class Routine {
+class Coroutine {
  public:
   struct promise_type {
     std::exception_ptr failure;
 
-    Routine get_return_object() { return Routine(Handle::from_promise(*this)); }
+    Coroutine get_return_object() { return Coroutine(Handle::from_promise(*this)); }
     Pause initial_suspend() noexcept { return {}; }
     Pause final_suspend() noexcept { return {}; }
     void return_void() {}
     void unhandled_exception() { failure = std::current_exception(); }
   };
 
-  Routine() = default;
-  Routine(Routine&& other) noexcept : handle_(std::exchange(other.handle_, {})) {}
-  Routine& operator=(Routine&& other) noexcept {
+  Coroutine() = default;
+  Coroutine(Coroutine&& other) noexcept : handle_(std::exchange(other.handle_, {})) {}
+  Coroutine& operator=(Coroutine&& other) noexcept {
     std::swap(handle_, other.handle_);
     return *this;
   }
-  ~Routine() {
+  ~Coroutine() {
     if (handle_) handle_.destroy();
   }
 
-  // Runs to the next pause, and says whether the routine has ended. Throws what it throws.
+  // Runs to the next pause, and says whether the coroutine has ended. Throws what it throws.
   bool step() {
     if (!handle_.done()) handle_.resume();
     if (handle_.promise().failure) std::rethrow_exception(handle_.promise().failure);
@@ -43,7 +43,7 @@ class Routine {
  private:
   using Handle = std::coroutine_handle<promise_type>;
 
-  explicit Routine(Handle handle) : handle_(handle) {}
+  explicit Coroutine(Handle handle) : handle_(handle) {}
 
   Handle handle_;
 };

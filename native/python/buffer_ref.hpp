@@ -4,7 +4,7 @@
 #include <optional>
 #include <vector>
 
-#include "device/producers.hpp"
+#include "device/user_streams.hpp"
 #include "memory/layout.hpp"
 #include "python/message_buffers.hpp"
 #include "python/torch_storage.hpp"
@@ -12,9 +12,9 @@
 namespace ferry::python {
 
 // Keeps the memory of Python objects alive and in place. Make and destroy it under the GIL.
-class Loan {
+class BufferRef {
  public:
-  struct Terms {
+  struct Params {
     bool writable = false;
     // Device memory may be touched only after the work queued on its stream. Without this,
     // `borrow` waits for that. With it, the wait is left here, and is null if there is none.
@@ -28,13 +28,13 @@ class Loan {
   // to stay for as long as the array does.
   static nb::handle memory_owner(nb::handle buffer);
 
-  Loan() = default;
-  Loan(const Loan&) = delete;
-  Loan& operator=(const Loan&) = delete;
-  ~Loan();
+  BufferRef() = default;
+  BufferRef(const BufferRef&) = delete;
+  BufferRef& operator=(const BufferRef&) = delete;
+  ~BufferRef();
 
   // Takes one array, or a list or tuple of them.
-  Layout borrow(nb::handle buffers, Terms terms);
+  Layout borrow(nb::handle buffers, Params params);
   // Takes a contiguous array of `T`.
   template <class T>
   std::span<const T> borrow_items(nb::handle array) {
@@ -48,9 +48,10 @@ class Loan {
   // Notes that a send or a receive uses `layout`. Throws if one of the other kind overlaps it.
   void use_for_message(const Layout& layout, bool receives);
 
-  // What the handle of a background operation needs of its loan until its user has seen it end.
+  // What the handle of a background operation needs of its reference until its user has seen it
+  // end.
   struct Destination {
-    // Set as the loan ends, if a resize may have left some of the written bytes behind.
+    // Set as the reference ends, if a resize may have left some of the written bytes behind.
     bool lost_writes = false;
     // A send from here is refused even if the message came early, so that timing does not decide
     // whether it carries the old values or the new.
@@ -59,15 +60,15 @@ class Loan {
   // Null if nothing is written that needs one.
   std::shared_ptr<Destination> share_destination();
 
-  // Ends the loan when the gate is done, at the next call of `collect` after that. Resetting the
-  // result ends it sooner.
-  using Shared = std::shared_ptr<std::unique_ptr<Loan>>;
-  static Shared end_after(Gate& gate, std::unique_ptr<Loan> loan);
+  // Ends the reference when the gate is done, at the next call of `collect` after that. Resetting
+  // the result ends it sooner.
+  using Shared = std::shared_ptr<std::unique_ptr<BufferRef>>;
+  static Shared end_after(Gate& gate, std::unique_ptr<BufferRef> buffer_ref);
   static void collect();
 
  private:
-  Span borrow_one(nb::handle object, Terms terms);
-  Span borrow_described(nb::handle object, Terms terms);
+  Span borrow_one(nb::handle object, Params params);
+  Span borrow_described(nb::handle object, Params params);
   Py_buffer* export_buffer(nb::handle object, int flags);
 
   Py_buffer first_view_{};
@@ -79,7 +80,7 @@ class Loan {
   std::forward_list<MessageBuffer> further_messages_;
   bool writes_tensors_ = false;
   std::shared_ptr<Destination> destination_;
-  std::set<Producer> producers_;  // Of the buffers being borrowed.
+  std::set<UserStream> user_streams_;  // Of the buffers being borrowed.
 };
 
 }  // namespace ferry::python
