@@ -52,12 +52,12 @@ void make_engine(Handle<TransferEngine>* self, std::string ip, uint16_t port, ui
   new (self) Handle(std::make_shared<TransferEngine>(std::move(settings), Endpoint{ip, port}));
 }
 
-std::optional<Handle<Link>> connect(Self self, Target target, uint64_t link, uint64_t epoch) {
-  target.hello.link = link;
+std::optional<Handle<Peer>> connect(Self self, Target target, uint64_t number, uint64_t epoch) {
+  target.hello.link = number;
   target.hello.epoch = epoch;
-  std::shared_ptr<Link> made;
-  LinkPool& links = *self->links;
-  titled("connecting to", target.name, [&] { without_gil([&] { made = links.connect(target); }); });
+  std::shared_ptr<Peer> made;
+  PeerPool& peers = *self->peers;
+  titled("connecting to", target.name, [&] { without_gil([&] { made = peers.connect(target); }); });
   if (!made) return std::nullopt;
   return Handle(std::move(made));
 }
@@ -67,7 +67,7 @@ nb::dict stats(Self self) {
   self->server->count_local_reads();
   nb::dict all;
   all["regions"] = self->server->regions().count();
-  all["connections"] = self->server->session_count() + self->links->connection_count();
+  all["connections"] = self->server->connection_count() + self->peers->connection_count();
   all["pending_transfers"] = self->context()->pending_transfers.load();
   all["notifications_queued"] = self->server->notifications().size();
   return all;
@@ -111,7 +111,7 @@ void bind_engine(nb::module_& module) {
            })
       .def("finish_writes",
            [](Self self) {
-             if (!self.inherited()) await_ends(self->links->background_writes());
+             if (!self.inherited()) await_ends(self->peers->background_writes());
            })
       .def("raise_unseen",
            [](Self self, bool exiting) {
@@ -133,13 +133,13 @@ void bind_engine(nb::module_& module) {
       .def_prop_ro("secret", [](It it) { return as_bytes(bytes_of(it.region().key().secret)); })
       .def_prop_ro("closed", &Registration::closed)
       .def_prop_ro("nbytes", [](It it) { return it.region().layout().nbytes(); })
-      .def_prop_ro("sequence", [](It it) { return it.region().versions().sequence(); })
-      .def("holds_so_far", [](It it) { return it.region().versions().holds_so_far(); })
+      .def_prop_ro("sequence", [](It it) { return it.region().seq_lock().sequence(); })
+      .def("holds_so_far", [](It it) { return it.region().seq_lock().holds_so_far(); })
       .def("try_begin_update",
-           [](It it, uint64_t holds) { return it.region().versions().try_begin_update(holds); })
+           [](It it, uint64_t holds) { return it.region().seq_lock().try_begin_update(holds); })
       .def("end_update",
            [](It it, nb::bytes description) {
-             it.region().versions().end_update(as_string(description));
+             it.region().seq_lock().end_update(as_string(description));
            })
       .def("publish", &Registration::publish)
       .def("close", &Registration::close);

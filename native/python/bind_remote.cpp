@@ -13,8 +13,8 @@ namespace {
 constexpr uint64_t kKeepGilBytes = 32 * KiB;
 constexpr uint64_t kDirectReadBytes = 512 * KiB;
 
-Duration timeout_on(const Link& link, nb::handle timeout) {
-  return timeout_from(timeout, link.context().settings.timeout);
+Duration timeout_on(const Peer& peer, nb::handle timeout) {
+  return timeout_from(timeout, peer.context().settings.timeout);
 }
 
 std::string payload_from(nb::handle payload) {
@@ -36,8 +36,8 @@ class Verb {
 
   template <class Body>
   nb::object run(nb::handle notify, nb::handle timeout, Body&& body) {
-    return titled(action_, peer(), [&] {
-      options_.timeout = timeout_on(*remote_->link(), timeout);
+    return titled(action_, peer_name(), [&] {
+      options_.timeout = timeout_on(*remote_->peer(), timeout);
       options_.blocking = !background_;
       if (!notify.is_none()) options_.notification = payload_from(notify);
       return body();
@@ -77,14 +77,15 @@ class Verb {
       // Most transfers end here, and so take the GIL back only once.
       if (!background_) done = progress_and_wait(*transfer, now() + kForever);
     });
-    if (background_) return nb::cast(Pending(transfer, action_, peer(), std::move(lasting_ref_)));
+    if (background_)
+      return nb::cast(Pending(transfer, action_, peer_name(), std::move(lasting_ref_)));
     if (!done || !transfer->outcome().ok()) await(*transfer);
     BufferRef::collect();
     return nb::none();
   }
 
  private:
-  const std::string& peer() const { return remote_->link()->target().name; }
+  const std::string& peer_name() const { return remote_->peer()->target().name; }
 
   const std::shared_ptr<Remote>& remote_;
   const char* action_;
@@ -135,26 +136,26 @@ nb::object notify(const Handle<Remote>& remote, nb::handle payload, nb::handle t
 }
 
 uint64_t ask_sequence(const Handle<Remote>& remote, Op op, uint64_t reader, nb::handle timeout) {
-  const std::shared_ptr<Link>& link = remote->link();
-  return titled("fetch from", link->target().name, [&] {
+  const std::shared_ptr<Peer>& peer = remote->peer();
+  return titled("fetch from", peer->target().name, [&] {
     Request request{.op = op, .region = remote->key(), .argument = reader};
-    return call(link, request, timeout_on(*link, timeout), await).value;
+    return call(peer, request, timeout_on(*peer, timeout), await).value;
   });
 }
 
-Handle<Remote> open(const Handle<Link>& link, uint64_t id, nb::bytes secret, nb::handle timeout) {
-  return titled("opening a region of", link->target().name, [&] {
+Handle<Remote> open(const Handle<Peer>& peer, uint64_t id, nb::bytes secret, nb::handle timeout) {
+  return titled("opening a region of", peer->target().name, [&] {
     RegionKey key{id, Decoder(as_string(secret)).get<Token>()};
-    return Handle(std::make_shared<Remote>(link.shared(), key, timeout_on(*link, timeout), await));
+    return Handle(std::make_shared<Remote>(peer.shared(), key, timeout_on(*peer, timeout), await));
   });
 }
 
-nb::tuple look_up(const Handle<Link>& link, uint64_t position, nb::handle timeout) {
-  return titled("look-up at", link->target().name, [&] {
+nb::tuple look_up(const Handle<Peer>& peer, uint64_t position, nb::handle timeout) {
+  return titled("look-up at", peer->target().name, [&] {
     Request request{.op = Op::kLookUp, .region = {}, .argument = position};
-    Answer answer = call(link.shared(), request, timeout_on(*link, timeout), await);
-    auto found = Decoder(answer.body).get<Regions::Published>();
-    return nb::make_tuple(found.position, found.nbytes, as_bytes(bytes_of(link->owner().id)),
+    Response response = call(peer.shared(), request, timeout_on(*peer, timeout), await);
+    auto found = Decoder(response.body).get<Regions::Published>();
+    return nb::make_tuple(found.position, found.nbytes, as_bytes(bytes_of(peer->owner().id)),
                           found.key.id, as_bytes(bytes_of(found.key.secret)));
   });
 }
@@ -166,8 +167,8 @@ void bind_remote(nb::module_& module) {
   auto any = nb::arg().none();
   auto flag = nb::arg();
 
-  nb::class_<Handle<Link>>(module, "Link")
-      .def_prop_ro("closed", [](const Handle<Link>& self) { return self->closed(); })
+  nb::class_<Handle<Peer>>(module, "Peer")
+      .def_prop_ro("closed", [](const Handle<Peer>& self) { return self->closed(); })
       .def("open", open, flag, flag, any)
       .def("look_up", look_up, flag, any);
 
@@ -198,10 +199,10 @@ void bind_remote(nb::module_& module) {
       .def("release",
            [](Self self, uint64_t reader) {
              // Not awaited: a hold that is not released expires.
-             const std::shared_ptr<Link>& link = self->link();
+             const std::shared_ptr<Peer>& peer = self->peer();
              Request request{.op = Op::kRelease, .region = self->key(), .argument = reader};
-             auto release = std::make_shared<Call>(link, link->context().settings.timeout, request);
-             link->submit(release, {}, Link::Start::kByReactor);
+             auto release = std::make_shared<Call>(peer, peer->context().settings.timeout, request);
+             peer->submit(release, {}, Peer::Start::kByReactor);
            })
       .def("succeed", [](Self self, Self earlier) { self->succeed(*earlier); })
       .def("finish_writes",
@@ -213,7 +214,7 @@ void bind_remote(nb::module_& module) {
         if (quietly) self->failures()->dismiss();
         without_gil([&] { self->close(); });
         BufferRef::collect();
-        titled("closing the remote at", self->link()->target().name,
+        titled("closing the remote at", self->peer()->target().name,
                [&] { require(self->failures()->take()); });
       });
 

@@ -21,7 +21,7 @@ Region::Region(Layout layout, bool writable, std::string description)
     : key_{0, random_token()},
       layout_(std::move(layout)),
       writable_(writable),
-      versions_(std::move(description)) {
+      seq_lock_(std::move(description)) {
   if (writable_) layout_.require_disjoint();
 }
 
@@ -30,7 +30,7 @@ Listing Region::listing(TransportSet wanted, std::vector<std::shared_ptr<Segment
   listing.nbytes = layout_.nbytes();
   listing.writable = writable_;
   listing.slot = slot_;
-  std::tie(listing.sequence, listing.description) = versions_.snapshot();
+  std::tie(listing.sequence, listing.description) = seq_lock_.snapshot();
   const std::string* previous = nullptr;
   for (size_t i = 0; i < layout_.size(); previous = layout_[i++].dtype) {
     const Span& span = layout_[i];

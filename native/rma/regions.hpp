@@ -7,7 +7,7 @@
 #include "base/gate.hpp"
 #include "net/peer_memory.hpp"
 #include "rma/region_table.hpp"
-#include "rma/versions.hpp"
+#include "rma/seq_lock.hpp"
 #include "wire/frames.hpp"
 #include "wire/listing.hpp"
 
@@ -23,7 +23,7 @@ class Region : public Gate {
   const RegionKey& key() const { return key_; }
   const Layout& layout() const { return layout_; }
   bool writable() const { return writable_; }
-  Versions& versions() { return versions_; }
+  SeqLock& seq_lock() { return seq_lock_; }
 
   // Offers the memory by the best of the `wanted` back ends. The peer needs `segments` for that.
   Listing listing(TransportSet wanted, std::vector<std::shared_ptr<Segment>>& segments);
@@ -38,7 +38,7 @@ class Region : public Gate {
   std::optional<uint64_t> published_at_;
   const Layout layout_;
   const bool writable_;
-  Versions versions_;
+  SeqLock seq_lock_;
   ExportedMemory exported_;
 };
 

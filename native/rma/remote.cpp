@@ -35,38 +35,38 @@ void require_same_types(const Layout& local, uint64_t offset, Extent in_region,
 
 }  // namespace
 
-Answer call(const std::shared_ptr<Link>& link, Request request, Duration timeout,
-            const Await& await) {
-  auto call = std::make_shared<Call>(link, timeout, request);
-  link->submit(call, {}, Link::Start::kByCaller);
+Response call(const std::shared_ptr<Peer>& peer, Request request, Duration timeout,
+              const Await& await) {
+  auto call = std::make_shared<Call>(peer, timeout, request);
+  peer->submit(call, {}, Peer::Start::kByCaller);
   await(*call);
-  return std::move(call->answer());
+  return std::move(call->response());
 }
 
-Remote::Remote(std::shared_ptr<Link> link, const RegionKey& key, Duration timeout,
+Remote::Remote(std::shared_ptr<Peer> peer, const RegionKey& key, Duration timeout,
                const Await& await)
-    : link_(std::move(link)), key_(key) {
+    : peer_(std::move(peer)), key_(key) {
   fetch_listing(0, timeout, await);
   for (const CopyBackend* backend : copy_backends()) {
-    if (path_ || !link_->local()) break;
-    if (!backend->info.expected_by(link_->context().settings.transports)) continue;
+    if (path_ || !peer_->local()) break;
+    if (!backend->info.expected_by(peer_->context().settings.transports)) continue;
     std::string why = try_backend(*backend, timeout, await);
     if (!path_) passed_over_[&backend->info] = why;
   }
-  if (std::string why = path_ ? "" : try_stream(); !path_) passed_over_[link_->transport()] = why;
+  if (std::string why = path_ ? "" : try_stream(); !path_) passed_over_[peer_->transport()] = why;
   listing_.memory = std::string();
-  link_->attach(*this);
+  peer_->attach(*this);
 }
 
 void Remote::fetch_listing(uint16_t flags, Duration timeout, const Await& await) {
-  TransportSet wanted = link_->context().settings.transports;
+  TransportSet wanted = peer_->context().settings.transports;
   for (const auto& [transport, _] : passed_over_) wanted.remove(transport->bit);
   Request request{.op = Op::kOpen, .flags = flags, .region = key_, .argument = wanted.bits};
-  listing_ = Listing::decode(call(link_, request, timeout, await).body);
+  listing_ = Listing::decode(call(peer_, request, timeout, await).body);
 }
 
 std::string Remote::try_backend(const CopyBackend& backend, Duration timeout, const Await& await) {
-  const Link::Owner& owner = link_->owner();
+  const Peer::Owner& owner = peer_->owner();
   if (std::string why = owner.memory->why_not_usable(backend); !why.empty()) return why;
   if (!owner.table) return "the owner's region table could not be mapped";
   auto offered = [&]() -> Transport {
@@ -80,7 +80,7 @@ std::string Remote::try_backend(const CopyBackend& backend, Duration timeout, co
   if (offered() != &backend.info) return "the owner does not offer the region by it";
 
   std::shared_ptr<const CopySource> source;
-  Status status = attempt([&] { source = link_->import(key_.id, listing_); });
+  Status status = attempt([&] { source = peer_->import(key_.id, listing_); });
   if (status.code == Code::kPathRefused || status.code == Code::kUnavailable ||
       status.code == Code::kNoMemory) {
     return status.cause;
@@ -88,15 +88,15 @@ std::string Remote::try_backend(const CopyBackend& backend, Duration timeout, co
   if (!status.ok()) throw Error(std::move(status));
   if (source->layout.nbytes() != listing_.nbytes) throw_malformed("the spans do not add up");
   if (source->foreign && source->layout.has_short_runs() &&
-      owner.memory->why_not_allowed(link_->transport()).empty())
+      owner.memory->why_not_allowed(peer_->transport()).empty())
     return "the region is so finely strided that the owner packs it faster";
   path_ = {&backend.info, std::move(source)};
   return {};
 }
 
 std::string Remote::try_stream() {
-  std::string why = link_->owner().memory->why_not_allowed(link_->transport());
-  if (why.empty()) path_ = {link_->transport(), nullptr};
+  std::string why = peer_->owner().memory->why_not_allowed(peer_->transport());
+  if (why.empty()) path_ = {peer_->transport(), nullptr};
   return why;
 }
 
@@ -130,14 +130,14 @@ void Remote::check_blocks(Direction direction, const Layout& local,
 Remote::Path Remote::read_path() {
   std::lock_guard lock(mutex_);
   if (closed_) throw Error(Code::kClosed, "the remote is closed");
-  if (path_ && link_->closed()) path_->source.reset();
-  if (!path_ || link_->closed()) throw Error(Code::kLinkDown, "the connection has ended");
+  if (path_ && peer_->closed()) path_->source.reset();
+  if (!path_ || peer_->closed()) throw Error(Code::kLinkDown, "the connection has ended");
   return *path_;
 }
 
 Status Remote::check_source() {
-  Status status = link_->owner().table->check(listing_.slot, key_.id);
-  if (status.ok() && link_->closed()) status = link_->why_closed();
+  Status status = peer_->owner().table->check(listing_.slot, key_.id);
+  if (status.ok() && peer_->closed()) status = peer_->why_closed();
   if (!status.ok()) {
     // Our mapping must not keep the owner's memory from being freed.
     std::lock_guard lock(mutex_);
@@ -147,12 +147,12 @@ Status Remote::check_source() {
 }
 
 void Remote::tidy() {
-  if (link_->owner().table) check_source();
+  if (peer_->owner().table) check_source();
 }
 
 bool Remote::try_read_directly(const Path& path, const Layout& to, uint64_t offset) {
   const CopySource& source = *path.source;
-  bool timed = link_->sample_due(path.transport);
+  bool timed = peer_->sample_due(path.transport);
   Instant started = timed ? now() : Instant{};
   Plan::Block block{offset, 0, to.nbytes()};
   check_blocks(Direction::kRead, to, {&block, 1});
@@ -172,7 +172,7 @@ bool Remote::try_read_directly(const Path& path, const Layout& to, uint64_t offs
   }
   if (status.code == Code::kPathRefused) return false;
   if (status.ok()) status = to.check_in_place();
-  link_->count(PeerSeries::kRead, path.transport, status.code, to.nbytes(),
+  peer_->count(PeerSeries::kRead, path.transport, status.code, to.nbytes(),
                timed ? now() - started : Duration{});
   require(status);
   return true;
@@ -180,7 +180,7 @@ bool Remote::try_read_directly(const Path& path, const Layout& to, uint64_t offs
 
 bool Remote::give_up(Transport backend, const std::string& why) {
   log(Level::kWarning,
-      "reads from " + link_->target().name + " no longer use " + backend->name + ": " + why);
+      "reads from " + peer_->target().name + " no longer use " + backend->name + ": " + why);
   std::lock_guard lock(mutex_);
   passed_over_[backend] = why;
   path_.reset();
@@ -218,7 +218,7 @@ std::vector<std::shared_ptr<Operation>> Remote::background_writes() {
 }
 
 void Remote::close() {
-  link_->detach(*this);
+  peer_->detach(*this);
   std::unique_lock lock(mutex_);
   closed_ = true;
   auto pending = pending_;

@@ -3,7 +3,7 @@
 #include <map>
 #include <unordered_map>
 
-#include "rma/link.hpp"
+#include "rma/peer.hpp"
 #include "rma/regions.hpp"
 
 namespace ferry {
@@ -13,10 +13,10 @@ class Transfer;
 // Blocks until the operation is done, and throws unless it succeeded.
 using Await = std::function<void(Operation&)>;
 
-Answer call(const std::shared_ptr<Link>& link, Request request, Duration timeout,
-            const Await& await);
+Response call(const std::shared_ptr<Peer>& peer, Request request, Duration timeout,
+              const Await& await);
 
-// A peer's region, as seen through one link.
+// A peer's region, as seen through one peer.
 class Remote : public std::enable_shared_from_this<Remote> {
  public:
   struct Path {
@@ -24,22 +24,22 @@ class Remote : public std::enable_shared_from_this<Remote> {
     std::shared_ptr<const CopySource> source;  // Null if the owner sends the bytes.
   };
 
-  // Opens the region and picks the fastest transport that this link offers for reading it.
-  Remote(std::shared_ptr<Link> link, const RegionKey& key, Duration timeout, const Await& await);
-  ~Remote() { link_->detach(*this); }
+  // Opens the region and picks the fastest transport that this peer offers for reading it.
+  Remote(std::shared_ptr<Peer> peer, const RegionKey& key, Duration timeout, const Await& await);
+  ~Remote() { peer_->detach(*this); }
 
-  const std::shared_ptr<Link>& link() const { return link_; }
+  const std::shared_ptr<Peer>& peer() const { return peer_; }
   const RegionKey& key() const { return key_; }
   const Listing& listing() const { return listing_; }
 
-  // Null if no transport of this link can read the region.
+  // Null if no transport of this peer can read the region.
   Transport transport();
   Reasons passed_over();
 
   // Throws if these blocks mix two element types, or overwrite their own source.
   void check_blocks(Direction direction, const Layout& local,
                     std::span<const Plan::Block> blocks) const;
-  // Throws if the remote or its link is closed.
+  // Throws if the remote or its peer is closed.
   Path read_path();
   // Whether what was copied from the `CopySource` up to now was the region's.
   Status check_source();
@@ -52,7 +52,7 @@ class Remote : public std::enable_shared_from_this<Remote> {
 
   // The back ends by which the owner may be asked to pull a write.
   TransportSet pull_backends() const {
-    return {link_->owner().memory->exportable().bits & ~refused_pulls_};
+    return {peer_->owner().memory->exportable().bits & ~refused_pulls_};
   }
   void note_pull_refused(Transport backend) { refused_pulls_ |= 1u << backend->bit; }
 
@@ -62,7 +62,7 @@ class Remote : public std::enable_shared_from_this<Remote> {
   void untrack(const Transfer& transfer, bool stopped_following);
   // Of its background writes and notifications.
   const std::shared_ptr<UnseenFailures>& failures() const { return failures_; }
-  // For a remote that replaces one whose link has ended, before its first transfer.
+  // For a remote that replaces one whose peer has ended, before its first transfer.
   void succeed(const Remote& earlier) { failures_ = earlier.failures_; }
   std::vector<std::shared_ptr<Operation>> background_writes();
   // Returns when no transfer touches its buffer any more.
@@ -74,13 +74,13 @@ class Remote : public std::enable_shared_from_this<Remote> {
   std::string try_backend(const CopyBackend& backend, Duration timeout, const Await& await);
   std::string try_stream();
 
-  const std::shared_ptr<Link> link_;
+  const std::shared_ptr<Peer> peer_;
   const RegionKey key_;
   Listing listing_;
   const std::weak_ptr<const Region> own_region_ = Region::in_this_process(key_);
   std::atomic<uint32_t> refused_pulls_{0};
   std::shared_ptr<UnseenFailures> failures_ =
-      std::make_shared<UnseenFailures>(link_->context().failures);
+      std::make_shared<UnseenFailures>(peer_->context().failures);
 
   std::mutex mutex_;
   std::optional<Path> path_;

@@ -1,63 +1,64 @@
 #include "rma/server.hpp"
 
-#include "rma/session.hpp"
+#include "rma/server_connection.hpp"
 
 namespace ferry {
 
 void Server::listen(const Endpoint& endpoint) {
   listener_.open(*context_, endpoint, [this](std::unique_ptr<Stream> stream) {
-    auto session = std::make_shared<Session>(std::move(stream), shared_from_this());
+    auto connection = std::make_shared<ServerConnection>(std::move(stream), shared_from_this());
     {
       std::lock_guard lock(mutex_);
-      sessions_[session.get()].session = session;
+      connections_[connection.get()].connection = connection;
     }
-    session->open();
-    return session;
+    connection->open();
+    return connection;
   });
 }
 
-std::vector<std::shared_ptr<Session>> Server::sessions() {
-  std::vector<std::shared_ptr<Session>> all;
+std::vector<std::shared_ptr<ServerConnection>> Server::connections() {
+  std::vector<std::shared_ptr<ServerConnection>> all;
   std::lock_guard lock(mutex_);
-  for (const auto& [_, entry] : sessions_) all.push_back(entry.session);
+  for (const auto& [_, entry] : connections_) all.push_back(entry.connection);
   return all;
 }
 
 void Server::count_local_reads() {
-  for (const auto& session : sessions()) session->count_local_reads();
+  for (const auto& connection : connections()) connection->count_local_reads();
 }
 
-void Server::admit(Session& session, const Hello& hello) {
-  std::vector<std::shared_ptr<Session>> earlier;
+void Server::admit(ServerConnection& connection, const Hello& hello) {
+  std::vector<std::shared_ptr<ServerConnection>> earlier;
   {
     std::lock_guard lock(mutex_);
-    Entry& entry = sessions_.at(&session);
+    Entry& entry = connections_.at(&connection);
     entry.link = hello.link;
     entry.epoch = hello.epoch;
-    by_link_.emplace(hello.link, &session);
+    by_link_.emplace(hello.link, &connection);
     for (auto each = by_link_.lower_bound({hello.link, nullptr});
          each != by_link_.end() && each->first == hello.link; ++each) {
-      const Entry& other = sessions_.at(each->second);
-      if (other.epoch < hello.epoch) earlier.push_back(other.session);
+      const Entry& other = connections_.at(each->second);
+      if (other.epoch < hello.epoch) earlier.push_back(other.connection);
     }
   }
   for (const auto& each : earlier) each->close({Code::kPeerLost, "the peer has reconnected"});
 }
 
-void Server::forget(Session& session) {
+void Server::forget(ServerConnection& connection) {
   std::lock_guard lock(mutex_);
-  if (auto entry = sessions_.extract(&session)) by_link_.erase({entry.mapped().link, &session});
+  if (auto entry = connections_.extract(&connection))
+    by_link_.erase({entry.mapped().link, &connection});
 }
 
 void Server::tick(bool tidies) {
   if (!tidies) return;
   listener_.tidy();
-  for (const auto& session : sessions()) session->tidy();
+  for (const auto& connection : connections()) connection->tidy();
 }
 
 void Server::close() {
   listener_.close();
-  for (const auto& session : sessions()) session->close(engine_gone());
+  for (const auto& connection : connections()) connection->close(engine_gone());
   regions_.close_all();
   notifications_.close();
 }

@@ -7,7 +7,7 @@
 
 namespace ferry {
 
-class Session;
+class ServerConnection;
 
 struct Notification {
   uint64_t region_id;
@@ -15,7 +15,7 @@ struct Notification {
   std::string payload;
 };
 
-// An engine's regions, its port, and the sessions that came through that.
+// An engine's regions, its port, and the connections that came through that.
 class Server final : public Service, public std::enable_shared_from_this<Server> {
  public:
   explicit Server(std::shared_ptr<Context> context) : context_(std::move(context)) {}
@@ -27,13 +27,13 @@ class Server final : public Service, public std::enable_shared_from_this<Server>
   Regions& regions() { return regions_; }
   // Those that the owner has not collected yet.
   ArrivalQueue<Notification>& notifications() { return notifications_; }
-  size_t session_count() { return sessions().size(); }
+  size_t connection_count() { return connections().size(); }
 
   void count_local_reads();
 
-  // Ends the sessions of the link's earlier epochs, so that their writes cannot land later.
-  void admit(Session& session, const Hello& hello);
-  void forget(Session& session);
+  // Ends the connections of the link's earlier epochs, so that their writes cannot land later.
+  void admit(ServerConnection& connection, const Hello& hello);
+  void forget(ServerConnection& connection);
 
   // The owner counts as alive for as long as the timer thread is.
   void on_timer_start() override { regions_.table().claim(); }
@@ -43,20 +43,20 @@ class Server final : public Service, public std::enable_shared_from_this<Server>
 
  private:
   struct Entry {
-    std::shared_ptr<Session> session;
+    std::shared_ptr<ServerConnection> connection;
     uint64_t link = 0;
     uint64_t epoch = 0;
   };
 
-  std::vector<std::shared_ptr<Session>> sessions();
+  std::vector<std::shared_ptr<ServerConnection>> connections();
 
   const std::shared_ptr<Context> context_;
   Listener listener_;
   Regions regions_;
   ArrivalQueue<Notification> notifications_{65536, 64 * MiB};
   std::mutex mutex_;
-  std::unordered_map<Session*, Entry> sessions_;
-  std::set<std::pair<uint64_t, Session*>> by_link_;
+  std::unordered_map<ServerConnection*, Entry> connections_;
+  std::set<std::pair<uint64_t, ServerConnection*>> by_link_;
 };
 
 }  // namespace ferry

@@ -16,7 +16,7 @@ std::atomic<uint64_t> last_pull_number{0};
 
 Transfer::Transfer(std::shared_ptr<Remote> remote, std::optional<TransferRequest> request,
                    Options options)
-    : Errand(remote->link(), options.timeout),
+    : RemoteOp(remote->peer(), options.timeout),
       remote_(std::move(remote)),
       request_(std::move(request)),
       options_(std::move(options)) {}
@@ -47,33 +47,33 @@ void Transfer::start() {
     report_failure_to(remote_->failures());
     report()->notifies = options_.notification.has_value();
   }
-  ++link_->context().pending_transfers;
+  ++peer_->context().pending_transfers;
   std::vector<std::shared_ptr<Transfer>> earlier;
   Status started = attempt([&] {
     earlier = remote_->track(self(), !request_);
     // A write may have failed just before it would have been among the earlier ones.
     require_no_failure();
     if (!request_) return follow(earlier);
-    Link::Turn turn = writes ? link_->take_write_turn(options_.ready != nullptr) : Link::Turn{};
+    Peer::Turn turn = writes ? peer_->take_write_turn(options_.ready != nullptr) : Peer::Turn{};
     if (options_.ready || turn.own) return move_data_later(std::move(path.source), turn);
     move_data(std::move(path.source),
-              options_.blocking ? Link::Start::kByCaller : Link::Start::kNow);
+              options_.blocking ? Peer::Start::kByCaller : Peer::Start::kNow);
   });
   if (!started.ok()) finish(std::move(started));
 }
 
-void Transfer::move_data(std::shared_ptr<const CopySource> source, Link::Start start) {
+void Transfer::move_data(std::shared_ptr<const CopySource> source, Peer::Start start) {
   if (request_->direction == Direction::kRead && pulled()) return copy_from(std::move(source));
-  link_->submit(self(), data_route(), start);
+  peer_->submit(self(), data_route(), start);
 }
 
-void Transfer::move_data_later(std::shared_ptr<const CopySource> source, Link::Turn turn) {
+void Transfer::move_data_later(std::shared_ptr<const CopySource> source, Peer::Turn turn) {
   options_.blocking = false;
-  link_->watch(self());
+  peer_->watch(self());
   auto move = [self = self(), source, own = turn.own] {
     Status status = self->options_.ready ? self->options_.ready->outcome() : Status{};
     if (status.ok() && !self->closed()) {
-      status = attempt([&] { self->move_data(source, Link::Start::kByReactor); });
+      status = attempt([&] { self->move_data(source, Peer::Start::kByReactor); });
     }
     if (!status.ok()) self->finish(std::move(status));
     if (own) own->finish({});
@@ -90,12 +90,13 @@ Reasons Transfer::passed_over() const {
 
 const char* Transfer::why_stalled() const {
   bool waits = options_.ready && !options_.ready->done();
-  return waits ? "the work queued before it on its stream has not finished" : Errand::why_stalled();
+  return waits ? "the work queued before it on its stream has not finished"
+               : RemoteOp::why_stalled();
 }
 
 void Transfer::follow(const std::vector<std::shared_ptr<Transfer>>& earlier) {
   stage_ = Stage::kNotify;
-  if (!link_->watch(self())) return;
+  if (!peer_->watch(self())) return;
   waiting_for_ = earlier.size() + 1;
   for (const auto& transfer : earlier) {
     transfer->when_done([self = self(), transfer] {
@@ -105,12 +106,12 @@ void Transfer::follow(const std::vector<std::shared_ptr<Transfer>>& earlier) {
         std::string cause = (outcome.cause.starts_with(preface) ? "" : preface) + outcome.cause;
         if (Pin pin(self.get()); pin && self->finish({outcome.code, cause})) transfer->mark_seen();
       } else if (--self->waiting_for_ == 0) {
-        self->link_->submit(self, {}, Link::Start::kByReactor);
+        self->peer_->submit(self, {}, Peer::Start::kByReactor);
       }
     });
   }
   if (--waiting_for_ > 0) return;
-  link_->submit(self(), {}, options_.blocking ? Link::Start::kByCaller : Link::Start::kNow);
+  peer_->submit(self(), {}, options_.blocking ? Peer::Start::kByCaller : Peer::Start::kNow);
 }
 
 void Transfer::copy_from(std::shared_ptr<const CopySource> source) {
@@ -126,11 +127,11 @@ void Transfer::copy_from(std::shared_ptr<const CopySource> source) {
           .gate = this,
           .check_source =
               [this] {
-                link_->note_progress();
+                peer_->note_progress();
                 return remote_->check_source();
               },
           .on_end = [self = self()](Status outcome) { self->copy_ended(std::move(outcome)); }},
-      link_->context().workers);
+      peer_->context().workers);
   if (!options_.blocking) return copy->start();
   inline_copy_ = copy;
   copy->start_inline();
@@ -142,16 +143,16 @@ void Transfer::copy_ended(Status outcome) {
     finish(std::move(outcome));
     return;
   }
-  transport_ = link_->transport();
+  transport_ = peer_->transport();
   request_->plan.rewind();
-  link_->submit(self(), data_route(), Link::Start::kByReactor);
+  peer_->submit(self(), data_route(), Peer::Start::kByReactor);
 }
 
 void Transfer::progress(Instant deadline) {
   if (inline_copy_) {
     inline_copy_->run_inline(*this, deadline);
   } else if (options_.blocking || !pulled()) {
-    Errand::progress(deadline);
+    RemoteOp::progress(deadline);
   }
 }
 
@@ -159,62 +160,62 @@ void Transfer::choose_write_transport() {
   const Layout& local = request_->local;
   offer_.reset();
   // An owner with no device memory is not made to start a driver.
-  if (link_->local() && ExportedMemory::pays(local, nbytes(), request_->plan.block_count()) &&
+  if (peer_->local() && ExportedMemory::pays(local, nbytes(), request_->plan.block_count()) &&
       (!local.on_device() || remote_->listing().on_device)) {
     TransportSet allowed = remote_->pull_backends();
     for (const auto& [refused, _] : refusals_) allowed.remove(refused->bit);
     offer_ = exported_.offer(local, allowed);
   }
-  transport_ = offer_ ? offer_->transport : link_->transport();
+  transport_ = offer_ ? offer_->transport : peer_->transport();
 }
 
-Errand::Route Transfer::data_route() const {
-  return {.bulk = nbytes() >= link_->target().stream->bulk_bytes,
+RemoteOp::Route Transfer::data_route() const {
+  return {.bulk = nbytes() >= peer_->target().stream->bulk_bytes,
           .write = request_->direction == Direction::kWrite,
           .alone = pulled()};
 }
 
-bool Transfer::next(Exchange& exchange, bool on_bulk_lane) {
+bool Transfer::next(InFlightRequest& sent, bool on_bulk_connection) {
   timings_.begin();
-  exchange.request.region = remote_->key();
+  sent.request.region = remote_->key();
   if (stage_ == Stage::kData) {
-    next_data_request(exchange, on_bulk_lane);
+    next_data_request(sent, on_bulk_connection);
     return !request_->plan.exhausted();
   }
-  exchange.request.op = Op::kNotify;
-  exchange.body = *options_.notification;
+  sent.request.op = Op::kNotify;
+  sent.body = *options_.notification;
   return false;
 }
 
-void Transfer::next_data_request(Exchange& exchange, bool on_bulk_lane) {
+void Transfer::next_data_request(InFlightRequest& sent, bool on_bulk_connection) {
   uint64_t limit =
       nbytes() < kBulkBytes ? kBulkBytes : std::clamp(nbytes() / 8, kMinPieceBytes, kMaxPieceBytes);
   Piece piece;
   if (pulled()) limit = request_->local.on_device() ? kDevicePullPieceBytes : kPullPieceBytes;
   request_->plan.next_chunk(piece, limit, kMaxRequestBlocks);
-  exchange.nbytes = piece.nbytes;
-  if (pulled()) return list_source(exchange, piece);
+  sent.nbytes = piece.nbytes;
+  if (pulled()) return list_source(sent, piece);
 
   bool reads = request_->direction == Direction::kRead;
-  exchange.request.op = reads ? Op::kRead : Op::kWrite;
-  exchange.request.flags = on_bulk_lane ? Request::kLarge : 0;
-  exchange.request.argument = piece.nbytes;
-  Encoder(exchange.body).put_rest<Extent>(reads ? piece.from : piece.to);
-  exchange.layout = &request_->local;
-  exchange.extents = std::move(reads ? piece.to : piece.from);
+  sent.request.op = reads ? Op::kRead : Op::kWrite;
+  sent.request.flags = on_bulk_connection ? Request::kLarge : 0;
+  sent.request.argument = piece.nbytes;
+  Encoder(sent.body).put_rest<Extent>(reads ? piece.from : piece.to);
+  sent.layout = &request_->local;
+  sent.extents = std::move(reads ? piece.to : piece.from);
 }
 
-void Transfer::list_source(Exchange& exchange, const Piece& piece) {
+void Transfer::list_source(InFlightRequest& sent, const Piece& piece) {
   if (pull_number_ == 0) pull_number_ = ++last_pull_number;
-  link_->owner().own_words->wanted_pull.store(pull_number_);
-  exchange.request.op = Op::kPull;
-  exchange.request.argument = pull_number_;
+  peer_->owner().own_words->wanted_pull.store(pull_number_);
+  sent.request.op = Op::kPull;
+  sent.request.argument = pull_number_;
   if (ParallelCopy::stores_for(nbytes()) == Stores::kStreaming)
-    exchange.request.flags = Request::kLarge;
-  exchange.segments = offer_->segments;
-  Encoder body(exchange.body);
+    sent.request.flags = Request::kLarge;
+  sent.segments = offer_->segments;
+  Encoder body(sent.body);
   body.put_list<Extent>(piece.to);
-  exchange.body += offer_->descriptor;
+  sent.body += offer_->descriptor;
   Cursor cursor(request_->local, piece.from);
   for (uint64_t left = piece.nbytes; left > 0;) {
     iovec run = cursor.take_run(left);
@@ -224,24 +225,24 @@ void Transfer::list_source(Exchange& exchange, const Piece& piece) {
   }
 }
 
-void Transfer::answered(Answer& answer) {
-  if (answer.status.code != Code::kPathRefused || stage_ != Stage::kData || !pulled())
-    return Errand::answered(answer);
+void Transfer::on_response(Response& response) {
+  if (response.status.code != Code::kPathRefused || stage_ != Stage::kData || !pulled())
+    return RemoteOp::on_response(response);
   if (!std::exchange(pull_refused_, true)) {
-    log(Level::kInfo, "a write to " + link_->target().name + " cannot use " + transport()->name +
-                          ": " + answer.status.cause);
+    log(Level::kInfo, "a write to " + peer_->target().name + " cannot use " + transport()->name +
+                          ": " + response.status.cause);
   }
-  if (answer.flags & Reply::kLasting) remote_->note_pull_refused(transport_);
-  if (Pin pin(this); pin) refusals_[transport_] = answer.status.cause;
+  if (response.flags & Reply::kLasting) remote_->note_pull_refused(transport_);
+  if (Pin pin(this); pin) refusals_[transport_] = response.status.cause;
 }
 
-void Transfer::all_answered() {
+void Transfer::on_last_response() {
   if (!std::exchange(pull_refused_, false)) return data_landed();
   Pin pin(this);
   if (!pin) return;
   choose_write_transport();
   request_->plan.rewind();
-  link_->resubmit(self(), data_route());
+  peer_->resubmit(self(), data_route());
 }
 
 Status Transfer::confirm() const {
@@ -258,22 +259,22 @@ void Transfer::data_landed() {
     status = remote_->failures()->take(UnseenFailures::Scope::kWithoutNotification);
   if (!status.ok()) return void(finish(std::move(status)));
   stage_ = Stage::kNotify;
-  link_->submit(self(), {}, Link::Start::kByReactor);
+  peer_->submit(self(), {}, Peer::Start::kByReactor);
 }
 
 void Transfer::settle() {
-  // First, since that takes the link's lock, after which `next` is not called again.
-  Errand::settle();
+  // First, since that takes the peer's lock, after which `next` is not called again.
+  RemoteOp::settle();
   if (uint64_t number = pull_number_)
-    link_->owner().own_words->wanted_pull.compare_exchange_strong(number, 0);
+    peer_->owner().own_words->wanted_pull.compare_exchange_strong(number, 0);
   offer_.reset();
   exported_.revoke();
   if (options_.ready) options_.ready->finish({Code::kCancelled, "its transfer has ended"});
   auto kind = !request_                                 ? PeerSeries::kNotify
               : request_->direction == Direction::kRead ? PeerSeries::kRead
                                                         : PeerSeries::kWrite;
-  link_->count(kind, transport_, outcome().code, nbytes(), timings_.end());
-  --link_->context().pending_transfers;
+  peer_->count(kind, transport_, outcome().code, nbytes(), timings_.end());
+  --peer_->context().pending_transfers;
   remote_->untrack(*this, !request_ && !outcome().ok());
 }
 

@@ -8,7 +8,7 @@ namespace ferry {
 
 // A read, a write or a notification, from its start to its outcome. Its data moves first, and then
 // the notification goes.
-class Transfer final : public Errand {
+class Transfer final : public RemoteOp {
  public:
   struct Options {
     std::optional<std::string> notification;
@@ -30,9 +30,9 @@ class Transfer final : public Errand {
 
   const Timings* timings() const override { return &timings_; }
   void progress(Instant deadline) override;
-  bool next(Exchange& exchange, bool on_bulk_lane) override;
-  void answered(Answer& answer) override;
-  void all_answered() override;
+  bool next(InFlightRequest& sent, bool on_bulk_connection) override;
+  void on_response(Response& response) override;
+  void on_last_response() override;
   const char* why_stalled() const override;
 
  private:
@@ -41,16 +41,16 @@ class Transfer final : public Errand {
   std::shared_ptr<Transfer> self() {
     return std::static_pointer_cast<Transfer>(shared_from_this());
   }
-  bool pulled() const { return transport_ != link_->transport(); }
+  bool pulled() const { return transport_ != peer_->transport(); }
   Route data_route() const;
-  void move_data(std::shared_ptr<const CopySource> source, Link::Start start);
-  void move_data_later(std::shared_ptr<const CopySource> source, Link::Turn turn);
+  void move_data(std::shared_ptr<const CopySource> source, Peer::Start start);
+  void move_data_later(std::shared_ptr<const CopySource> source, Peer::Turn turn);
   void follow(const std::vector<std::shared_ptr<Transfer>>& earlier);
   void copy_from(std::shared_ptr<const CopySource> source);
   void copy_ended(Status outcome);
   void choose_write_transport();
-  void next_data_request(Exchange& exchange, bool on_bulk_lane);
-  void list_source(Exchange& exchange, const Piece& piece);
+  void next_data_request(InFlightRequest& sent, bool on_bulk_connection);
+  void list_source(InFlightRequest& sent, const Piece& piece);
   void data_landed();
   Status confirm() const override;
   void settle() override;
@@ -59,7 +59,7 @@ class Transfer final : public Errand {
   std::optional<TransferRequest> request_;
   Options options_;
   Timings timings_;
-  std::atomic<Transport> transport_{link_->transport()};
+  std::atomic<Transport> transport_{peer_->transport()};
   Stage stage_ = Stage::kData;
   std::atomic<size_t> waiting_for_{0};
 

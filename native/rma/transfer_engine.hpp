@@ -1,6 +1,6 @@
 #pragma once
 
-#include "rma/link_pool.hpp"
+#include "rma/peer_pool.hpp"
 #include "rma/server.hpp"
 
 namespace ferry {
@@ -8,13 +8,13 @@ namespace ferry {
 // An engine that serves its own regions and reaches those of its peers.
 struct TransferEngine : Engine {
   TransferEngine(Settings settings, const Endpoint& endpoint) : Engine(std::move(settings)) {
-    add(links);
+    add(peers);
     add(server);
     start();
     server->listen(endpoint);
   }
 
-  const std::shared_ptr<LinkPool> links = std::make_shared<LinkPool>(context());
+  const std::shared_ptr<PeerPool> peers = std::make_shared<PeerPool>(context());
   const std::shared_ptr<Server> server = std::make_shared<Server>(context());
 };
 

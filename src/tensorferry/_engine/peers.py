@@ -42,7 +42,7 @@ class Peers:
         self._transports = transports
         self._timeout = timeout
         self._lock = threading.Lock()
-        self._links: dict[_Route, _native.Link] = {}
+        self._links: dict[_Route, _native.Peer] = {}
         self._salt = secrets.token_bytes(16)
         self._epoch = 0
 
@@ -91,7 +91,7 @@ class Peers:
     def clear(self) -> None:
         self._links = {}
 
-    def _use(self, route: _Route, use: Callable[[_native.Link], T], timeout: float | None) -> T:
+    def _use(self, route: _Route, use: Callable[[_native.Peer], T], timeout: float | None) -> T:
         if link := self._live_link(route):
             # It may have died unnoticed, with its owner alive or restarted since.
             with contextlib.suppress(PeerLostError):
@@ -104,11 +104,11 @@ class Peers:
                 return use(self._link(route, (ip, route.address.port)))
         return use(self._link(route, (last, route.address.port)))
 
-    def _live_link(self, route: _Route) -> _native.Link | None:
+    def _live_link(self, route: _Route) -> _native.Peer | None:
         link = self._links.get(route)
         return link if link and not link.closed else None
 
-    def _link(self, route: _Route, endpoint: tuple[str, int]) -> _native.Link:
+    def _link(self, route: _Route, endpoint: tuple[str, int]) -> _native.Peer:
         with self._lock:
             if link := self._live_link(route):
                 return link

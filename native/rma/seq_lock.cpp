@@ -1,4 +1,4 @@
-#include "rma/versions.hpp"
+#include "rma/seq_lock.hpp"
 
 #include <algorithm>
 
@@ -19,23 +19,23 @@ std::string checked(std::string description) {
 
 }  // namespace
 
-Versions::Versions(std::string description) : description_(checked(std::move(description))) {}
+SeqLock::SeqLock(std::string description) : description_(checked(std::move(description))) {}
 
-uint64_t Versions::sequence() {
+uint64_t SeqLock::sequence() {
   std::lock_guard lock(mutex_);
   return sequence_;
 }
 
-std::pair<uint64_t, std::string> Versions::snapshot() {
+std::pair<uint64_t, std::string> SeqLock::snapshot() {
   std::lock_guard lock(mutex_);
   return {sequence_, description_};
 }
 
-void Versions::drop_expired() {
+void SeqLock::drop_expired() {
   std::erase_if(holds_, [time = now()](const auto& hold) { return hold.second.expiry < time; });
 }
 
-void Versions::hold(uint64_t reader) {
+void SeqLock::hold(uint64_t reader) {
   std::lock_guard lock(mutex_);
   if (!holds_.contains(reader)) {
     drop_expired();
@@ -46,17 +46,17 @@ void Versions::hold(uint64_t reader) {
   holds_[reader].expiry = now() + kHoldTime;
 }
 
-void Versions::release(uint64_t reader) {
+void SeqLock::release(uint64_t reader) {
   std::lock_guard lock(mutex_);
   holds_.erase(reader);
 }
 
-uint64_t Versions::holds_so_far() {
+uint64_t SeqLock::holds_so_far() {
   std::lock_guard lock(mutex_);
   return holds_so_far_;
 }
 
-bool Versions::try_begin_update(uint64_t holds_before) {
+bool SeqLock::try_begin_update(uint64_t holds_before) {
   std::lock_guard lock(mutex_);
   drop_expired();
   // After an update that failed there is no whole version to wait for.
@@ -67,7 +67,7 @@ bool Versions::try_begin_update(uint64_t holds_before) {
   return !held;
 }
 
-void Versions::end_update(std::string description) {
+void SeqLock::end_update(std::string description) {
   std::lock_guard lock(mutex_);
   description_ = checked(std::move(description));
   sequence_ = (sequence_ | 1) + 1;

@@ -11,9 +11,9 @@ namespace ferry {
 // A region's description, and a sequence number that is odd while its owner changes it. A reader
 // that sees the same even number before and after has read one version. A reader that keeps losing
 // that race takes a hold, for which later updates wait. Holds expire unless they are renewed.
-class Versions {
+class SeqLock {
  public:
-  explicit Versions(std::string description);
+  explicit SeqLock(std::string description);
 
   uint64_t sequence();
   std::pair<uint64_t, std::string> snapshot();

@@ -4,15 +4,15 @@
 
 #include "engine/context.hpp"
 #include "net/progress_guard.hpp"
-#include "rma/errand.hpp"
+#include "rma/remote_op.hpp"
 
 namespace ferry {
 
-// A client's end of one connection. It takes requests from its link, keeps several in flight, and
+// A client's end of one connection. It takes requests from its peer, keeps several in flight, and
 // matches the replies to them by their order.
-class Lane final : public Connection {
+class ClientConnection final : public Connection {
  public:
-  Lane(std::unique_ptr<Stream> stream, std::shared_ptr<Link> link, bool bulk);
+  ClientConnection(std::unique_ptr<Stream> stream, std::shared_ptr<Peer> peer, bool bulk);
 
   bool bulk() const { return bulk_; }
   // When it last got further, and whether it has been waiting for the owner since.
@@ -39,13 +39,13 @@ class Lane final : public Connection {
   Coroutine receive_replies();
   bool has_room() const;
   void check(const Reply& reply) const;
-  void complete(const Reply& reply, Answer& answer, const Payload& payload);
+  void complete(const Reply& reply, Response& response, const Payload& payload);
 
-  const std::shared_ptr<Link> link_;
+  const std::shared_ptr<Peer> peer_;
   const bool bulk_;
   Coroutine greeting_, sender_, receiver_;
 
-  std::deque<Exchange> in_flight_;
+  std::deque<InFlightRequest> in_flight_;
   size_t sent_ = 0;  // How many of them have been written in full.
   uint64_t bytes_in_flight_ = 0;
   std::optional<uint64_t> delivered_;  // When last looked at, if more was on its way.

@@ -1,6 +1,6 @@
-#include "rma/lane.hpp"
+#include "rma/client_connection.hpp"
 
-#include "rma/link.hpp"
+#include "rma/peer.hpp"
 
 namespace ferry {
 namespace {
@@ -11,32 +11,33 @@ constexpr size_t kMaxInFlight = 256;
 constexpr size_t kMaxBulkInFlight = 3;
 constexpr uint64_t kMaxBytesInFlight = 8 * MiB;
 
-Payload payload_of(const Exchange& exchange) {
+Payload payload_of(const InFlightRequest& sent) {
   Payload payload;
-  payload.gate = exchange.errand.get();
-  payload.cursor = Cursor(*exchange.layout, exchange.extents);
-  payload.left = exchange.nbytes;
+  payload.gate = sent.op.get();
+  payload.cursor = Cursor(*sent.layout, sent.extents);
+  payload.left = sent.nbytes;
   return payload;
 }
 
 }  // namespace
 
-Lane::Lane(std::unique_ptr<Stream> stream, std::shared_ptr<Link> link, bool bulk)
-    : Connection(std::move(stream), link->context()),
-      link_(std::move(link)),
+ClientConnection::ClientConnection(std::unique_ptr<Stream> stream, std::shared_ptr<Peer> peer,
+                                   bool bulk)
+    : Connection(std::move(stream), peer->context()),
+      peer_(std::move(peer)),
       bulk_(bulk),
-      greeting_(handshake().greet(link_->target())),
+      greeting_(handshake().greet(peer_->target())),
       sender_(send_requests()),
       receiver_(receive_replies()) {}
 
-void Lane::advance(bool signalled) {
+void ClientConnection::advance(bool signalled) {
   if (!established()) {
     if (!greeting_.step()) {
       wire().flush();
       return;
     }
     establish();
-    link_->on_ready(*this, handshake().welcome());
+    peer_->on_ready(*this, handshake().welcome());
   }
   uint64_t received = wire().bytes_received(), sent = wire().bytes_sent();
   if (signalled || !in_flight_.empty()) receiver_.step();
@@ -52,13 +53,13 @@ void Lane::advance(bool signalled) {
   lingers_ = waiting_ && !bulk_ && pollers_ == 0 && in_flight_.front().request.op != Op::kPull;
 }
 
-Wants Lane::wants() {
+Wants ClientConnection::wants() {
   Wants wants = wire().wants();
   wants.input = !established() || !in_flight_.empty();
   return wants;
 }
 
-void Lane::note_delivery() {
+void ClientConnection::note_delivery() {
   if (!waiting_) return;
   try_look([this] {
     uint64_t delivered = bytes_delivered();
@@ -67,44 +68,44 @@ void Lane::note_delivery() {
   });
 }
 
-bool Lane::has_tasks() const { return link_->has_queued(); }
+bool ClientConnection::has_tasks() const { return peer_->has_queued(); }
 
-bool Lane::has_room() const {
+bool ClientConnection::has_room() const {
   if (in_flight_.size() < kMinInFlight) return true;
   if (bulk_) return in_flight_.size() < kMaxBulkInFlight;
   return in_flight_.size() < kMaxInFlight && bytes_in_flight_ < kMaxBytesInFlight;
 }
 
-Coroutine Lane::send_requests() {
+Coroutine ClientConnection::send_requests() {
   while (true) {
     while (wire().congested() && !wire().flush()) co_await Pause{};
-    Exchange picked;
-    while (!has_room() || !link_->pick(*this, picked)) co_await Pause{};
-    Exchange& exchange = in_flight_.emplace_back(std::move(picked));
-    bytes_in_flight_ += exchange.nbytes;
+    InFlightRequest picked;
+    while (!has_room() || !peer_->pick(*this, picked)) co_await Pause{};
+    InFlightRequest& sent = in_flight_.emplace_back(std::move(picked));
+    bytes_in_flight_ += sent.nbytes;
 
-    if (pass_segments(std::exchange(exchange.segments, {})))
-      exchange.request.flags |= Request::kWithSegments;
-    exchange.request.body_bytes = exchange.body.size();
-    wire().queue(bytes_of(exchange.request));
-    wire().queue(exchange.body);
-    if (exchange.request.op == Op::kWrite) {
-      Payload payload = payload_of(exchange);
+    if (pass_segments(std::exchange(sent.segments, {})))
+      sent.request.flags |= Request::kWithSegments;
+    sent.request.body_bytes = sent.body.size();
+    wire().queue(bytes_of(sent.request));
+    wire().queue(sent.body);
+    if (sent.request.op == Op::kWrite) {
+      Payload payload = payload_of(sent);
       while (!wire().write(payload)) co_await Pause{};
-      if (payload.fate == Payload::kUnmapped) exchange.errand->finish(payload.failure);
+      if (payload.fate == Payload::kUnmapped) sent.op->finish(payload.failure);
     }
     ++sent_;
   }
 }
 
-void Lane::check(const Reply& reply) const {
+void ClientConnection::check(const Reply& reply) const {
   if (reply.code == Code::kOwnerGone) throw Error(engine_gone());
   if (sent_ == 0) throw_malformed("it answered a request that was not made");
   if (reply.body_bytes > kMaxLongBody) throw_malformed("a reply is too long");
   if (reply.code > Code::kPathRefused) throw_malformed("a reply has an unknown code");
 }
 
-Coroutine Lane::receive_replies() {
+Coroutine ClientConnection::receive_replies() {
   while (true) {
     Reply reply;
     while (!wire().read(reply)) co_await Pause{};
@@ -120,33 +121,33 @@ Coroutine Lane::receive_replies() {
       check(reply);
       if (reply.code == Code::kOk) throw_malformed("it cut a read short and gave no cause");
     }
-    Answer answer;
-    while (!wire().read(answer.body, reply.body_bytes)) co_await Pause{};
-    complete(reply, answer, payload);
+    Response response;
+    while (!wire().read(response.body, reply.body_bytes)) co_await Pause{};
+    complete(reply, response, payload);
     if (in_flight_.empty() && !wire().has_input()) co_await Pause{};
   }
 }
 
-void Lane::complete(const Reply& reply, Answer& answer, const Payload& payload) {
-  answer.value = reply.value;
-  answer.flags = reply.flags;
+void ClientConnection::complete(const Reply& reply, Response& response, const Payload& payload) {
+  response.value = reply.value;
+  response.flags = reply.flags;
   if (in_flight_.front().request.op == Op::kOpen) receive_segments();
   if (reply.code != Code::kOk) {
-    answer.status = {reply.code, printable(answer.body)};
+    response.status = {reply.code, printable(response.body)};
   } else if (payload.fate == Payload::kUnmapped) {
-    answer.status = payload.failure;
+    response.status = payload.failure;
   }
   if (reply.code == Code::kPathRefused) forget_passed_segments();
 
-  Exchange exchange = std::move(in_flight_.front());
+  InFlightRequest sent = std::move(in_flight_.front());
   in_flight_.pop_front();
   --sent_;
-  bytes_in_flight_ -= exchange.nbytes;
-  exchange.errand->answered(answer);
-  if (link_->retire(*this, exchange)) exchange.errand->all_answered();
+  bytes_in_flight_ -= sent.nbytes;
+  sent.op->on_response(response);
+  if (peer_->retire(*this, sent)) sent.op->on_last_response();
 }
 
-void Lane::on_closing(const Status&) {
+void ClientConnection::on_closing(const Status&) {
   greeting_ = {};
   sender_ = {};
   receiver_ = {};
@@ -154,9 +155,9 @@ void Lane::on_closing(const Status&) {
   waiting_ = false;
 }
 
-void Lane::on_closed(const Status& why) {
-  // The link gets by without a bulk lane that it never had.
-  if (!bulk_ || established()) link_->close(why);
+void ClientConnection::on_closed(const Status& why) {
+  // The peer gets by without a bulk connection that it never had.
+  if (!bulk_ || established()) peer_->close(why);
 }
 
 }  // namespace ferry

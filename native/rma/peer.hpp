@@ -5,21 +5,21 @@
 #include <unordered_set>
 
 #include "engine/context.hpp"
-#include "rma/errand.hpp"
-#include "rma/lane.hpp"
+#include "rma/client_connection.hpp"
 #include "rma/region_table.hpp"
+#include "rma/remote_op.hpp"
 #include "wire/listing.hpp"
 
 namespace ferry {
 
 class Remote;
 
-// One engine's connections to one owner: a first lane for small requests and, to another host,
-// further ones for bulk. It queues errands for them and times them out. Once closed it stays
-// closed.
+// One engine's connections to one owner: a first connection for small requests and, to another
+// host, further ones for bulk. It queues operations for them and times them out. Once closed it
+// stays closed.
 //
-// Lock order: a lane's, then the link's. No errand is finished under the link's lock.
-class Link : public std::enable_shared_from_this<Link> {
+// Lock order: a connection's, then the peer's. No operation is finished under the peer's lock.
+class Peer : public std::enable_shared_from_this<Peer> {
  public:
   // What the handshake showed.
   struct Owner {
@@ -30,21 +30,21 @@ class Link : public std::enable_shared_from_this<Link> {
     std::shared_ptr<SharedWords> own_words;
   };
 
-  // Who does the work of an errand at first.
+  // Who does the work of an operation at first.
   enum class Start {
     kByCaller,  // The caller goes on to `progress`.
-    kNow,       // The caller sends what it can. It must hold no lane's lock.
+    kNow,       // The caller sends what it can. It must hold no connection's lock.
     kByReactor,
   };
 
   // Null if the target is local and its owner is not here.
-  static std::shared_ptr<Link> connect(std::shared_ptr<Context> context, Target target);
-  Link(std::shared_ptr<Context> context, Target target);
+  static std::shared_ptr<Peer> connect(std::shared_ptr<Context> context, Target target);
+  Peer(std::shared_ptr<Context> context, Target target);
 
   Context& context() const { return *context_; }
   const Target& target() const { return target_; }
   bool local() const { return target_.stream->reach == StreamType::Reach::kThisHost; }
-  // Of its lanes.
+  // Of its connections.
   Transport transport() const { return &target_.stream->info; }
   // Counts an operation that has ended. A latency of zero has not been measured.
   void count(PeerSeries::Kind kind, Transport transport, Code outcome, uint64_t nbytes,
@@ -52,24 +52,24 @@ class Link : public std::enable_shared_from_this<Link> {
   bool sample_due(Transport transport) {
     return series_.of(PeerSeries::kRead, transport).sample_due();
   }
-  // Valid once any errand has succeeded.
+  // Valid once any operation has succeeded.
   const Owner& owner() const { return owner_; }
-  // Imports a region's memory. Device memory stays open here until the region or the link closes.
+  // Imports a region's memory. Device memory stays open here until the region or the peer closes.
   std::shared_ptr<const CopySource> import(uint64_t region_id, const Listing& listing);
 
   bool ready() const { return ready_; }
   bool closed() const { return closed_.load(std::memory_order_acquire); }
   // Valid once closed.
   const Status& why_closed() const { return why_closed_; }
-  // Fails every errand.
+  // Fails every operation.
   void close(const Status& why);
 
-  // Starts the errand's clock without queueing it.
-  bool watch(const std::shared_ptr<Errand>& errand);
-  void unwatch(Errand& errand);
-  void submit(const std::shared_ptr<Errand>& errand, Errand::Route route, Start start);
+  // Starts the operation's clock without queueing it.
+  bool watch(const std::shared_ptr<RemoteOp>& op);
+  void unwatch(RemoteOp& op);
+  void submit(const std::shared_ptr<RemoteOp>& op, RemoteOp::Route route, Start start);
   // For a write that must be done again, before those that were behind it.
-  void resubmit(const std::shared_ptr<Errand>& errand, Errand::Route route);
+  void resubmit(const std::shared_ptr<RemoteOp>& op, RemoteOp::Route route);
   // Writes that wait for a stream still land in the order of their starts. A write gets a turn
   // if it `waits`, or if an earlier one still does. It must finish its turn once it is submitted.
   struct Turn {
@@ -77,38 +77,38 @@ class Link : public std::enable_shared_from_this<Link> {
     std::shared_ptr<Operation> own;
   };
   Turn take_write_turn(bool waits);
-  void drive(Errand& errand, Instant deadline);
-  // For work on the link's behalf that no lane sees.
+  void progress(RemoteOp& op, Instant deadline);
+  // For work on the peer's behalf that no connection sees.
   void note_progress() { other_progress_ = now(); }
 
   // The remotes that are open on it.
   void attach(Remote& remote);
   void detach(Remote& remote);
-  // Nothing if a remote or an errand uses it.
+  // Nothing if a remote or an operation uses it.
   std::optional<Instant> idle_since();
   std::vector<std::shared_ptr<Operation>> background_writes();
 
   void expire_stalled();
   void tidy();
-  size_t lane_count();
+  size_t connection_count();
 
-  // For lanes.
-  void on_ready(Lane& lane, const Welcome& welcome);
+  // For connections.
+  void on_ready(ClientConnection& connection, const Welcome& welcome);
   bool has_queued() const { return queued_ > 0; }
-  bool pick(const Lane& lane, Exchange& exchange);
-  // Says whether that was the errand's last request.
-  bool retire(const Lane& lane, const Exchange& exchange);
+  bool pick(const ClientConnection& connection, InFlightRequest& sent);
+  // Says whether that was the operation's last request.
+  bool retire(const ClientConnection& connection, const InFlightRequest& sent);
 
  private:
-  using Queue = std::deque<std::shared_ptr<Errand>>;
+  using Queue = std::deque<std::shared_ptr<RemoteOp>>;
 
-  std::vector<std::shared_ptr<Lane>> lanes();
-  void add_bulk_lanes();
+  std::vector<std::shared_ptr<ClientConnection>> connections();
+  void add_bulk_connections();
   void recount();
-  bool suits(const Lane& lane, const Errand& errand) const;
-  bool may_write(const Lane& lane, const Errand& errand) const;
-  bool pick_from(Queue& queue, const Lane& lane, Exchange& exchange);
-  void notify_lanes(const Errand& errand, const Lane* except);
+  bool suits(const ClientConnection& connection, const RemoteOp& op) const;
+  bool may_write(const ClientConnection& connection, const RemoteOp& op) const;
+  bool pick_from(Queue& queue, const ClientConnection& connection, InFlightRequest& sent);
+  void notify_connections(const RemoteOp& op, const ClientConnection* except);
   Instant quiet_since() const;
   // An idle remote must not keep the owner's memory from being freed.
   void release_closed_regions();
@@ -127,7 +127,7 @@ class Link : public std::enable_shared_from_this<Link> {
   std::atomic<bool> closed_{false};
   Status why_closed_;
   std::atomic<bool> ready_{false};
-  std::vector<std::shared_ptr<Lane>> lanes_;  // The first is for small requests.
+  std::vector<std::shared_ptr<ClientConnection>> connections_;  // The first is for small requests.
   bool bulk_tried_ = false;
   bool bulk_ready_ = false;
   struct Imported {
@@ -137,13 +137,13 @@ class Link : public std::enable_shared_from_this<Link> {
   std::unordered_map<uint64_t, Imported> device_imports_;  // By region.
   std::shared_ptr<Operation> last_write_turn_;
 
-  std::unordered_map<Errand*, std::shared_ptr<Errand>> watched_;
-  Queue small_, bulk_;  // Their errands take turns.
+  std::unordered_map<RemoteOp*, std::shared_ptr<RemoteOp>> watched_;
+  Queue small_, bulk_;  // Their operations take turns.
   Queue writes_;        // Only the first is served.
   std::atomic<size_t> queued_{0};
   unsigned turn_ = 0;
   unsigned writes_in_flight_ = 0;
-  // Those that a later write on the first lane could overtake.
+  // Those that a later write on the first connection could overtake.
   unsigned unordered_in_flight_ = 0;
 };
 

@@ -1,17 +1,17 @@
 #pragma once
 
 #include "engine/engine.hpp"
-#include "rma/link.hpp"
+#include "rma/peer.hpp"
 
 namespace ferry {
 
-// An engine's links. It runs their clocks, and closes those that have been idle.
-class LinkPool final : public Service {
+// An engine's peers. It runs their clocks, and closes those that have been idle.
+class PeerPool final : public Service {
  public:
-  explicit LinkPool(std::shared_ptr<Context> context) : context_(std::move(context)) {}
+  explicit PeerPool(std::shared_ptr<Context> context) : context_(std::move(context)) {}
 
   // Null if the target is local and its owner is not here.
-  std::shared_ptr<Link> connect(Target target);
+  std::shared_ptr<Peer> connect(Target target);
   std::vector<std::shared_ptr<Operation>> background_writes();
   size_t connection_count();
 
@@ -19,13 +19,13 @@ class LinkPool final : public Service {
   void close() override;
 
  private:
-  std::vector<std::shared_ptr<Link>> open_links();
-  void close_idle_links();
+  std::vector<std::shared_ptr<Peer>> open_peers();
+  void close_idle_peers();
 
   const std::shared_ptr<Context> context_;
   std::mutex mutex_;
   bool closed_ = false;
-  std::vector<std::shared_ptr<Link>> links_;
+  std::vector<std::shared_ptr<Peer>> peers_;
 };
 
 }  // namespace ferry

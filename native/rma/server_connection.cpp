@@ -1,21 +1,21 @@
-#include "rma/session.hpp"
+#include "rma/server_connection.hpp"
 
 #include "rma/server.hpp"
 
 namespace ferry {
 
-Session::Session(std::unique_ptr<Stream> stream, std::shared_ptr<Server> server)
+ServerConnection::ServerConnection(std::unique_ptr<Stream> stream, std::shared_ptr<Server> server)
     : Connection(std::move(stream), server->context()),
       server_(std::move(server)),
       context_(server_->context()),
       coroutine_(serve()) {}
 
-void Session::advance(bool) {
+void ServerConnection::advance(bool) {
   coroutine_.step();
   wire().flush();
 }
 
-void Session::on_closing(const Status& why) {
+void ServerConnection::on_closing(const Status& why) {
   coroutine_ = {};
   if (region_ && why.code == Code::kPeerLost) {
     refusal_ = why;
@@ -33,9 +33,9 @@ void Session::on_closing(const Status& why) {
   wire().flush();
 }
 
-void Session::on_closed(const Status&) { server_->forget(*this); }
+void ServerConnection::on_closed(const Status&) { server_->forget(*this); }
 
-void Session::admit() {
+void ServerConnection::admit() {
   const Hello& hello = handshake().hello();
   Welcome welcome{};
   bool expected = hello.owner == Token{} ? server_->regions().publishing()
@@ -56,7 +56,7 @@ void Session::admit() {
   if (welcome.trusted) peer_words_ = same_host()->peer_words();
 }
 
-void Session::count_local_reads() {
+void ServerConnection::count_local_reads() {
   std::lock_guard lock(reads_mutex_);
   for (const CopyBackend* backend : copy_backends()) {
     if (!peer_words_) break;
@@ -69,7 +69,7 @@ void Session::count_local_reads() {
   }
 }
 
-void Session::count_request() {
+void ServerConnection::count_request() {
   Op op = request_.op;
   auto kind = op == Op::kRead                       ? PeerSeries::kServeRead
               : op == Op::kWrite || op == Op::kPull ? PeerSeries::kServeWrite
@@ -81,7 +81,7 @@ void Session::count_request() {
   }
 }
 
-Coroutine Session::serve() {
+Coroutine ServerConnection::serve() {
   for (Coroutine challenge = handshake().challenge(); !challenge.step();) co_await Pause{};
   admit();
 
@@ -123,13 +123,13 @@ Coroutine Session::serve() {
   }
 }
 
-void Session::handle() {
+void ServerConnection::handle() {
   if (request_.flags & Request::kWithSegments) receive_segments();
   if (request_.op == Op::kLookUp) {
     return reply(0, bytes_of(server_->regions().look_up(request_.argument)));
   }
   region_ = server_->regions().find(request_.region);
-  Versions& versions = region_->versions();
+  SeqLock& seq_lock = region_->seq_lock();
   switch (request_.op) {
     case Op::kOpen:
       return open_region();
@@ -148,19 +148,19 @@ void Session::handle() {
       }
       return reply();
     case Op::kHold:
-      versions.hold(request_.argument);
-      return reply(versions.sequence());
+      seq_lock.hold(request_.argument);
+      return reply(seq_lock.sequence());
     case Op::kRelease:
-      versions.release(request_.argument);
-      return reply(versions.sequence());
+      seq_lock.release(request_.argument);
+      return reply(seq_lock.sequence());
     case Op::kCheck:
-      return reply(versions.sequence());
+      return reply(seq_lock.sequence());
     default:
       throw Error(Code::kUnavailable, "the owner does not know this request");
   }
 }
 
-uint64_t Session::check_access(Direction direction) const {
+uint64_t ServerConnection::check_access(Direction direction) const {
   if (direction == Direction::kWrite && !region_->writable()) {
     throw Error(Code::kDenied, "the region is read-only");
   }
@@ -175,7 +175,7 @@ uint64_t Session::check_access(Direction direction) const {
   return total;
 }
 
-void Session::prepare_payload() {
+void ServerConnection::prepare_payload() {
   bool reads = request_.op == Op::kRead;
   // A local stream takes the small writes of every copy back end.
   if ((reads || !same_host()) &&
@@ -192,14 +192,14 @@ void Session::prepare_payload() {
   payload_.left = nbytes_ = request_.argument;
 }
 
-void Session::report_payload() {
+void ServerConnection::report_payload() {
   if (payload_.fate == Payload::kWithdrawn) return refuse(region_closed());
   if (payload_.fate == Payload::kUnmapped) return refuse(payload_.failure);
   if (payload_.cut_short) return refuse({Code::kCancelled, "the writer has cancelled"});
   reply();
 }
 
-void Session::open_region() {
+void ServerConnection::open_region() {
   TransportSet wanted{peer_memory()->exportable().bits & static_cast<uint32_t>(request_.argument)};
   std::vector<std::shared_ptr<Segment>> segments;
   std::string listing = region_->listing(wanted, segments).encode();
@@ -209,7 +209,7 @@ void Session::open_region() {
 }
 
 // The owner does a local write by reading the writer's memory.
-void Session::pull() {
+void ServerConnection::pull() {
   PeerMemory& writer = *peer_memory();
   if (!writer.trusted()) throw Error(Code::kPathRefused, "the writer is another user");
   Decoder body(body_);
@@ -250,14 +250,14 @@ void Session::pull() {
   wire().end_turn();
 }
 
-void Session::reply(uint64_t value, std::string_view body) {
+void ServerConnection::reply(uint64_t value, std::string_view body) {
   if (body.size() > kMaxLongBody)
     throw Error(Code::kUnavailable, "the region is too complex to list");
   wire().queue(bytes_of(Reply{Code::kOk, 0, static_cast<uint32_t>(body.size()), value}));
   wire().queue(body);
 }
 
-void Session::refuse(const Status& why, uint16_t flags) {
+void ServerConnection::refuse(const Status& why, uint16_t flags) {
   refusal_ = why;
   wire().queue(bytes_of(Reply{why.code, flags, static_cast<uint32_t>(why.cause.size()), 0}));
   wire().queue(why.cause);

@@ -9,9 +9,9 @@ namespace ferry {
 class Server;
 
 // The owner's end of a connection. It answers one request after another, and trusts none.
-class Session final : public Connection {
+class ServerConnection final : public Connection {
  public:
-  Session(std::unique_ptr<Stream> stream, std::shared_ptr<Server> server);
+  ServerConnection(std::unique_ptr<Stream> stream, std::shared_ptr<Server> server);
 
   // Takes over what a local peer has counted of its own reads. Any thread may call it.
   void count_local_reads();

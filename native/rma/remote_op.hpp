@@ -1,0 +1,99 @@
+#pragma once
+
+#include <memory>
+
+#include "base/gate.hpp"
+#include "memory/cursor.hpp"
+#include "memory/segment.hpp"
+#include "net/network.hpp"
+
+namespace ferry {
+
+class RemoteOp;
+class Peer;
+
+// One request, from the moment a connection takes it until its reply.
+struct InFlightRequest {
+  std::shared_ptr<RemoteOp> op;
+  Request request;
+  std::string body;
+  // Our side of a read or write: `request.argument` bytes in all.
+  const Layout* layout = nullptr;
+  std::vector<Extent> extents;
+  uint64_t nbytes = 0;
+  // The owner needs these mapped first.
+  std::vector<std::shared_ptr<Segment>> segments;
+};
+
+struct Response {
+  Status status;
+  uint64_t value = 0;
+  std::string body;
+  uint16_t flags = 0;
+};
+
+// Work that a peer carries to an owner, as one request or many.
+class RemoteOp : public Operation, public std::enable_shared_from_this<RemoteOp> {
+ public:
+  struct Route {
+    bool bulk = false;   // Worth spreading over several connections.
+    bool write = false;  // Must land after the writes before it.
+    bool alone = false;  // No other write may be in flight beside it.
+  };
+
+  RemoteOp(std::shared_ptr<Peer> peer, Duration timeout)
+      : peer_(std::move(peer)), timeout_(timeout) {}
+
+  void progress(Instant deadline) override;
+
+  // Fills in the next request, and says whether more follow. Runs under the peer's lock.
+  virtual bool next(InFlightRequest& sent, bool on_bulk_connection) = 0;
+  virtual void on_response(Response& response);
+  // Every request has been answered. The operation finishes here, or is submitted again.
+  virtual void on_last_response() { finish({}); }
+  virtual const char* why_stalled() const { return kPeerIsSilent; }
+
+ protected:
+  void settle() override;
+
+  const std::shared_ptr<Peer> peer_;
+
+ private:
+  friend class Peer;
+
+  // The peer's lock guards these.
+  const Duration timeout_;
+  Instant since_;
+  Route route_;
+  bool queued_ = false;
+  unsigned in_flight_ = 0;
+};
+
+// A single request with no payload.
+class Call final : public RemoteOp {
+ public:
+  Call(std::shared_ptr<Peer> peer, Duration timeout, Request request)
+      : RemoteOp(std::move(peer), timeout), request_(request) {}
+
+  // Valid once the call has succeeded.
+  Response& response() { return response_; }
+
+  bool next(InFlightRequest& sent, bool) override {
+    sent.request = request_;
+    return false;
+  }
+
+  void on_response(Response& response) override {
+    RemoteOp::on_response(response);
+    response_ = std::move(response);
+  }
+
+ private:
+  void settle() override;
+
+  const Instant started_ = now();
+  Request request_;
+  Response response_;
+};
+
+}  // namespace ferry
