@@ -1,6 +1,6 @@
 #include "messaging/channel.hpp"
 
-#include "messaging/switchboard.hpp"
+#include "messaging/channel_manager.hpp"
 
 namespace ferry {
 
@@ -11,20 +11,20 @@ constexpr Duration kLongTimeout = std::chrono::seconds(10);
 // Of the copies of cancelled sends that the peer had begun to receive.
 constexpr uint64_t kMaxCopiedBytes = 1024 * MiB;
 
-Channel::Channel(std::unique_ptr<Stream> stream, std::shared_ptr<Switchboard> switchboard,
+Channel::Channel(std::unique_ptr<Stream> stream, std::shared_ptr<ChannelManager> manager,
                  ChannelParams params)
-    : Connection(std::move(stream), switchboard->context()),
-      switchboard_(std::move(switchboard)),
-      context_(switchboard_->context()),
+    : Connection(std::move(stream), manager->context()),
+      manager_(std::move(manager)),
+      context_(manager_->context()),
       params_(params),
-      watch_(context_.settings.timeout),
+      heartbeat_(context_.settings.timeout),
       reader_(read_frames()),
       writer_(write_frames()) {
   ended_->report_failure_to(context_.failures);
 }
 
-const std::shared_ptr<Mailbox>& Channel::mailbox_for(Label label) const {
-  return label.space == Label::kPooled && params_.pooled ? switchboard_->pool() : mailbox_;
+const std::shared_ptr<TagMatcher>& Channel::matcher_for(MatchKey key) const {
+  return key.space == MatchKey::kPooled && params_.pooled ? manager_->pool() : matcher_;
 }
 
 void Channel::defer(Task task) {
@@ -57,19 +57,19 @@ void Channel::run_tasks() {
   }
 }
 
-bool Channel::worth_a_brief_poll(const Post& post) {
-  if (post.params().layout.nbytes() > ProgressGuard::kPolledBytes) return false;
+bool Channel::worth_a_brief_poll(const MessageOp& op) {
+  if (op.params().layout.nbytes() > ProgressGuard::kPolledBytes) return false;
   uint32_t skips = polls_to_skip_.load(std::memory_order_relaxed);
   if (skips > 0) polls_to_skip_.store(skips - 1, std::memory_order_relaxed);
   return skips == 0;
 }
 
-void Channel::poll_briefly(Post& post, ProgressGuard& guard) {
+void Channel::poll_briefly(MessageOp& op, ProgressGuard& guard) {
   constexpr Duration kBriefPoll = std::chrono::microseconds(1500);
   constexpr uint32_t kMaxBackoff = 256;
-  post.stop_polling();
+  op.stop_polling();
   ProgressGuard::poll({&guard, 1}, now() + kBriefPoll);
-  backoff_ = post.done() ? 0 : std::min(2 * backoff_ + 1, kMaxBackoff);
+  backoff_ = op.done() ? 0 : std::min(2 * backoff_ + 1, kMaxBackoff);
   // Halved, so that a single miss skips nothing.
   polls_to_skip_ = backoff_ / 2;
 }
@@ -108,7 +108,8 @@ std::shared_ptr<Send> Channel::copy_of(const Send& send) {
   std::shared_ptr<Send> copy;
   attempt([&] {
     std::shared_ptr<std::byte> bytes = copy_of_bytes(send.params().layout);
-    copy = std::make_shared<Send>(nullptr, Post::Params{{}, layout_of(bytes.get(), nbytes)}, 0, "");
+    copy = std::make_shared<Send>(nullptr, MessageOp::Params{{}, layout_of(bytes.get(), nbytes)}, 0,
+                                  "");
     *copied_bytes_ += nbytes;
     std::shared_ptr<void> charge(nullptr, [nbytes, all = copied_bytes_](void*) { *all -= nbytes; });
     copy->when_done([bytes, charge] {});
@@ -140,11 +141,11 @@ void Channel::pull_ended(uint64_t offer, uint64_t number, std::shared_ptr<Receiv
   });
 }
 
-void Channel::count(const Post& post, PeerSeries::Kind kind, Transport transport) {
+void Channel::count(const MessageOp& op, PeerSeries::Kind kind, Transport transport) {
   if (!established()) return;
-  const Status& outcome = post.outcome();
+  const Status& outcome = op.outcome();
   series_->of(kind, transport ? transport : stream_)
-      .record(outcome.code, outcome.ok() ? post.nbytes() : 0, now() - post.since());
+      .record(outcome.code, outcome.ok() ? op.nbytes() : 0, now() - op.since());
 }
 
 void Channel::give_credit(uint64_t charge) {
@@ -154,7 +155,7 @@ void Channel::give_credit(uint64_t charge) {
   defer_while_open([this] {
     uint64_t credit = credit_due_.exchange(0);
     eager_held_ -= credit;
-    line_.queue({.kind = ChannelFrame::kCredit, .nbytes = credit});
+    state_.queue({.kind = ChannelFrame::kCredit, .nbytes = credit});
   });
 }
 
@@ -188,29 +189,29 @@ void Channel::advance(bool) {
     }
     throw Error(write_failure_);
   }
-  busy_ = !flushed_ || !line_.outbox.empty() || inbound_.busy() || leaving_;
+  busy_ = !flushed_ || !state_.outbox.empty() || inbound_.busy() || leaving_;
   lingers_ = inbound_.busy() && inbound_.streaming() && pollers_ == 0;
   // A thread that stopped polling during this turn left its tasks to us.
   if (has_tasks_ || (parked_ && awaited())) notify();
 }
 
 bool Channel::awaited() const {
-  return busy_ || pending_ > 0 || (params_.pooled && switchboard_->pool()->awaited());
+  return busy_ || pending_ > 0 || (params_.pooled && manager_->pool()->awaited());
 }
 
 Wants Channel::wants() { return {.input = !parked_, .output = wire().wants().output}; }
 
-void Channel::hang_up() {
-  if (hung_up_.exchange(true)) return;
+void Channel::begin_close() {
+  if (closing_.exchange(true)) return;
   Status why{Code::kCancelled, "the channel was closed"};
-  mailbox_->close(why);
+  matcher_->close(why);
   if (!opened_->closed() && !accepted_) return close(why);
   defer_while_open([=, this] { say_goodbye(why); });
 }
 
 void Channel::say_goodbye(const Status& why, std::string_view complaint) {
   stop(why);
-  line_.queue({.kind = ChannelFrame::kGoodbye}, complaint.substr(0, kMaxGoodbyeBytes));
+  state_.queue({.kind = ChannelFrame::kGoodbye}, complaint.substr(0, kMaxGoodbyeBytes));
   leaving_ = true;
   delivered_at_ = now();
 }
@@ -233,9 +234,9 @@ void Channel::stop(const Status& why) {
 }
 
 void Channel::fail_waiting(const std::function<Status(const Receive&)>& verdict) {
-  mailbox_->fail_waiting(verdict);
+  matcher_->fail_waiting(verdict);
   if (!params_.pooled || pending_ == 0) return;
-  switchboard_->pool()->fail_waiting([&](const Receive& receive) {
+  manager_->pool()->fail_waiting([&](const Receive& receive) {
     return receive.channel().get() == this ? verdict(receive) : Status{};
   });
 }
@@ -249,9 +250,9 @@ void Channel::tick(bool tidies) {
   bool queued = false;
   // If another thread holds the lock, it is polling, and so looks at the clocks itself.
   try_look([&] {
-    size_t before = line_.outbox.size();
+    size_t before = state_.outbox.size();
     status = attempt([this] { check_clocks(); });
-    queued = line_.outbox.size() > before;
+    queued = state_.outbox.size() > before;
     if (queued) busy_ = true;
   });
   if (!status.ok()) close(status);
@@ -265,19 +266,19 @@ void Channel::check_clocks() {
   if (leaving_) return check_goodbye(time);
 
   if (progressed_.exchange(false)) {
-    watch_.note_progress(time);
-    if (line_.outbox.empty()) line_.queue({.kind = ChannelFrame::kProgress});
+    heartbeat_.note_progress(time);
+    if (state_.outbox.empty()) state_.queue({.kind = ChannelFrame::kProgress});
   }
-  if (watch_.ping_due(time, wire().bytes_received())) {
-    if (wire().stream().undelivered() == 0) watch_.note_reachable(time);
-    if (line_.outbox.empty()) line_.queue({.kind = ChannelFrame::kPing});
+  if (heartbeat_.ping_due(time, wire().bytes_received())) {
+    if (wire().stream().undelivered() == 0) heartbeat_.note_reachable(time);
+    if (state_.outbox.empty()) state_.queue({.kind = ChannelFrame::kPing});
   }
-  // Going through every post at every tick would make many pending ones slow.
-  if (timed_ == 0 && !watch_.unanswered(time)) return;
-  outbound_.expire(watch_, time);
-  inbound_.expire(watch_, time);
+  // Going through every operation at every tick would make many pending ones slow.
+  if (timed_ == 0 && !heartbeat_.unanswered(time)) return;
+  outbound_.expire(heartbeat_, time);
+  inbound_.expire(heartbeat_, time);
   fail_waiting([&](const Receive& receive) {
-    return watch_.verdict(receive, Watch::Stage::kAwaitingMessage, receive.since(), time);
+    return heartbeat_.verdict(receive, Heartbeat::Stage::kAwaitingMessage, receive.since(), time);
   });
 }
 
@@ -296,12 +297,12 @@ void Channel::check_goodbye(Instant time) {
 void Channel::on_tidy() {
   outbound_.tidy();
   inbound_.tidy();
-  if (line_.outbox.empty()) line_.outbox.shrink_to_fit();
+  if (state_.outbox.empty()) state_.outbox.shrink_to_fit();
   if (running_.capacity() > 64) running_.shrink_to_fit();
 }
 
 void Channel::on_closing(const Status& why) {
-  if (open_ && !hung_up_ && (why.code == Code::kPeerLost || why.code == Code::kTimeout))
+  if (open_ && !closing_ && (why.code == Code::kPeerLost || why.code == Code::kTimeout))
     log(Level::kWarning, "lost the channel to " + peer_.name + ": " + why.cause);
   // A peer that has closed in good order wants no more.
   if (open_ && why.code != Code::kPeerClosed && owes()) {
@@ -317,7 +318,7 @@ void Channel::on_closing(const Status& why) {
   opening_ = {};
   reader_ = {};
   writer_ = {};
-  line_ = {};
+  state_ = {};
   if (open_) return;
   // A refusal may be queued.
   wire().begin_turn();
@@ -328,7 +329,7 @@ void Channel::on_closed(const Status& why) {
   if (stripes_) stripes_->close(why);
   opened_->finish(why);
   ended_->finish(loss_);
-  switchboard_->forget(*this);
+  manager_->forget(*this);
 }
 
 }  // namespace ferry

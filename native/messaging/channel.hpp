@@ -3,18 +3,18 @@
 #include <functional>
 
 #include "messaging/inbound.hpp"
-#include "messaging/mailbox.hpp"
 #include "messaging/outbound.hpp"
+#include "messaging/tag_matcher.hpp"
 #include "net/connection.hpp"
 
 namespace ferry {
 
 class ChannelListener;
-class Switchboard;
+class ChannelManager;
 
 struct ChannelParams {
   uint64_t max_message_bytes = 0;
-  bool pooled = false;       // It honours the pooled and the active space of labels.
+  bool pooled = false;       // It honours the pooled and the active space of keys.
   bool auto_accept = false;  // Nobody accepts it, so it lasts until its peer hangs up.
 };
 
@@ -23,23 +23,23 @@ struct ChannelParams {
 class Channel final : public Connection {
  public:
   // What the opening showed.
-  struct Peer {
+  struct PeerFacts {
     std::string name;
     Token listener{};
     TransportSet transports;
   };
 
-  Channel(std::unique_ptr<Stream> stream, std::shared_ptr<Switchboard> switchboard,
+  Channel(std::unique_ptr<Stream> stream, std::shared_ptr<ChannelManager> manager,
           ChannelParams params);
 
   std::shared_ptr<Channel> self() { return std::static_pointer_cast<Channel>(shared_from_this()); }
   // Call one of the two, once.
-  void dial(Target target, Duration timeout);
+  void connect(Target target, Duration timeout);
   void answer(std::shared_ptr<ChannelListener> listener);
 
   // Cancels what is pending. The connection lasts until the peer has the completed sends.
-  void hang_up();
-  bool hung_up() const { return hung_up_; }
+  void begin_close();
+  bool closing() const { return closing_; }
   // Success for as long as new messages can come and go.
   Status why_stopped() const { return stopping_ ? why_stopped_ : Status{}; }
   const std::shared_ptr<Operation>& opened() const { return opened_; }
@@ -49,24 +49,24 @@ class Channel final : public Connection {
   // Of its background sends.
   const std::shared_ptr<UnseenFailures>& failures() const { return failures_; }
   // Valid once opened.
-  const Peer& peer() const { return peer_; }
+  const PeerFacts& peer() const { return peer_; }
   Transport stream() const { return stream_; }
   const std::shared_ptr<Stripes>& stripes() const { return stripes_; }
   // Whether a further connection that said this hello belongs to this channel.
   bool owns_stripe(const Hello& hello) const;
   // How large messages arrive now, and why not by each copy back end that they do not use.
   std::pair<Transport, Reasons> path() const;
-  const std::shared_ptr<Mailbox>& mailbox_for(Label label) const;
+  const std::shared_ptr<TagMatcher>& matcher_for(MatchKey key) const;
 
   void tick(bool tidies);
   bool has_tasks() const override { return has_tasks_; }
-  // An event loop polls for a moment before it waits for a post, unless that has lately been in
-  // vain.
-  bool worth_a_brief_poll(const Post& post);
-  void poll_briefly(Post& post, ProgressGuard& guard);
+  // An event loop polls for a moment before it waits for an operation, unless that has lately been
+  // in vain.
+  bool worth_a_brief_poll(const MessageOp& op);
+  void poll_briefly(MessageOp& op, ProgressGuard& guard);
 
-  // For posts and messages.
-  void count_post(int change, bool timed) {
+  // For operations and messages.
+  void count_op(int change, bool timed) {
     pending_ += change;
     if (timed) timed_ += change;
   }
@@ -82,7 +82,7 @@ class Channel final : public Connection {
                   Status outcome);
   void give_credit(uint64_t charge);
   void free_active(uint64_t charge) { inbound_.free_absorbed(charge); }
-  void count(const Post& post, PeerSeries::Kind kind, Transport transport);
+  void count(const MessageOp& op, PeerSeries::Kind kind, Transport transport);
   void note_progress() { progressed_.store(true, std::memory_order_relaxed); }
 
   Duration linger() const override { return lingers_ ? kSpin : Duration{}; }
@@ -118,24 +118,24 @@ class Channel final : public Connection {
   void write();
 
   void stop(const Status& why);
-  // Of its own unmatched receives, in whichever mailbox they are.
+  // Of its own unmatched receives, in whichever matcher they are.
   void fail_waiting(const std::function<Status(const Receive&)>& verdict);
   void say_goodbye(const Status& why, std::string_view complaint = {});
   void check_clocks();
   void check_goodbye(Instant time);
   // Whether the peer lacks a frame that a completed operation relies on.
-  bool owes() { return line_.owes || bytes_delivered() < owed_until_; }
+  bool owes() { return state_.owes || bytes_delivered() < owed_until_; }
 
-  const std::shared_ptr<Switchboard> switchboard_;
+  const std::shared_ptr<ChannelManager> manager_;
   Context& context_;
   const ChannelParams params_;
-  const std::shared_ptr<Mailbox> mailbox_ = std::make_shared<Mailbox>();
+  const std::shared_ptr<TagMatcher> matcher_ = std::make_shared<TagMatcher>();
   const std::shared_ptr<Operation> opened_ = std::make_shared<Operation>();
   const std::shared_ptr<Operation> stopped_ = std::make_shared<Operation>();
   const std::shared_ptr<Operation> ended_ = std::make_shared<Operation>();
   const std::shared_ptr<UnseenFailures> failures_ =
       std::make_shared<UnseenFailures>(context_.failures);
-  Peer peer_;
+  PeerFacts peer_;
   Transport stream_ = nullptr;
   std::optional<PeerSeries> series_;
   std::shared_ptr<Stripes> stripes_;
@@ -146,7 +146,7 @@ class Channel final : public Connection {
   Status why_stopped_;
   std::atomic<bool> stopping_{false};
   std::atomic<bool> has_tasks_{false};
-  std::atomic<bool> hung_up_{false};
+  std::atomic<bool> closing_{false};
   // Its listener may hand it to the user a moment before it counts as opened.
   std::atomic<bool> accepted_{false};
 
@@ -165,10 +165,10 @@ class Channel final : public Connection {
   std::atomic<uint32_t> backoff_{0};
 
   // The connection's lock guards the rest.
-  Line line_;
-  Outbound outbound_{*this, line_};
-  Inbound inbound_{*this, context_, line_};
-  Watch watch_;
+  ChannelState state_;
+  Outbound outbound_{*this, state_};
+  Inbound inbound_{*this, context_, state_};
+  Heartbeat heartbeat_;
   Coroutine opening_, reader_, writer_;
   std::vector<Task> running_;
   const Instant born_ = now();

@@ -21,7 +21,7 @@ Coroutine Channel::read_frames() {
     ChannelFrame frame;
     while (!wire().read(frame)) co_await Pause{};
     if (frame.body_bytes > max_body_of(frame.kind)) throw_malformed("a frame is too long");
-    if (line_.outbox.size() > kMaxOutboxBytes) throw_malformed("it does not read its replies");
+    if (state_.outbox.size() > kMaxOutboxBytes) throw_malformed("it does not read its replies");
     std::string body;
     while (!wire().read(body, frame.body_bytes)) co_await Pause{};
 
@@ -35,7 +35,7 @@ Coroutine Channel::read_frames() {
       message->charge = charge;
       message->bytes.reserve(frame.nbytes);
       while (!wire().read(message->bytes, frame.nbytes)) co_await Pause{};
-      if (!stopping_) mailbox_for(message->label)->deliver(std::move(message));
+      if (!stopping_) matcher_for(message->key)->deliver(std::move(message));
     } else if (frame.kind == ChannelFrame::kChunk) {
       Extent extent{};
       std::shared_ptr<Receive> receive = inbound_.place_chunk(frame, extent);
@@ -65,7 +65,7 @@ std::shared_ptr<Message> Channel::message_for(const ChannelFrame& frame) {
     say_goodbye({Code::kPeerLost, "the channel was ended: " + cause}, cause);
   }
   auto message = std::make_shared<Message>();
-  message->label = {frame.space, frame.tag};
+  message->key = {frame.space, frame.tag};
   message->form = frame.form;
   message->nbytes = frame.nbytes;
   message->origin = self();
@@ -80,11 +80,11 @@ void Channel::handle(const ChannelFrame& frame, const std::string& body) {
   if (stopping_) return;
   switch (frame.kind) {
     case ChannelFrame::kPing:
-      return line_.queue({.kind = ChannelFrame::kPong});
+      return state_.queue({.kind = ChannelFrame::kPong});
     case ChannelFrame::kPong:
       return;
     case ChannelFrame::kProgress:
-      return watch_.note_progress(now());
+      return heartbeat_.note_progress(now());
     case ChannelFrame::kOffer: {
       if (frame.flags & ChannelFrame::kWithSegments) receive_segments();
       std::shared_ptr<Message> message = message_for(frame);
@@ -95,8 +95,8 @@ void Channel::handle(const ChannelFrame& frame, const std::string& body) {
       message->on_device = frame.flags & ChannelFrame::kFromDevice;
       message->note = fields.rest();
       inbound_.add_offer(message, body.size());
-      mailbox_for(message->label)->deliver(message);
-      if (params_.pooled && frame.space == Label::kActive) inbound_.absorb(message);
+      matcher_for(message->key)->deliver(message);
+      if (params_.pooled && frame.space == MatchKey::kActive) inbound_.absorb(message);
       return;
     }
     case ChannelFrame::kWithdraw:
@@ -120,11 +120,11 @@ Coroutine Channel::write_frames() {
   while (true) {
     flushed_ = false;
     outbound_.announce();
-    size_t taken = line_.outbox.size();
+    size_t taken = state_.outbox.size();
     bool last = leaving_;
-    wire().queue(line_.outbox);
-    line_.outbox.clear();
-    if (std::exchange(line_.owes, false)) owed_until_ = UINT64_MAX;
+    wire().queue(state_.outbox);
+    state_.outbox.clear();
+    if (std::exchange(state_.owes, false)) owed_until_ = UINT64_MAX;
     while (!wire().flush()) co_await Pause{};
     if (owed_until_ == UINT64_MAX) owed_until_ = wire().bytes_sent();
     if (last) break;
@@ -137,7 +137,7 @@ Coroutine Channel::write_frames() {
                       .left = chunk->extent.length};
       while (!wire().write(payload)) co_await Pause{};
       if (payload.fate == Payload::kUnmapped) chunk->send->finish(payload.failure);
-    } else if (line_.outbox.empty() && (taken == 0 || !outbound_.has_waiting())) {
+    } else if (state_.outbox.empty() && (taken == 0 || !outbound_.has_waiting())) {
       flushed_ = true;
       co_await Pause{};
     }

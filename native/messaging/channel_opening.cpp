@@ -1,7 +1,7 @@
 // How a channel comes to be open: the handshake, and then an opening frame each way.
 
+#include "messaging/channel_manager.hpp"
 #include "messaging/listener.hpp"
-#include "messaging/switchboard.hpp"
 
 namespace ferry {
 
@@ -13,7 +13,7 @@ bool Channel::owns_stripe(const Hello& hello) const {
   return established() && stripe_key_ != Token{} && same_secret(stripe_key_, stripe_key_in(hello));
 }
 
-void Channel::dial(Target target, Duration timeout) {
+void Channel::connect(Target target, Duration timeout) {
   auto key = std::bit_cast<std::array<uint64_t, 2>>(random_token());
   target.hello.link = key[0];
   target.hello.epoch = key[1];
@@ -54,8 +54,7 @@ Coroutine Channel::admit(std::shared_ptr<ChannelListener> listener) {
   for (Coroutine challenge = handshake().challenge(); !challenge.step();) co_await Pause{};
   Purpose purpose = handshake().hello().purpose;
   Welcome welcome{};
-  auto stripes =
-      purpose == Purpose::kStripe ? switchboard_->stripes_for(handshake().hello()) : nullptr;
+  auto stripes = purpose == Purpose::kStripe ? manager_->stripes_for(handshake().hello()) : nullptr;
   if (purpose == Purpose::kChannel || purpose == Purpose::kInquiry || stripes) {
     welcome.owner = listener->listener().id();
   } else {
@@ -79,8 +78,8 @@ Coroutine Channel::admit(std::shared_ptr<ChannelListener> listener) {
     wire().queue(bytes_of(ChannelFrame{.kind = ChannelFrame::kOpen}));
     co_return;
   }
-  line_.queue({.kind = ChannelFrame::kGoodbye}, taken.cause);
-  wire().queue(line_.outbox);
+  state_.queue({.kind = ChannelFrame::kGoodbye}, taken.cause);
+  wire().queue(state_.outbox);
   throw Error(taken);
 }
 
@@ -89,11 +88,11 @@ void Channel::note_established(Token stripe_key) {
   stream_ = &type.info;
   series_.emplace(context_.metrics, peer_.name);
   stripe_key_ = stripe_key;
-  line_.stripes = stripes_ = std::make_shared<Stripes>(context_, self(), type.bulk_bytes);
+  state_.stripes = stripes_ = std::make_shared<Stripes>(context_, self(), type.bulk_bytes);
   establish();
   if (!peer_memory()->trusted()) return;
-  line_.own_words = same_host()->own_words();
-  line_.peer_words = same_host()->peer_words();
+  state_.own_words = same_host()->own_words();
+  state_.peer_words = same_host()->peer_words();
 }
 
 Coroutine Channel::read_opening() {

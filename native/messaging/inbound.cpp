@@ -14,7 +14,7 @@ constexpr uint64_t kMaxAbsorbedBytes = 256 * MiB;
 
 void Inbound::add_offer(std::shared_ptr<Message> message, uint64_t body_bytes) {
   uint64_t id = message->offer, charge = kMessageCharge + body_bytes;
-  line_.stripes->note_offer(message->nbytes);
+  state_.stripes->note_offer(message->nbytes);
   if (charge > offer_room_) throw_malformed("it offered more than the window holds");
   if (id == 0 || !offers_.emplace(id, Offer{std::move(message), charge}).second) {
     throw_malformed("an offer has no number of its own");
@@ -37,8 +37,8 @@ void Inbound::withdrawn(uint64_t id, bool copied) {
   }
   offer_room_ += offer->second.charge;
   offers_.erase(offer);
-  if (copied) line_.queue({.kind = ChannelFrame::kDone, .id = id});
-  channel_.mailbox_for(message->label)->withdraw(*message);
+  if (copied) state_.queue({.kind = ChannelFrame::kDone, .id = id});
+  channel_.matcher_for(message->key)->withdraw(*message);
   // A pull may still be writing, so its receive waits for `pull_ended`.
   if (auto ended = fetches_.extract(id); ended && !ended.mapped().pulling) {
     ended.mapped().receive->match_again();
@@ -55,15 +55,15 @@ void Inbound::absorb(const std::shared_ptr<Message>& message) {
   uint64_t charge = kMessageCharge + message->note.size() + message->nbytes;
   if (message->nbytes <= kMaxEagerBytes || message->nbytes > kMaxAbsorbedBytes ||
       absorbed_ + charge > kMaxAbsorbedBytes ||
-      !channel_.mailbox_for(message->label)->holds(*message)) {
+      !channel_.matcher_for(message->key)->holds(*message)) {
     return;
   }
   std::shared_ptr<Message> held;
   if (!attempt([&] { held = message->with_room(); }).ok()) return;
   absorbed_ += held->charge = charge;
-  auto nowhere = std::make_shared<Mailbox>();
+  auto nowhere = std::make_shared<TagMatcher>();
   nowhere->close({Code::kCancelled, "the message was withdrawn"});
-  auto receive = std::make_shared<Receive>(nullptr, nowhere, Post::Params{{}, held->layout()},
+  auto receive = std::make_shared<Receive>(nullptr, nowhere, MessageOp::Params{{}, held->layout()},
                                            Receive::Mode::kFill);
   receive->when_done([held] {});
   begin({.message = message,
@@ -78,7 +78,7 @@ void Inbound::begin(Fetch fresh) {
   if (fetch.absorbing) fetch.receive->finish({Code::kCancelled, "a receive has come"});
   fetch = std::move(fresh);
   // A receiver on the host is not made to start a device's driver.
-  bool pulls = line_.own_words && !fetch.message->memory.empty() &&
+  bool pulls = state_.own_words && !fetch.message->memory.empty() &&
                (!fetch.message->on_device || fetch.receive->params().layout.on_device());
   pulls ? pull(fetch) : stripe(fetch);
 }
@@ -89,30 +89,30 @@ void Inbound::stripe(Fetch& fetch) {
                  receive = fetch.receive](Status outcome) {
     channel->pull_ended(id, number, receive, std::move(outcome));
   };
-  fetch.pulling = line_.stripes->fetch({id, fetch.message->nbytes, fetch.receive, on_end});
+  fetch.pulling = state_.stripes->fetch({id, fetch.message->nbytes, fetch.receive, on_end});
   if (!fetch.pulling) return stream(fetch);
   streaming_ = false;
-  line_.queue({.kind = ChannelFrame::kPulling, .id = id});
+  state_.queue({.kind = ChannelFrame::kPulling, .id = id});
 }
 
 void Inbound::stream(Fetch& fetch) {
   streaming_ = true;
   fetch.receive->note_backend(nullptr);
   fetch.number = ++last_fetch_;
-  line_.queue({.kind = ChannelFrame::kFetch,
-               .id = fetch.message->offer,
-               .tag = fetch.number,
-               .nbytes = fetch.landed});
+  state_.queue({.kind = ChannelFrame::kFetch,
+                .id = fetch.message->offer,
+                .tag = fetch.number,
+                .nbytes = fetch.landed});
 }
 
 void Inbound::pull(Fetch& fetch) {
   std::shared_ptr<Message> message = fetch.message;
   std::shared_ptr<Receive> receive = fetch.receive;
-  std::atomic<uint64_t>& highest = line_.own_words->highest_pulled;
+  std::atomic<uint64_t>& highest = state_.own_words->highest_pulled;
   highest = std::max(highest.load(), message->offer);
   // A sender counts a withdrawal before it reuses the memory. The count does not say of which
   // message, so any withdrawal that we have yet to read of ends the pull.
-  auto check_source = [channel = channel_.self(), words = line_.peer_words, known = withdrawals_] {
+  auto check_source = [channel = channel_.self(), words = state_.peer_words, known = withdrawals_] {
     channel->note_progress();
     std::atomic_thread_fence(std::memory_order_acquire);
     return words->withdrawn == known ? Status{} : Status{Code::kStale, "withdrawn"};
@@ -148,7 +148,7 @@ void Inbound::pull(Fetch& fetch) {
   params.on_end = [channel = channel_.self(), plan, id, number, receive](Status outcome) {
     channel->pull_ended(id, number, receive, std::move(outcome));
   };
-  line_.queue({.kind = ChannelFrame::kPulling, .id = id});
+  state_.queue({.kind = ChannelFrame::kPulling, .id = id});
   std::make_shared<ParallelCopy>(std::move(params), context_.workers)->start();
 }
 
@@ -158,7 +158,7 @@ void Inbound::pull_ended(uint64_t id, uint64_t number, Receive& receive, const S
   fetch->pulling = false;
   if (receive.closed()) return;
   // The pid of a sender that has died can be another process's.
-  if (outcome.ok() && (!line_.own_words || channel_.same_host()->peer_is_connected()))
+  if (outcome.ok() && (!state_.own_words || channel_.same_host()->peer_is_connected()))
     return complete(*fetch);
   // The stream shows whose fault it was, if it was anyone's.
   stream(*fetch);
@@ -173,7 +173,7 @@ void Inbound::pause(uint64_t id, const Receive& receive) {
   auto found = fetches_.find(id);
   if (found == fetches_.end() || found->second.receive.get() != &receive) return;
   fetches_.erase(found);
-  line_.queue({.kind = ChannelFrame::kPause, .id = id});
+  state_.queue({.kind = ChannelFrame::kPause, .id = id});
 }
 
 std::shared_ptr<Receive> Inbound::place_chunk(const ChannelFrame& frame, Extent& extent) {
@@ -198,8 +198,7 @@ void Inbound::complete(Fetch& fetch) {
   uint64_t id = fetch.message->offer;
   if (fetch.absorbing) {
     fetch.receive->finish({});
-    bool kept =
-        channel_.mailbox_for(fetch.message->label)->replace(*fetch.message, fetch.absorbing);
+    bool kept = channel_.matcher_for(fetch.message->key)->replace(*fetch.message, fetch.absorbing);
     return kept ? retire(id) : pause(id, *fetch.receive);
   }
   Completed& completed = completed_.emplace_back(fetch.receive);
@@ -214,13 +213,13 @@ void Inbound::retire(uint64_t id) {
   auto offer = offers_.extract(id);
   if (!offer) return;
   offer_room_ += offer.mapped().charge;
-  line_.queue({.kind = ChannelFrame::kDone, .id = id});
-  line_.owes = true;
+  state_.queue({.kind = ChannelFrame::kDone, .id = id});
+  state_.owes = true;
 }
 
-void Inbound::expire(const Watch& watch, Instant time) {
+void Inbound::expire(const Heartbeat& heartbeat, Instant time) {
   for (auto& [_, fetch] : fetches_) {
-    Status why = watch.verdict(*fetch.receive, Watch::Stage::kMoving, fetch.since, time);
+    Status why = heartbeat.verdict(*fetch.receive, Heartbeat::Stage::kMoving, fetch.since, time);
     if (!why.ok()) fetch.receive->finish(std::move(why));
   }
 }
@@ -231,7 +230,7 @@ void Inbound::tidy() {
   fetches_ = decltype(fetches_)();
 }
 
-// Offers that nothing has matched stay in the mailbox, so that the receive which is meant for one
+// Offers that nothing has matched stay in the matcher, so that the receive which is meant for one
 // fails and does not get the message behind it.
 void Inbound::fail_all(const Status& why) {
   for (auto& [_, fetch] : std::exchange(fetches_, {})) {

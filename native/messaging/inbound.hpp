@@ -3,7 +3,7 @@
 #include <deque>
 #include <unordered_map>
 
-#include "messaging/line.hpp"
+#include "messaging/channel_state.hpp"
 
 namespace ferry {
 
@@ -12,8 +12,8 @@ namespace ferry {
 // An offer stands until its receive has succeeded, so a receive that fails consumes nothing.
 class Inbound {
  public:
-  Inbound(Channel& channel, Context& context, Line& line)
-      : channel_(channel), context_(context), line_(line) {}
+  Inbound(Channel& channel, Context& context, ChannelState& state)
+      : channel_(channel), context_(context), state_(state) {}
 
   void add_offer(std::shared_ptr<Message> message, uint64_t body_bytes);
   // `copied`: the sender can still deliver the message, through the stream.
@@ -40,7 +40,7 @@ class Inbound {
   bool busy() const { return !fetches_.empty(); }
   bool streaming() const { return streaming_; }
 
-  void expire(const Watch& watch, Instant time);
+  void expire(const Heartbeat& heartbeat, Instant time);
   void tidy();
   void fail_all(const Status& why);
 
@@ -77,7 +77,7 @@ class Inbound {
 
   Channel& channel_;
   Context& context_;
-  Line& line_;
+  ChannelState& state_;
   std::unordered_map<uint64_t, Offer> offers_;
   std::unordered_map<uint64_t, Fetch> fetches_;
   std::deque<Completed> completed_;

@@ -1,14 +1,14 @@
 #include "messaging/listener.hpp"
 
-#include "messaging/switchboard.hpp"
+#include "messaging/channel_manager.hpp"
 
 namespace ferry {
 
 void ChannelListener::listen(const Endpoint& endpoint) {
-  listener_.open(switchboard_->context(), endpoint, [this](std::unique_ptr<Stream> stream) {
-    auto channel = std::make_shared<Channel>(std::move(stream), switchboard_, params_);
+  listener_.open(manager_->context(), endpoint, [this](std::unique_ptr<Stream> stream) {
+    auto channel = std::make_shared<Channel>(std::move(stream), manager_, params_);
     channel->answer(shared_from_this());
-    switchboard_->open(channel);
+    manager_->open(channel);
     return channel;
   });
 }

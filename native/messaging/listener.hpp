@@ -9,8 +9,8 @@ namespace ferry {
 // A listener, and the channels that have opened there and await their owner.
 class ChannelListener : public std::enable_shared_from_this<ChannelListener> {
  public:
-  ChannelListener(std::shared_ptr<Switchboard> switchboard, ChannelParams params)
-      : switchboard_(std::move(switchboard)), params_(params) {}
+  ChannelListener(std::shared_ptr<ChannelManager> manager, ChannelParams params)
+      : manager_(std::move(manager)), params_(params) {}
 
   void listen(const Endpoint& endpoint);
   Listener& listener() { return listener_; }
@@ -25,7 +25,7 @@ class ChannelListener : public std::enable_shared_from_this<ChannelListener> {
   void take(std::shared_ptr<Channel> channel);
 
  private:
-  const std::shared_ptr<Switchboard> switchboard_;
+  const std::shared_ptr<ChannelManager> manager_;
   const ChannelParams params_;
   Listener listener_;
   ArrivalQueue<std::shared_ptr<Channel>> waiting_{4096, 0};

@@ -3,7 +3,7 @@
 #include "device/copy.hpp"
 #include "memory/allocate.hpp"
 #include "messaging/channel.hpp"
-#include "messaging/mailbox.hpp"
+#include "messaging/tag_matcher.hpp"
 #include "messaging/type_note.hpp"
 
 namespace ferry {
@@ -47,7 +47,7 @@ void Message::release_charge() {
 
 std::shared_ptr<Message> Message::with_room() const {
   auto held = std::make_shared<Message>();
-  held->label = label;
+  held->key = key;
   held->form = form;
   held->nbytes = nbytes;
   held->note = note;
@@ -61,32 +61,32 @@ Layout Message::layout() {
   return layout_of(room ? static_cast<void*>(room.get()) : bytes.data(), nbytes);
 }
 
-Post::Post(std::shared_ptr<Channel> channel, Params params)
+MessageOp::MessageOp(std::shared_ptr<Channel> channel, Params params)
     : channel_(std::move(channel)), params_(std::move(params)) {
-  if (channel_) channel_->count_post(1, params_.timeout.has_value());
+  if (channel_) channel_->count_op(1, params_.timeout.has_value());
 }
 
-void Post::settle() {
+void MessageOp::settle() {
   // This call tells the user that the peer is lost, so closing the channel need not.
   if (channel_ && outcome().code == Code::kPeerLost && !report()) channel_->ended()->mark_seen();
-  if (channel_) channel_->count_post(-1, params_.timeout.has_value());
+  if (channel_) channel_->count_op(-1, params_.timeout.has_value());
 }
 
-void Post::progress(Instant deadline) {
+void MessageOp::progress(Instant deadline) {
   if (!channel_ || closed() || polled_.exchange(true)) return;
   ProgressGuard polling = guard();
   ProgressGuard::poll({&polling, 1}, deadline);
 }
 
-ProgressGuard Post::guard() { return ProgressGuard(*channel_, this, params_.layout.nbytes()); }
+ProgressGuard MessageOp::guard() { return ProgressGuard(*channel_, this, params_.layout.nbytes()); }
 
-void Post::start_under(ProgressGuard& guard) {
+void MessageOp::start_under(ProgressGuard& guard) {
   start();
   if (!done() || channel_->has_tasks()) guard.turn();
 }
 
 Send::Send(std::shared_ptr<Channel> channel, Params params, uint8_t form, std::string note)
-    : Post(std::move(channel), std::move(params)), form_(form), note_(std::move(note)) {
+    : MessageOp(std::move(channel), std::move(params)), form_(form), note_(std::move(note)) {
   if (form == 0) note_ = type_note_of(this->params().layout);
 }
 
@@ -111,22 +111,22 @@ void Send::settle() {
   own_words_ = peer_words_ = nullptr;
   exported_.revoke();
   if (channel()) channel()->count(*this, PeerSeries::kSend, streaming_ ? nullptr : backend());
-  Post::settle();
+  MessageOp::settle();
 }
 
-Receive::Receive(std::shared_ptr<Channel> channel, std::shared_ptr<Mailbox> mailbox, Params params,
-                 Mode mode, std::shared_ptr<Message> claimed)
-    : Post(std::move(channel), std::move(params)),
-      mailbox_(std::move(mailbox)),
+Receive::Receive(std::shared_ptr<Channel> channel, std::shared_ptr<TagMatcher> matcher,
+                 Params params, Mode mode, std::shared_ptr<Message> claimed)
+    : MessageOp(std::move(channel), std::move(params)),
+      matcher_(std::move(matcher)),
       mode_(mode),
       claimed_(std::move(claimed)),
       was_claimed_(claimed_ != nullptr) {}
 
 void Receive::start() {
-  if (!was_claimed_) return mailbox_->post(shared_from_this());
+  if (!was_claimed_) return matcher_->post(shared_from_this());
   std::shared_ptr<Message> message = std::move(claimed_);
   if (Status status = objection(*message); !status.ok()) finish(std::move(status));
-  if (!take(message)) mailbox_->deliver(message);
+  if (!take(message)) matcher_->deliver(message);
 }
 
 Status Receive::shortfall(const Message& message) const {
@@ -187,7 +187,7 @@ void Receive::match_again() {
   Pin pin(this);
   if (!pin) return;
   message_.reset();
-  was_claimed_ ? void(finish(withdrawn())) : mailbox_->post(shared_from_this());
+  was_claimed_ ? void(finish(withdrawn())) : matcher_->post(shared_from_this());
 }
 
 void Receive::settle() {
@@ -196,22 +196,22 @@ void Receive::settle() {
   if (counter && !(mode_ == Mode::kClaim && outcome().ok()))
     counter->count(*this, PeerSeries::kRecv, backend());
   if (!outcome().ok()) {
-    mailbox_->forget(*this);
+    matcher_->forget(*this);
     if (std::shared_ptr<Message> message = std::move(message_)) {
       auto origin = message->offer ? message->origin.lock() : nullptr;
       if (origin) origin->pause(message->offer, shared_from_this());
-      mailbox_->deliver(std::move(message));
+      matcher_->deliver(std::move(message));
     }
   }
-  Post::settle();
+  MessageOp::settle();
 }
 
 void Receive::give_back(const Layout& filled) {
-  if (mode_ == Mode::kClaim || message_->offer == 0) return mailbox_->deliver(message_);
+  if (mode_ == Mode::kClaim || message_->offer == 0) return matcher_->deliver(message_);
   // The sender has been told that it is done, so the destination holds the only copy.
   std::shared_ptr<Message> held = message_->with_room();
   copy_head(held->layout(), filled, held->nbytes);
-  mailbox_->deliver(std::move(held));
+  matcher_->deliver(std::move(held));
 }
 
 }  // namespace ferry

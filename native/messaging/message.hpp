@@ -9,24 +9,24 @@
 namespace ferry {
 
 class Channel;
-class Mailbox;
+class TagMatcher;
 
 // A message that has arrived: its bytes, or its sender's offer of them.
 struct Message {
   ~Message() { release_charge(); }
   // Gives its room in the window back to the sender.
   void release_charge();
-  // Of an offered message: one that will hold its bytes, in the same place in the mailbox.
+  // Of an offered message: one that will hold its bytes, in the same place in the matcher.
   std::shared_ptr<Message> with_room() const;
   // Of the bytes that it holds.
   Layout layout();
 
-  Label label;
+  MatchKey key;
   uint8_t form = 0;
   uint64_t nbytes = 0;
   std::string note;  // For form 0, its element types, as type_note.hpp describes.
   std::weak_ptr<Channel> origin;
-  uint64_t order = 0;  // Its place in the mailbox, which it keeps if it is put back.
+  uint64_t order = 0;  // Its place in the matcher, which it keeps if it is put back.
 
   std::string bytes;                // Of an eager one.
   std::shared_ptr<std::byte> room;  // Of one that was offered.
@@ -39,17 +39,17 @@ struct Message {
 };
 
 // A send or a receive.
-class Post : public Operation {
+class MessageOp : public Operation {
  public:
   struct Params {
-    Label label;
+    MatchKey key;
     Layout layout;
     // If set, it also limits the wait for a match.
     std::optional<Duration> timeout;
   };
 
-  // Only a receive from the pooled mailbox can do without a channel.
-  Post(std::shared_ptr<Channel> channel, Params params);
+  // Only a receive from the pooled matcher can do without a channel.
+  MessageOp(std::shared_ptr<Channel> channel, Params params);
 
   const std::shared_ptr<Channel>& channel() const { return channel_; }
   const Params& params() const { return params_; }
@@ -82,7 +82,7 @@ class Post : public Operation {
 
 // A send that fails is delivered whole or not at all. If the peer has begun to receive it, it is
 // delivered from a copy, since that receive could not take a shorter message in its place.
-class Send final : public Post, public std::enable_shared_from_this<Send> {
+class Send final : public MessageOp, public std::enable_shared_from_this<Send> {
  public:
   Send(std::shared_ptr<Channel> channel, Params params, uint8_t form, std::string note);
 
@@ -107,24 +107,24 @@ class Send final : public Post, public std::enable_shared_from_this<Send> {
   ExportedMemory exported_;
 };
 
-// One that fails leaves its message in the mailbox.
-class Receive final : public Post, public std::enable_shared_from_this<Receive> {
+// One that fails leaves its message in the matcher.
+class Receive final : public MessageOp, public std::enable_shared_from_this<Receive> {
  public:
   enum class Mode {
     kFill,
     kFillOrDrop,   // As UCX: types are ignored, and a message that is too long is consumed.
     kExactOrDrop,  // A message of another size or type is consumed, and changes nothing.
-    kClaim,        // Takes the message out of the mailbox, for a receive that knows its size.
+    kClaim,        // Takes the message out of the matcher, for a receive that knows its size.
   };
 
-  Receive(std::shared_ptr<Channel> channel, std::shared_ptr<Mailbox> mailbox, Params params,
+  Receive(std::shared_ptr<Channel> channel, std::shared_ptr<TagMatcher> matcher, Params params,
           Mode mode, std::shared_ptr<Message> claimed = nullptr);
 
   void start() override;
   uint64_t nbytes() const override { return message_->nbytes; }
   // Valid once it has succeeded.
   const std::shared_ptr<Message>& message() const { return message_; }
-  const std::shared_ptr<Mailbox>& mailbox() const { return mailbox_; }
+  const std::shared_ptr<TagMatcher>& matcher() const { return matcher_; }
   // Undoes a success that its caller will never see. `filled` is the destination.
   void give_back(const Layout& filled);
 
@@ -139,18 +139,18 @@ class Receive final : public Post, public std::enable_shared_from_this<Receive> 
   void note_touched(uint64_t nbytes) { touched_ = std::max(touched(), nbytes); }
 
  private:
-  friend class Mailbox;
+  friend class TagMatcher;
 
   Status confirm() const override { return params().layout.check_in_place(); }
   void settle() override;
   Status shortfall(const Message& message) const;
 
-  const std::shared_ptr<Mailbox> mailbox_;
+  const std::shared_ptr<TagMatcher> matcher_;
   const Mode mode_;
   std::shared_ptr<Message> claimed_;
   const bool was_claimed_;
   std::shared_ptr<Message> message_;  // Changed only under a pin.
-  uint64_t order_ = 0;                // The mailbox's lock guards it.
+  uint64_t order_ = 0;                // The matcher's lock guards it.
   std::atomic<uint64_t> touched_{0};
 };
 

@@ -10,7 +10,7 @@ constexpr size_t kMaxBacklog = 2 * kEagerWindow;
 }  // namespace
 
 void Outbound::announce() {
-  while (!waiting_.empty() && line_.outbox.size() < kMaxBacklog) {
+  while (!waiting_.empty() && state_.outbox.size() < kMaxBacklog) {
     std::shared_ptr<Send> send = waiting_.front();
     Gate::Pin pin(send.get());
     if (pin && !try_eager(*send) && !try_offer(send)) return;
@@ -21,22 +21,22 @@ void Outbound::announce() {
 bool Outbound::try_eager(Send& send) {
   uint64_t charge = kMessageCharge + send.note().size() + send.nbytes();
   if (send.nbytes() > kMaxEagerBytes || charge > eager_room_) return false;
-  size_t start = line_.outbox.size();
-  Label label = send.params().label;
+  size_t start = state_.outbox.size();
+  MatchKey key = send.params().key;
   Status queued = attempt([&] {
-    line_.queue({.kind = ChannelFrame::kEager,
-                 .space = label.space,
-                 .form = send.form(),
-                 .tag = label.tag,
-                 .nbytes = send.nbytes()},
-                send.note());
-    append_bytes(line_.outbox, send.params().layout, send.nbytes());
+    state_.queue({.kind = ChannelFrame::kEager,
+                  .space = key.space,
+                  .form = send.form(),
+                  .tag = key.tag,
+                  .nbytes = send.nbytes()},
+                 send.note());
+    append_bytes(state_.outbox, send.params().layout, send.nbytes());
   });
   if (send.finish(std::move(queued)) && send.outcome().ok()) {
     eager_room_ -= charge;
-    line_.owes = true;
+    state_.owes = true;
   } else {
-    line_.outbox.resize(start);
+    state_.outbox.resize(start);
   }
   return true;
 }
@@ -46,7 +46,7 @@ bool Outbound::try_offer(const std::shared_ptr<Send>& send) {
   if (least > offer_room_) return false;
   const Layout& layout = send->params().layout;
   std::optional<ExportedMemory::Offer> memory;
-  if (line_.own_words && layout.nbytes() > kMaxEagerBytes &&
+  if (state_.own_words && layout.nbytes() > kMaxEagerBytes &&
       ExportedMemory::pays(layout, layout.nbytes(), 1))
     memory = send->exported().offer(layout, connection_.peer_memory()->exportable());
   std::string description = memory ? ExportedMemory::describe(*memory, layout) : "";
@@ -62,17 +62,17 @@ bool Outbound::try_offer(const std::shared_ptr<Send>& send) {
   uint64_t id = ++last_offer_, charge = kMessageCharge + body.size();
   offers_.emplace(id, Offer{send, charge, send->since()});
   offer_room_ -= charge;
-  line_.stripes->publish(id, send);
-  send->note_offer(id, line_.own_words, line_.peer_words);
-  Label label = send->params().label;
-  line_.queue({.kind = ChannelFrame::kOffer,
-               .flags = flags,
-               .space = label.space,
-               .form = send->form(),
-               .id = id,
-               .tag = label.tag,
-               .nbytes = send->nbytes()},
-              body);
+  state_.stripes->publish(id, send);
+  send->note_offer(id, state_.own_words, state_.peer_words);
+  MatchKey key = send->params().key;
+  state_.queue({.kind = ChannelFrame::kOffer,
+                .flags = flags,
+                .space = key.space,
+                .form = send->form(),
+                .id = id,
+                .tag = key.tag,
+                .nbytes = send->nbytes()},
+               body);
   return true;
 }
 
@@ -93,7 +93,7 @@ void Outbound::withdraw(uint64_t id, std::shared_ptr<Send> copy) {
     retire(id);
   }
   // Even if the peer is done with it, because the peer counts these.
-  line_.queue(frame);
+  state_.queue(frame);
 }
 
 void Outbound::hear(const ChannelFrame& frame) {
@@ -139,10 +139,10 @@ std::optional<Outbound::Chunk> Outbound::next_chunk() {
   return std::nullopt;
 }
 
-void Outbound::expire(const Watch& watch, Instant time) {
+void Outbound::expire(const Heartbeat& heartbeat, Instant time) {
   auto judge = [&](Send& send, bool matched, Instant since) {
-    auto stage = matched ? Watch::Stage::kMoving : Watch::Stage::kAwaitingReceive;
-    if (Status why = watch.verdict(send, stage, since, time); !why.ok()) send.finish(why);
+    auto stage = matched ? Heartbeat::Stage::kMoving : Heartbeat::Stage::kAwaitingReceive;
+    if (Status why = heartbeat.verdict(send, stage, since, time); !why.ok()) send.finish(why);
   };
   for (auto& [_, offer] : offers_) {
     // The copy of a withdrawn message has no channel, and no caller to time out.

@@ -3,7 +3,7 @@
 #include <deque>
 #include <unordered_map>
 
-#include "messaging/line.hpp"
+#include "messaging/channel_state.hpp"
 
 namespace ferry {
 
@@ -17,7 +17,7 @@ class Outbound {
     Extent extent;
   };
 
-  Outbound(Connection& connection, Line& line) : connection_(connection), line_(line) {}
+  Outbound(Connection& connection, ChannelState& state) : connection_(connection), state_(state) {}
 
   void add(std::shared_ptr<Send> send) { waiting_.push_back(std::move(send)); }
   // Puts the waiting sends in the outbox, in order, as far as the windows allow.
@@ -31,7 +31,7 @@ class Outbound {
   // The messages take turns, so that a large one holds up no other.
   std::optional<Chunk> next_chunk();
 
-  void expire(const Watch& watch, Instant time);
+  void expire(const Heartbeat& heartbeat, Instant time);
   void tidy();
   void fail_all(const Status& why);
 
@@ -50,7 +50,7 @@ class Outbound {
   std::shared_ptr<Send> retire(uint64_t id);
 
   Connection& connection_;
-  Line& line_;
+  ChannelState& state_;
   std::deque<std::shared_ptr<Send>> waiting_;
   std::unordered_map<uint64_t, Offer> offers_;
   std::deque<std::pair<uint64_t, uint64_t>> streams_;  // An offer, and the fetch that wants it.

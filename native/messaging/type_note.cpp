@@ -36,14 +36,14 @@ Status check_type_note(std::string_view note, uint64_t nbytes, const Layout& des
   if (!destination.typed()) return {};
   if (!note.ends_with('\n')) return check_stretch(note, 0, nbytes, destination);
   for (uint64_t start = 0; !note.empty();) {
-    std::string_view line = note.substr(0, note.find('\n'));
-    note.remove_prefix(line.size() + 1);
+    std::string_view state = note.substr(0, note.find('\n'));
+    note.remove_prefix(state.size() + 1);
     uint64_t length = 0;
-    auto [rest, error] = std::from_chars(line.data(), line.data() + line.size(), length);
-    line.remove_prefix(rest - line.data());
-    if (error != std::errc() || !line.starts_with(' ') || length > nbytes - start)
+    auto [rest, error] = std::from_chars(state.data(), state.data() + state.size(), length);
+    state.remove_prefix(rest - state.data());
+    if (error != std::errc() || !state.starts_with(' ') || length > nbytes - start)
       return {Code::kInvalid, "the element types that the sender gave do not fit its message"};
-    Status status = check_stretch(line.substr(1), start, start + length, destination);
+    Status status = check_stretch(state.substr(1), start, start + length, destination);
     if (!status.ok()) return status;
     start += length;
   }

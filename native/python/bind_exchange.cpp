@@ -1,6 +1,6 @@
 #include "memory/overlap.hpp"
 #include "net/progress_guard.hpp"
-#include "python/posts.hpp"
+#include "python/message_ops.hpp"
 
 namespace ferry::python {
 namespace {
@@ -8,22 +8,22 @@ namespace {
 // Sends and receives that one thread starts together and waits for.
 class Exchange {
  public:
-  Exchange(Label label, nb::handle timeout) : label_(label), timeout_(timeout) {}
+  Exchange(MatchKey key, nb::handle timeout) : key_(key), timeout_(timeout) {}
   Exchange(const Exchange&) = delete;
   // If a later one could not be added, these never started, and their channels still count them.
   ~Exchange() {
     if (started_) return;
-    for (const auto& post : posts_) post->finish({Code::kCancelled, "it never started"});
+    for (const auto& op : ops_) op->finish({Code::kCancelled, "it never started"});
   }
 
-  Post::Params borrow(const Owned& channel, nb::handle buffers, bool receives) {
+  MessageOp::Params borrow(const ChannelHandle& channel, nb::handle buffers, bool receives) {
     return titled(receives ? kReceiving : kSending, channel->peer().name, [&] {
-      return params_for(&*channel, buffer_ref_, buffers, {.writable = receives}, label_, timeout_);
+      return params_for(&*channel, buffer_ref_, buffers, {.writable = receives}, key_, timeout_);
     });
   }
 
   // Has the terms name a private copy of their bytes.
-  void stage(Post::Params& params) {
+  void stage(MessageOp::Params& params) {
     without_gil([&] { staged_ = copy_of_bytes(params.layout); });
     Layout source = std::exchange(params.layout, {});
     for (size_t i = 0; i < source.size(); ++i) {
@@ -33,12 +33,12 @@ class Exchange {
     }
   }
 
-  void add(const Owned& channel, Post::Params params, bool receives) {
+  void add(const ChannelHandle& channel, MessageOp::Params params, bool receives) {
     if (receives) {
-      posts_.push_back(std::make_shared<Receive>(channel.shared(), channel->mailbox_for(label_),
-                                                 std::move(params), Receive::Mode::kFill));
+      ops_.push_back(std::make_shared<Receive>(channel.shared(), channel->matcher_for(key_),
+                                               std::move(params), Receive::Mode::kFill));
     } else {
-      posts_.push_back(std::make_shared<Send>(channel.shared(), std::move(params), 0, ""));
+      ops_.push_back(std::make_shared<Send>(channel.shared(), std::move(params), 0, ""));
     }
   }
 
@@ -47,61 +47,60 @@ class Exchange {
     started_ = true;
     without_gil([&] {
       std::vector<ProgressGuard> all;
-      all.reserve(posts_.size());
-      for (const auto& post : posts_) all.push_back(post->guard());
-      for (size_t i = 0; i < all.size(); ++i) posts_[i]->start_under(all[i]);
+      all.reserve(ops_.size());
+      for (const auto& op : ops_) all.push_back(op->guard());
+      for (size_t i = 0; i < all.size(); ++i) ops_[i]->start_under(all[i]);
       if (!succeeded()) ProgressGuard::poll(all, now() + kSignalCheck);
     });
     if (succeeded()) return;
-    auto left = std::make_shared<std::atomic<size_t>>(posts_.size());
+    auto left = std::make_shared<std::atomic<size_t>>(ops_.size());
     auto over = std::make_shared<Operation>();
     try {
-      for (const auto& post : posts_) {
-        post->when_done([=] {
-          if (!post->outcome().ok() || --*left == 0) over->finish({});
+      for (const auto& op : ops_) {
+        op->when_done([=] {
+          if (!op->outcome().ok() || --*left == 0) over->finish({});
         });
       }
       await(*over);
-      for (const auto& post : posts_) {
-        if (!post->done() || post->outcome().ok()) continue;
-        culprit_ = &post - posts_.data();
-        titled(dynamic_cast<Send*>(post.get()) ? kSending : kReceiving,
-               post->channel()->peer().name, [&] { throw Error(post->outcome()); });
+      for (const auto& op : ops_) {
+        if (!op->done() || op->outcome().ok()) continue;
+        culprit_ = &op - ops_.data();
+        titled(dynamic_cast<Send*>(op.get()) ? kSending : kReceiving, op->channel()->peer().name,
+               [&] { throw Error(op->outcome()); });
       }
     } catch (...) {
-      for (const auto& post : posts_) cancel(*post);
+      for (const auto& op : ops_) cancel(*op);
       throw;
     }
   }
 
-  const std::vector<std::shared_ptr<Post>>& posts() const { return posts_; }
-  // After a failure, the index of the post that failed or could not be added.
-  size_t culprit() const { return culprit_.value_or(posts_.size()); }
+  const std::vector<std::shared_ptr<MessageOp>>& ops() const { return ops_; }
+  // After a failure, the index of the operation that failed or could not be added.
+  size_t culprit() const { return culprit_.value_or(ops_.size()); }
 
  private:
   bool succeeded() const {
-    return std::ranges::all_of(posts_,
-                               [](auto& post) { return post->done() && post->outcome().ok(); });
+    return std::ranges::all_of(ops_, [](auto& op) { return op->done() && op->outcome().ok(); });
   }
 
-  const Label label_;
+  const MatchKey key_;
   const nb::handle timeout_;
   BufferRef buffer_ref_;
   std::shared_ptr<std::byte> staged_;
-  std::vector<std::shared_ptr<Post>> posts_;
+  std::vector<std::shared_ptr<MessageOp>> ops_;
   std::optional<size_t> culprit_;
   bool started_ = false;
 };
 
-uint64_t exchange(const Owned& channel, nb::handle source, const Owned& other,
+uint64_t exchange(const ChannelHandle& channel, nb::handle source, const ChannelHandle& other,
                   nb::handle destination, uint8_t space, uint64_t tag, nb::handle timeout) {
   Exchange both({space, tag}, timeout);
-  Post::Params sending = both.borrow(channel, source, false);
-  Post::Params receiving = both.borrow(other, destination, true);
+  MessageOp::Params sending = both.borrow(channel, source, false);
+  MessageOp::Params receiving = both.borrow(other, destination, true);
   if (overlap(sending.layout, receiving.layout)) both.stage(sending);
   both.add(channel, std::move(sending), false);
   both.add(other, std::move(receiving), true);
-  auto& receive = static_cast<Receive&>(*both.posts().back());
+  auto& receive = static_cast<Receive&>(*both.ops().back());
   try {
     both.run();
   } catch (...) {
@@ -123,7 +122,7 @@ nb::list exchange_all(nb::handle channels, const nb::list& sends, const nb::list
     for (bool receiving : {false, true}) {
       for (nb::handle message : receiving ? receives : sends) {
         nb::object channel = channels[keys.emplace_back(message[0])], buffers = message[1];
-        const auto& owned = nb::cast<const Owned&>(channel);
+        const auto& owned = nb::cast<const ChannelHandle&>(channel);
         all.add(owned, all.borrow(owned, buffers, receiving), receiving);
       }
     }
@@ -133,7 +132,7 @@ nb::list exchange_all(nb::handle channels, const nb::list& sends, const nb::list
     throw;
   }
   nb::list sizes;
-  for (size_t i = sends.size(); i < keys.size(); ++i) sizes.append(all.posts()[i]->nbytes());
+  for (size_t i = sends.size(); i < keys.size(); ++i) sizes.append(all.ops()[i]->nbytes());
   return sizes;
 }
 

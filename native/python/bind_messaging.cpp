@@ -1,7 +1,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 
-#include "python/posts.hpp"
+#include "python/message_ops.hpp"
 #include "python/transports.hpp"
 
 namespace ferry::python {
@@ -10,8 +10,8 @@ namespace {
 // How long a task may go on from one message to the next before its event loop gets a turn.
 constexpr Duration kSlice = std::chrono::microseconds(250);
 
-// What a verb returns: a `Posted`, the size, or the size only if that takes no time.
-enum class Manner { kStart, kBlock, kAwait };
+// What a verb returns: a `PendingMessageOp`, the size, or the size only if that takes no time.
+enum class CompletionMode { kStart, kBlock, kAwait };
 
 bool loop_needs_a_turn(bool waits) {
   thread_local Instant last_turn;
@@ -21,75 +21,77 @@ bool loop_needs_a_turn(bool waits) {
   return true;
 }
 
-void begin(Post& post, Manner manner) {
-  ProgressGuard guard = post.guard();
-  auto start = [&] { post.start_under(guard); };
-  post.params().layout.nbytes() <= kMaxEagerBytes ? start() : without_gil(start);
-  if (post.done() || manner == Manner::kStart) return;
-  if (manner == Manner::kBlock) {
-    post.stop_polling();
+void begin(MessageOp& op, CompletionMode completion) {
+  ProgressGuard guard = op.guard();
+  auto start = [&] { op.start_under(guard); };
+  op.params().layout.nbytes() <= kMaxEagerBytes ? start() : without_gil(start);
+  if (op.done() || completion == CompletionMode::kStart) return;
+  if (completion == CompletionMode::kBlock) {
+    op.stop_polling();
     without_gil([&] { ProgressGuard::poll({&guard, 1}, now() + kSignalCheck); });
-  } else if (post.channel()->worth_a_brief_poll(post)) {
-    without_gil([&] { post.channel()->poll_briefly(post, guard); });
+  } else if (op.channel()->worth_a_brief_poll(op)) {
+    without_gil([&] { op.channel()->poll_briefly(op, guard); });
   }
 }
 
-nb::object run(const std::shared_ptr<Post>& post, const char* action,
-               std::unique_ptr<BufferRef> buffer_ref, Manner manner) {
-  begin(*post, manner);
-  bool succeeded = post->done() && post->outcome().ok();
-  if (manner == Manner::kBlock) {
-    if (!succeeded) await(*post);
-  } else if (manner == Manner::kStart || loop_needs_a_turn(!succeeded)) {
-    return nb::cast(Posted(post, action, post->channel()->peer().name, std::move(buffer_ref)));
+nb::object run(const std::shared_ptr<MessageOp>& op, const char* action,
+               std::unique_ptr<BufferRef> buffer_ref, CompletionMode completion) {
+  begin(*op, completion);
+  bool succeeded = op->done() && op->outcome().ok();
+  if (completion == CompletionMode::kBlock) {
+    if (!succeeded) await(*op);
+  } else if (completion == CompletionMode::kStart || loop_needs_a_turn(!succeeded)) {
+    return nb::cast(
+        PendingMessageOp(op, action, op->channel()->peer().name, std::move(buffer_ref)));
   }
-  return nb::int_(post->nbytes());
+  return nb::int_(op->nbytes());
 }
 
-nb::object send(const Owned& self, nb::handle buffers, uint8_t space, uint64_t tag, uint8_t form,
-                nb::bytes note, nb::handle timeout, int manner) {
+nb::object send(const ChannelHandle& self, nb::handle buffers, uint8_t space, uint64_t tag,
+                uint8_t form, nb::bytes note, nb::handle timeout, int completion) {
   return titled(kSending, self->peer().name, [&] {
     if (note.size() > kMaxNoteBytes) {
       throw Error(Code::kInvalid, "describing these buffers takes more than 8 MiB");
     }
     auto buffer_ref = std::make_unique<BufferRef>();
-    Post::Params params = params_for(&*self, *buffer_ref, buffers, {}, {space, tag}, timeout);
-    auto post = std::make_shared<Send>(self.shared(), std::move(params), form, as_string(note));
-    if (Manner(manner) == Manner::kStart) post->report_failure_to(self->failures());
-    return run(post, kSending, std::move(buffer_ref), Manner(manner));
+    MessageOp::Params params = params_for(&*self, *buffer_ref, buffers, {}, {space, tag}, timeout);
+    auto op = std::make_shared<Send>(self.shared(), std::move(params), form, as_string(note));
+    if (CompletionMode(completion) == CompletionMode::kStart)
+      op->report_failure_to(self->failures());
+    return run(op, kSending, std::move(buffer_ref), CompletionMode(completion));
   });
 }
 
-nb::object receive(const Owned& self, nb::handle buffers, uint8_t space, uint64_t tag, int mode,
-                   Posted* claim, nb::handle timeout, int manner) {
+nb::object receive(const ChannelHandle& self, nb::handle buffers, uint8_t space, uint64_t tag,
+                   int mode, PendingMessageOp* claim, nb::handle timeout, int completion) {
   return titled(kReceiving, self->peer().name, [&] {
     auto buffer_ref = std::make_unique<BufferRef>();
-    Label label = claim ? claim->message().label : Label{space, tag};
-    Post::Params params =
-        params_for(&*self, *buffer_ref, buffers, {.writable = true}, label, timeout);
-    auto post =
-        std::make_shared<Receive>(self.shared(), self->mailbox_for(label), std::move(params),
-                                  Receive::Mode(mode), claim ? claim->spend() : nullptr);
-    return run(post, kReceiving, std::move(buffer_ref), Manner(manner));
+    MatchKey key = claim ? claim->message().key : MatchKey{space, tag};
+    MessageOp::Params params =
+        params_for(&*self, *buffer_ref, buffers, {.writable = true}, key, timeout);
+    auto op = std::make_shared<Receive>(self.shared(), self->matcher_for(key), std::move(params),
+                                        Receive::Mode(mode), claim ? claim->spend() : nullptr);
+    return run(op, kReceiving, std::move(buffer_ref), CompletionMode(completion));
   });
 }
 
-Posted claim(const Owned& self, uint8_t space, uint64_t tag, nb::handle timeout, int manner) {
+PendingMessageOp claim(const ChannelHandle& self, uint8_t space, uint64_t tag, nb::handle timeout,
+                       int completion) {
   return titled(kReceiving, self->peer().name, [&] {
     BufferRef nothing;
-    Label label{space, tag};
-    auto post = std::make_shared<Receive>(
-        self.shared(), self->mailbox_for(label),
-        params_for(&*self, nothing, nb::tuple(), {}, label, timeout), Receive::Mode::kClaim);
-    begin(*post, Manner(manner));
-    return Posted(post, kReceiving, self->peer().name, nullptr);
+    MatchKey key{space, tag};
+    auto op = std::make_shared<Receive>(self.shared(), self->matcher_for(key),
+                                        params_for(&*self, nothing, nb::tuple(), {}, key, timeout),
+                                        Receive::Mode::kClaim);
+    begin(*op, CompletionMode(completion));
+    return PendingMessageOp(op, kReceiving, self->peer().name, nullptr);
   });
 }
 
-std::optional<uint64_t> probe(const Owned& self, uint8_t space, uint64_t tag) {
-  if (self->hung_up()) throw Error(Code::kClosed, "the channel is closed");
+std::optional<uint64_t> probe(const ChannelHandle& self, uint8_t space, uint64_t tag) {
+  if (self->closing()) throw Error(Code::kClosed, "the channel is closed");
   ProgressGuard(*self).turn();
-  auto message = self->mailbox_for({space, tag})->peek({space, tag});
+  auto message = self->matcher_for({space, tag})->peek({space, tag});
   return message ? std::optional(message->nbytes) : std::nullopt;
 }
 
@@ -98,17 +100,17 @@ std::optional<uint64_t> probe(const Owned& self, uint8_t space, uint64_t tag) {
 void bind_messaging(nb::module_& module) {
   auto any = nb::arg().none();
   auto flag = nb::arg();
-  module.attr("POOLED") = Label::kPooled;
-  module.attr("ACTIVE") = Label::kActive;
+  module.attr("POOLED") = MatchKey::kPooled;
+  module.attr("ACTIVE") = MatchKey::kActive;
 
-  nb::class_<Posted, Pending>(module, "Posted")
-      .def_prop_ro("nbytes", &Posted::nbytes)
-      .def_prop_ro("form", [](Posted& self) { return self.message().form; })
-      .def_prop_ro("note", [](Posted& self) { return as_bytes(self.message().note); })
-      .def("undo", &Posted::undo, any);
+  nb::class_<PendingMessageOp, Pending>(module, "PendingMessageOp")
+      .def_prop_ro("nbytes", &PendingMessageOp::nbytes)
+      .def_prop_ro("form", [](PendingMessageOp& self) { return self.message().form; })
+      .def_prop_ro("note", [](PendingMessageOp& self) { return as_bytes(self.message().note); })
+      .def("undo", &PendingMessageOp::undo, any);
 
-  using Self = const Owned&;
-  nb::class_<Owned>(module, "Channel")
+  using Self = const ChannelHandle&;
+  nb::class_<ChannelHandle>(module, "Channel")
       .def_prop_ro("peer", [](Self self) { return self->peer().name; })
       .def_prop_ro("listener", [](Self self) { return as_bytes(bytes_of(self->peer().listener)); })
       .def_prop_ro("peer_transports", [](Self self) { return self->peer().transports.bits; })
@@ -120,7 +122,7 @@ void bind_messaging(nb::module_& module) {
            })
       .def_prop_ro("closed",
                    [](Self self) {
-                     return self.inherited() || self->hung_up() || self->stopped()->closed();
+                     return self.inherited() || self->closing() || self->stopped()->closed();
                    })
       .def("opened",
            [](Self self) { return follow(self->opened(), "connecting to", self->peer().name); })
@@ -146,10 +148,10 @@ void bind_messaging(nb::module_& module) {
            [](Self self) {
              if (!self.inherited()) self->failures()->dismiss();
            })
-      .def("hang_up", [](Self self) {
+      .def("begin_close", [](Self self) {
         if (self.inherited()) return false;
         ProgressGuard guard(*self);
-        self->hang_up();
+        self->begin_close();
         guard.turn();
         return true;
       });

@@ -120,7 +120,7 @@ void bind_remote(nb::module_& module);
 void bind_engine(nb::module_& module);
 void bind_messaging(nb::module_& module);
 void bind_exchange(nb::module_& module);
-void bind_switchboard(nb::module_& module);
+void bind_channel_manager(nb::module_& module);
 void bind_storage(nb::module_& module);
 void bind_slabs(nb::module_& module);
 void bind_collectives(nb::module_& module);

@@ -17,7 +17,7 @@ NB_MODULE(_native, module) {
   bind_engine(module);
   bind_messaging(module);
   bind_exchange(module);
-  bind_switchboard(module);
+  bind_channel_manager(module);
   bind_storage(module);
   bind_slabs(module);
   bind_collectives(module);

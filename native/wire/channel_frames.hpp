@@ -18,9 +18,9 @@ inline constexpr uint64_t kMessageCharge = 256;
 inline constexpr uint64_t kMaxNoteBytes = 8 * MiB;
 inline constexpr uint64_t kMaxGoodbyeBytes = 512;
 
-// Messages match receives with the same label, in order.
-struct Label {
-  // Its messages go to the mailbox that the pooled channels of an engine have in common.
+// Messages match receives with the same key, in order.
+struct MatchKey {
+  // Its messages go to the matcher that the pooled channels of an engine have in common.
   static constexpr uint8_t kPooled = 255;
   // A pooled channel fetches its large messages without waiting for a receive, within a budget.
   static constexpr uint8_t kActive = 254;
@@ -28,7 +28,7 @@ struct Label {
   uint8_t space = 0;
   uint64_t tag = 0;
 
-  auto operator<=>(const Label&) const = default;
+  auto operator<=>(const MatchKey&) const = default;
 };
 
 struct ChannelFrame {

@@ -7,7 +7,7 @@ from tensorferry._engine.engine import CoreEngine
 from tensorferry._messaging.blocking import BlockingChannel
 from tensorferry._messaging.channel import Channel
 from tensorferry._messaging.listener import BlockingListener, Listener, serve
-from tensorferry._messaging.switchboard import MAX_MESSAGE_BYTES, Switchboard
+from tensorferry._messaging.manager import MAX_MESSAGE_BYTES, ChannelManager
 from tensorferry._storage.file import File
 from tensorferry._storage.paths import PathLike
 
@@ -44,7 +44,7 @@ class Engine(CoreEngine):
 
         A peer that sends a message of more than ``max_message_bytes`` loses its channel.
         """
-        return serve(self, self._switchboard.listen(address, max_message_bytes), handler)
+        return serve(self, self._manager.listen(address, max_message_bytes), handler)
 
     async def connect(
         self,
@@ -54,13 +54,13 @@ class Engine(CoreEngine):
         max_message_bytes: int = MAX_MESSAGE_BYTES,
     ) -> Channel:
         """Open a channel to a listener, on the fastest transport that works."""
-        return Channel(self, await self._switchboard.connect(address, timeout, max_message_bytes))
+        return Channel(self, await self._manager.connect(address, timeout, max_message_bytes))
 
     def listen_blocking(
         self, address: str = "127.0.0.1:0", *, max_message_bytes: int = MAX_MESSAGE_BYTES
     ) -> BlockingListener:
         """Like ``listen``, for programs with no event loop."""
-        return BlockingListener(self, self._switchboard.listen(address, max_message_bytes))
+        return BlockingListener(self, self._manager.listen(address, max_message_bytes))
 
     def connect_blocking(
         self,
@@ -70,9 +70,9 @@ class Engine(CoreEngine):
         max_message_bytes: int = MAX_MESSAGE_BYTES,
     ) -> BlockingChannel:
         """Like ``connect``, for programs with no event loop."""
-        opened = self._switchboard.connect_blocking(address, timeout, max_message_bytes)
+        opened = self._manager.connect_blocking(address, timeout, max_message_bytes)
         return BlockingChannel(self, opened)
 
     @functools.cached_property
-    def _switchboard(self) -> Switchboard:
-        return Switchboard(self)
+    def _manager(self) -> ChannelManager:
+        return ChannelManager(self)

@@ -163,15 +163,17 @@ class LocalRequests(Owner):
 
     def wait_for_the_owner(self, client, rings, sent):
         """Until it hangs up, has filled its ring, or has read all and then gone to sleep."""
-        hang_up = select.poll()
-        hang_up.register(client, select.POLLRDHUP)
+        begin_close = select.poll()
+        begin_close.register(client, select.POLLRDHUP)
         deadline = time.monotonic() + PATIENCE
 
         def wake_until(condition):
             rings[self.OWNER_SLEEPS] = 0
             with contextlib.suppress(ConnectionError):
                 client.send(b".")
-            while not (condition() or hang_up.poll(0) or position(self.OWNER_WROTE) == self.RING):
+            while not (
+                condition() or begin_close.poll(0) or position(self.OWNER_WROTE) == self.RING
+            ):
                 assert time.monotonic() < deadline, "the owner hangs"
                 time.sleep(0.0001)
 

@@ -21,13 +21,13 @@ from tensorferry._errors import (
     TransferTimeoutError,
 )
 from tensorferry._messaging.blocking import BlockingChannel
-from tensorferry._messaging.tags import label_of
+from tensorferry._messaging.tags import key_of
 
 Messages: TypeAlias = list[tuple[int, Any]]  # Each is a peer and buffers.
 
 # Tags below 2**32 are the user's.
 GREETING, OPENING, DATA, FAREWELL = range(1 << 32, (1 << 32) + 4)
-_SPACE, _ = label_of(OPENING)
+_SPACE, _ = key_of(OPENING)
 
 _GREETING_SECONDS = 10.0
 _MIN_POLL_SECONDS = 0.002
@@ -48,7 +48,7 @@ class Directory(Protocol):
 
 
 class Mesh:
-    """Making one waits for nobody. Each rank dials those below it."""
+    """Making one waits for nobody. Each rank connects to those below it."""
 
     def __init__(
         self, rank: int, size: int, directory: Directory, host: str, timeout: float
@@ -169,7 +169,7 @@ class Mesh:
             while not self._complete and self._ended is None:
                 for peer in range(self.rank):
                     if peer not in self.channels and (entry := self._directory.lookup(peer)):
-                        self._dial(peer, *entry.split())
+                        self._connect(peer, *entry.split())
                 if not self._complete:
                     self._answer(pause)
                 pause = min(pause * 1.5, _MAX_POLL_SECONDS)
@@ -179,7 +179,7 @@ class Mesh:
         except Exception as error:
             self.give_up(error)
 
-    def _dial(self, peer: int, address: str, secret: str) -> None:
+    def _connect(self, peer: int, address: str, secret: str) -> None:
         try:
             channel = self.engine.connect_blocking(address, timeout=_GREETING_SECONDS)
             self._greet(channel, secret)

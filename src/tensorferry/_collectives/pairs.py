@@ -12,7 +12,7 @@ from tensorferry._errors import (
 )
 from tensorferry._messaging.base import PendingMessage
 from tensorferry._messaging.steps import EXACT_OR_DROP, START
-from tensorferry._messaging.tags import label_of
+from tensorferry._messaging.tags import key_of
 
 
 class Delivery:
@@ -31,7 +31,7 @@ class Delivery:
             if receives:
                 # A message that does not fit is dropped, so that its sender does not wait for ever.
                 posted = channel._native.receive(
-                    view, *label_of(tag), EXACT_OR_DROP, None, math.inf, START
+                    view, *key_of(tag), EXACT_OR_DROP, None, math.inf, START
                 )
                 self._post = PendingMessage(channel, posted)
             else:

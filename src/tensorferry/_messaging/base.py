@@ -9,9 +9,9 @@ from tensorferry._buffers import on_stream
 from tensorferry._engine.log import log_choice, logger
 from tensorferry._engine.transfer import Handle
 from tensorferry._errors import StaleTicketError, TransferCancelledError
-from tensorferry._messaging.contents import Form, Parcel, Room
+from tensorferry._messaging.contents import Destination, Form, PackedMessage
 from tensorferry._messaging.steps import FILL, START, Steps, outcome_of
-from tensorferry._messaging.tags import Label, Tag, label_of
+from tensorferry._messaging.tags import MatchKey, Tag, key_of
 
 
 class Opened(NamedTuple):
@@ -28,9 +28,11 @@ class PendingMessage(Handle[int]):
 
     __slots__ = ("_channel", "_dst", "_returned")
 
-    _pending: _native.Posted
+    _pending: _native.PendingMessageOp
 
-    def __init__(self, channel: "BaseChannel", posted: _native.Posted, dst: object = None) -> None:
+    def __init__(
+        self, channel: "BaseChannel", posted: _native.PendingMessageOp, dst: object = None
+    ) -> None:
         self._channel = channel  # A channel that nothing refers to closes itself.
         self._pending = posted
         self._dst = dst  # Of a receive, until the user has seen it end.
@@ -113,7 +115,7 @@ class BaseChannel:
         self, buffer: object, tag: Tag = 0, *, timeout: float | None = None, stream: object = None
     ) -> PendingMessage:
         """Like ``send``, in the background."""
-        space, number = label_of(tag)
+        space, number = key_of(tag)
         buffer = on_stream(buffer, stream)
         return PendingMessage(
             self, self._native.send(buffer, space, number, Form.BUFFER, b"", timeout, START)
@@ -123,7 +125,7 @@ class BaseChannel:
         self, dst: object, tag: Tag = 0, *, timeout: float | None = None, stream: object = None
     ) -> PendingMessage:
         """Like ``recv``, in the background."""
-        space, number = label_of(tag)
+        space, number = key_of(tag)
         posted = self._native.receive(
             on_stream(dst, stream), space, number, FILL, None, timeout, START
         )
@@ -131,55 +133,60 @@ class BaseChannel:
 
     def probe(self, tag: Tag = 0) -> int | None:
         """The size in bytes of the next message with this tag, or None if there is none yet."""
-        return self._native.probe(*label_of(tag))
+        return self._native.probe(*key_of(tag))
 
     def abort(self) -> None:
         """Like ``close``, but the completed sends are delivered in the background."""
         self._native.dismiss_failures()
-        self._native.hang_up()
+        self._native.begin_close()
 
     def __repr__(self) -> str:
         state = "closed" if self.closed else f"to {self.peer} over {self.transport}"
         return f"<{type(self).__name__} {state}>"
 
     def _post(
-        self, parcel: Parcel, label: Label, timeout: float | None, stream: object, manner: int
+        self,
+        packed: PackedMessage,
+        key: MatchKey,
+        timeout: float | None,
+        stream: object,
+        completion: int,
     ) -> Any:
-        buffers = on_stream(parcel.buffers, stream)
-        return self._native.send(buffers, *label, parcel.form, parcel.note, timeout, manner)
+        buffers = on_stream(packed.buffers, stream)
+        return self._native.send(buffers, *key, packed.form, packed.note, timeout, completion)
 
     def _receive_unknown(
         self,
-        make_room: Callable[[_native.Posted, str], Room],
-        label: Label,
+        make_destination: Callable[[_native.PendingMessageOp, str], Destination],
+        key: MatchKey,
         timeout: float | None,
         stream: object,
-        manner: int,
+        completion: int,
     ) -> Steps[Any]:
         """Look at the next message, make room for it, and receive it. A failure consumes none."""
         while True:
-            claim = self._native.claim(*label, timeout, manner)
+            claim = self._native.claim(*key, timeout, completion)
             try:
                 yield claim
-                room = make_room(claim, self.peer)
-                buffers = on_stream(room.buffers, stream)
-                yield from self._receive_claimed(claim, buffers, FILL, timeout, manner)
+                destination = make_destination(claim, self.peer)
+                buffers = on_stream(destination.buffers, stream)
+                yield from self._receive_claimed(claim, buffers, FILL, timeout, completion)
             except StaleTicketError:  # Its sender has withdrawn it.
                 continue
             except BaseException:
                 claim.undo(None)
                 raise
-            return room.result()
+            return destination.result()
 
     def _receive_claimed(
         self,
-        claim: _native.Posted,
+        claim: _native.PendingMessageOp,
         buffers: object,
         mode: int,
         timeout: float | None,
-        manner: int,
+        completion: int,
     ) -> Steps[None]:
-        posted = self._native.receive(buffers, 0, 0, mode, claim, timeout, manner)
+        posted = self._native.receive(buffers, 0, 0, mode, claim, timeout, completion)
         if type(posted) is not int:
             try:
                 yield posted

@@ -10,7 +10,7 @@ from tensorferry._engine.closing import Closing
 from tensorferry._messaging import contents
 from tensorferry._messaging.base import BaseChannel
 from tensorferry._messaging.steps import BLOCK, FILL, run_blocking
-from tensorferry._messaging.tags import Tag, label_of
+from tensorferry._messaging.tags import Tag, key_of
 
 
 class BlockingChannel(BaseChannel, Closing):
@@ -19,13 +19,13 @@ class BlockingChannel(BaseChannel, Closing):
     def send(
         self, buffer: object, tag: Tag = 0, *, timeout: float | None = None, stream: object = None
     ) -> None:
-        space, number = label_of(tag)
+        space, number = key_of(tag)
         self._native.send(on_stream(buffer, stream), space, number, 0, b"", timeout, BLOCK)
 
     def recv(
         self, dst: object, tag: Tag = 0, *, timeout: float | None = None, stream: object = None
     ) -> int:
-        space, number = label_of(tag)
+        space, number = key_of(tag)
         dst = on_stream(dst, stream)
         nbytes: int = self._native.receive(dst, space, number, FILL, None, timeout, BLOCK)
         return nbytes
@@ -45,7 +45,7 @@ class BlockingChannel(BaseChannel, Closing):
         Returns the bytes received. If either half fails, the other is cancelled, and no message is
         consumed.
         """
-        space, number = label_of(tag)
+        space, number = key_of(tag)
         src, dst = on_stream(src, stream), on_stream(dst, stream)
         other = (source or self)._native
         return _native.exchange(self._native, src, other, dst, space, number, timeout)
@@ -58,25 +58,29 @@ class BlockingChannel(BaseChannel, Closing):
         timeout: float | None = None,
         stream: object = None,
     ) -> None:
-        self._post(contents.pack_many(buffers), label_of(tag), timeout, stream, BLOCK)
+        self._post(contents.pack_many(buffers), key_of(tag), timeout, stream, BLOCK)
 
     def recv_many(
         self, tag: Tag = 0, *, timeout: float | None = None, stream: object = None
     ) -> list[Any]:
-        steps = self._receive_unknown(contents.room_for_many, label_of(tag), timeout, stream, BLOCK)
+        steps = self._receive_unknown(
+            contents.destination_for_many, key_of(tag), timeout, stream, BLOCK
+        )
         arrays: list[Any] = run_blocking(steps)
         return arrays
 
     def send_tree(
         self, tree: object, tag: Tag = 0, *, timeout: float | None = None, stream: object = None
     ) -> None:
-        self._post(contents.pack_tree(tree), label_of(tag), timeout, stream, BLOCK)
+        self._post(contents.pack_tree(tree), key_of(tag), timeout, stream, BLOCK)
 
     def recv_tree(
         self, tag: Tag = 0, *, into: Any = None, timeout: float | None = None, stream: object = None
     ) -> Any:
-        make_room = functools.partial(contents.room_for_tree, into)
-        return run_blocking(self._receive_unknown(make_room, label_of(tag), timeout, stream, BLOCK))
+        make_destination = functools.partial(contents.destination_for_tree, into)
+        return run_blocking(
+            self._receive_unknown(make_destination, key_of(tag), timeout, stream, BLOCK)
+        )
 
     def close(self) -> None:
         """Cancel what is pending, and return once the peer has every completed send.
@@ -90,6 +94,6 @@ class BlockingChannel(BaseChannel, Closing):
 
     def _close(self, strictly: bool) -> None:
         """``strictly`` also raises for a cancelled send whose handle could still report that."""
-        if self._native.hang_up():
+        if self._native.begin_close():
             self._native.ended().wait(None)
             self._native.raise_unseen(strictly)

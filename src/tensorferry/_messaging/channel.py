@@ -10,9 +10,9 @@ from tensorferry import _native
 from tensorferry._buffers import on_stream
 from tensorferry._messaging import contents
 from tensorferry._messaging.base import BaseChannel
-from tensorferry._messaging.contents import Parcel
+from tensorferry._messaging.contents import PackedMessage
 from tensorferry._messaging.steps import AWAIT, FILL, outcome_of, run_async
-from tensorferry._messaging.tags import Label, Tag, label_of
+from tensorferry._messaging.tags import MatchKey, Tag, key_of
 
 
 class Ending:
@@ -65,13 +65,13 @@ class Channel(BaseChannel, ClosingInLoop):
 
         Up to 64 KiB need no receive, while the peer has room. Larger messages wait for theirs.
         """
-        await self._send(on_stream(buffer, stream), label_of(tag), timeout)
+        await self._send(on_stream(buffer, stream), key_of(tag), timeout)
 
     async def recv(
         self, dst: object, tag: Tag = 0, *, timeout: float | None = None, stream: object = None
     ) -> int:
         """Put the next message at the start of ``dst``, and return its size in bytes."""
-        return await self._recv(on_stream(dst, stream), label_of(tag), FILL, timeout)
+        return await self._recv(on_stream(dst, stream), key_of(tag), FILL, timeout)
 
     async def send_many(
         self,
@@ -82,70 +82,74 @@ class Channel(BaseChannel, ClosingInLoop):
         stream: object = None,
     ) -> None:
         """Send a list of buffers, with their sizes, as one message for ``recv_many``."""
-        await self._send_parcel(contents.pack_many(buffers), label_of(tag), timeout, stream)
+        await self._send_packed(contents.pack_many(buffers), key_of(tag), timeout, stream)
 
     async def recv_many(
         self, tag: Tag = 0, *, timeout: float | None = None, stream: object = None
     ) -> list[Any]:
         """Return a new uint8 array for each buffer, on the same kind of device."""
-        return await self._recv_many(label_of(tag), timeout, stream)
+        return await self._recv_many(key_of(tag), timeout, stream)
 
     async def send_tree(
         self, tree: object, tag: Tag = 0, *, timeout: float | None = None, stream: object = None
     ) -> None:
         """Send a tensor, or whatever ``engine.share`` takes, as one message for ``recv_tree``."""
-        await self._send_parcel(contents.pack_tree(tree), label_of(tag), timeout, stream)
+        await self._send_packed(contents.pack_tree(tree), key_of(tag), timeout, stream)
 
     async def recv_tree(
         self, tag: Tag = 0, *, into: Any = None, timeout: float | None = None, stream: object = None
     ) -> Any:
         """Return the tree, in new tensors or in those of ``into``, as ``engine.fetch`` does."""
-        make_room = functools.partial(contents.room_for_tree, into)
-        steps = self._receive_unknown(make_room, label_of(tag), timeout, stream, AWAIT)
+        make_destination = functools.partial(contents.destination_for_tree, into)
+        steps = self._receive_unknown(make_destination, key_of(tag), timeout, stream, AWAIT)
         return await run_async(steps)
 
     def close(self) -> Awaitable[None]:
         """Cancel what is pending. Awaiting the result waits until completed sends are delivered."""
-        return Ending(self._native if self._native.hang_up() else None)
+        return Ending(self._native if self._native.begin_close() else None)
 
     def __exit__(self, *exception: object) -> None:
-        if self._native.hang_up() and exception[0] is None:
+        if self._native.begin_close() and exception[0] is None:
             self._native.stopped().ends_within(math.inf)  # It does not depend on the peer.
             self._native.raise_unseen(True)
 
     async def __aexit__(self, *exception: object) -> None:
         if exception[0] is not None:
             self.abort()
-        elif self._native.hang_up():
+        elif self._native.begin_close():
             await Ending(self._native, strictly=True)
 
-    async def _send(self, buffer: object, label: Label, timeout: float | None = None) -> None:
-        posted = self._native.send(buffer, label[0], label[1], 0, b"", timeout, AWAIT)
+    async def _send(self, buffer: object, key: MatchKey, timeout: float | None = None) -> None:
+        posted = self._native.send(buffer, key[0], key[1], 0, b"", timeout, AWAIT)
         if type(posted) is not int:
             await outcome_of(posted)
 
     async def _recv(
-        self, dst: object, label: Label, mode: int, timeout: float | None = None
+        self, dst: object, key: MatchKey, mode: int, timeout: float | None = None
     ) -> int:
-        posted = self._native.receive(dst, label[0], label[1], mode, None, timeout, AWAIT)
+        posted = self._native.receive(dst, key[0], key[1], mode, None, timeout, AWAIT)
         return posted if type(posted) is int else await received(posted, dst)
 
-    async def _send_parcel(
-        self, parcel: Parcel, label: Label, timeout: float | None = None, stream: object = None
+    async def _send_packed(
+        self,
+        packed: PackedMessage,
+        key: MatchKey,
+        timeout: float | None = None,
+        stream: object = None,
     ) -> None:
-        posted = self._post(parcel, label, timeout, stream, AWAIT)
+        posted = self._post(packed, key, timeout, stream, AWAIT)
         if type(posted) is not int:
             await outcome_of(posted)
 
     def _recv_many(
-        self, label: Label, timeout: float | None = None, stream: object = None
+        self, key: MatchKey, timeout: float | None = None, stream: object = None
     ) -> Awaitable[list[Any]]:
         return run_async(
-            self._receive_unknown(contents.room_for_many, label, timeout, stream, AWAIT)
+            self._receive_unknown(contents.destination_for_many, key, timeout, stream, AWAIT)
         )
 
 
-async def received(posted: _native.Posted, dst: object) -> int:
+async def received(posted: _native.PendingMessageOp, dst: object) -> int:
     try:
         await outcome_of(posted)
     except BaseException:

@@ -31,13 +31,13 @@ class Form(IntEnum):
 _VERBS: dict[int, str] = {Form.BUFFER: "recv", Form.MANY: "recv_many", Form.TREE: "recv_tree"}
 
 
-class Parcel(NamedTuple):
+class PackedMessage(NamedTuple):
     buffers: Any
     form: Form
     note: bytes
 
 
-class Room(NamedTuple):
+class Destination(NamedTuple):
     """Where a message goes, and how to get the result once it is there."""
 
     buffers: Any
@@ -64,7 +64,7 @@ class _Group(NamedTuple):
         return cls(count, size, size + -size % _ALIGNMENT if shares else 0, spec)
 
 
-def pack_many(buffers: Sequence[Any]) -> Parcel:
+def pack_many(buffers: Sequence[Any]) -> PackedMessage:
     if not isinstance(buffers, list | tuple):
         raise TypeError(f"expected a list or tuple of buffers, not {type(buffers).__name__}")
     if len(buffers) > _MAX_BUFFERS:
@@ -74,7 +74,7 @@ def pack_many(buffers: Sequence[Any]) -> Parcel:
     else:
         kinds = list(map(_kind_of, buffers))
     groups = [[len(list(alike)), kind] for kind, alike in itertools.groupby(kinds)]
-    return Parcel(buffers, Form.MANY, description.encode(groups=groups))
+    return PackedMessage(buffers, Form.MANY, description.encode(groups=groups))
 
 
 def _kind_of(buffer: object) -> int | list[Any]:
@@ -91,18 +91,20 @@ def _as_bytes(spec: Spec) -> Spec:
     return replace(spec, shape=(spec.nbytes,), dtype="uint8", itemsize=1)
 
 
-def pack_tree(tree: object) -> Parcel:
+def pack_tree(tree: object) -> PackedMessage:
     fields, parts = describe(tree)
-    return Parcel(parts, Form.TREE, description.encode(**fields))
+    return PackedMessage(parts, Form.TREE, description.encode(**fields))
 
 
-def room_for_buffer(allocate: Callable[[int], Any], claim: _native.Posted, peer: str) -> Room:
+def destination_for_buffer(
+    allocate: Callable[[int], Any], claim: _native.PendingMessageOp, peer: str
+) -> Destination:
     _require_form(claim, Form.BUFFER)
     buffer = allocate(claim.nbytes)
-    return Room(buffer, lambda: buffer)
+    return Destination(buffer, lambda: buffer)
 
 
-def room_for_many(claim: _native.Posted, peer: str) -> Room:
+def destination_for_many(claim: _native.PendingMessageOp, peer: str) -> Destination:
     _require_form(claim, Form.MANY)
     with description.decoding(claim.note, peer) as fields:
         groups = [_Group.from_json(*group) for group in fields["groups"]]
@@ -123,10 +125,10 @@ def room_for_many(claim: _native.Posted, peer: str) -> Room:
             rows = [spec.allocate() if spec else private_bytes(size) for _ in range(count)]
             targets += rows
         arrays.append(rows)
-    return Room(targets, lambda: list(itertools.chain.from_iterable(arrays)))
+    return Destination(targets, lambda: list(itertools.chain.from_iterable(arrays)))
 
 
-def room_for_tree(into: Any, claim: _native.Posted, peer: str) -> Room:
+def destination_for_tree(into: Any, claim: _native.PendingMessageOp, peer: str) -> Destination:
     _require_form(claim, Form.TREE)
     with description.decoding(claim.note, peer) as fields:
         manifest = Manifest.from_json(fields)
@@ -136,10 +138,10 @@ def room_for_tree(into: Any, claim: _native.Posted, peer: str) -> Room:
         if len(used) < len(manifest.parts):
             raise ValueError("some of its bytes belong to no tensor")
     landing = Landing(manifest, None, into)
-    return Room(landing.blocks()[0], landing.finish)
+    return Destination(landing.blocks()[0], landing.finish)
 
 
-def _require_form(claim: _native.Posted, form: Form) -> None:
+def _require_form(claim: _native.PendingMessageOp, form: Form) -> None:
     if claim.form != form:
         verb = _VERBS.get(claim.form, "a later version of tensorferry")
         raise InvalidArgumentError(f"the next message is one for {verb}, not for {_VERBS[form]}")

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 from tensorferry import _native
 
 Tag: TypeAlias = Hashable
-Label: TypeAlias = tuple[int, int]
+MatchKey: TypeAlias = tuple[int, int]
 
 
 class Probed(NamedTuple):
@@ -32,7 +32,7 @@ class Space(IntEnum):
     POOLED = _native.POOLED
 
 
-def label_of(tag: Tag) -> Label:
+def key_of(tag: Tag) -> MatchKey:
     if type(tag) is int and 0 <= tag < 1 << 64:
         return 0, tag
     if isinstance(tag, str | bytes | tuple):

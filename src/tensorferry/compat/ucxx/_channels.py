@@ -14,29 +14,29 @@ from tensorferry._errors import PeerLostError, UnavailableError
 from tensorferry._messaging import contents
 from tensorferry._messaging.channel import Channel, received
 from tensorferry._messaging.listener import Listener, Port
+from tensorferry._messaging.manager import ChannelManager
 from tensorferry._messaging.steps import AWAIT, FILL_OR_DROP, START, run_async
-from tensorferry._messaging.switchboard import Switchboard
-from tensorferry._messaging.tags import Label, Probed, Space, forced, label_of
+from tensorferry._messaging.tags import MatchKey, Probed, Space, forced, key_of
 from tensorferry.compat.ucxx._backend import Connection
 from tensorferry.compat.ucxx._interfaces import get_address
 from tensorferry.compat.ucxx._worker_address import WorkerAddress
 from tensorferry.compat.ucxx.exceptions import UCXUnreachableError, UCXUnsupportedError
 
-_UNTAGGED: Label = (Space.UNTAGGED.value, 0)
-_ACTIVE: Label = (Space.ACTIVE.value, 0)
+_UNTAGGED: MatchKey = (Space.UNTAGGED.value, 0)
+_ACTIVE: MatchKey = (Space.ACTIVE.value, 0)
 # How long a peer's last message may take to arrive on one connection after another has ended.
 _STRAGGLER_SECONDS = 0.25
 
 
-def _label(tag: Hashable, force_tag: bool) -> Label:
+def _label(tag: Hashable, force_tag: bool) -> MatchKey:
     if tag is None:
         return _UNTAGGED
     if force_tag:
         return Space.POOLED, forced(tag)
     try:
-        return label_of(tag)
+        return key_of(tag)
     except TypeError:
-        return label_of(_stable(tag))
+        return key_of(_stable(tag))
 
 
 def _stable(tag: Hashable) -> Hashable:
@@ -67,7 +67,7 @@ class ChannelConnection:
     def send_multi(
         self, buffers: Sequence[Any], tag: Hashable, force_tag: bool
     ) -> Awaitable[object]:
-        return self._channel._send_parcel(contents.pack_many(buffers), self._label(tag, force_tag))
+        return self._channel._send_packed(contents.pack_many(buffers), self._label(tag, force_tag))
 
     def recv_multi(self, tag: Hashable, force_tag: bool) -> Awaitable[list[Any]]:
         return self._channel._recv_many(self._label(tag, force_tag))
@@ -76,12 +76,12 @@ class ChannelConnection:
         return self.send(buffer, tag, False)
 
     def recv_obj(self, tag: Hashable, allocator: Callable[[int], Any]) -> Awaitable[Any]:
-        make_room = functools.partial(contents.room_for_buffer, allocator)
+        make_destination = functools.partial(contents.destination_for_buffer, allocator)
         label = self._label(tag, False)
-        return run_async(self._channel._receive_unknown(make_room, label, None, None, AWAIT))
+        return run_async(self._channel._receive_unknown(make_destination, label, None, None, AWAIT))
 
     def am_send(self, buffer: Any) -> Awaitable[object]:
-        return self._channel._send_parcel(contents.pack_many([buffer]), _ACTIVE)
+        return self._channel._send_packed(contents.pack_many([buffer]), _ACTIVE)
 
     async def am_recv(self) -> Any:
         buffers = await self._channel._recv_many(_ACTIVE)
@@ -141,7 +141,7 @@ class _WorkerConnection(ChannelConnection):
         return super().am_send(buffer)
 
     @staticmethod
-    def _label(tag: Hashable, force_tag: bool) -> Label:
+    def _label(tag: Hashable, force_tag: bool) -> MatchKey:
         if tag is None or not force_tag:
             raise UCXUnsupportedError(
                 "an endpoint made from a worker address needs a tag and force_tag=True"
@@ -165,7 +165,7 @@ class ChannelBackend:
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._engine = CoreEngine()
-        self._switchboard = Switchboard(self._engine, pooled=True)
+        self._manager = ChannelManager(self._engine, pooled=True)
         self._worker_port: Port | None = None
 
     def listen(
@@ -185,7 +185,7 @@ class ChannelBackend:
 
     def worker_address(self) -> bytes:
         if self._worker_port is None:
-            self._worker_port = self._listen_everywhere(0, unattended=True)
+            self._worker_port = self._listen_everywhere(0, auto_accept=True)
         port = self._worker_port
         return bytes(WorkerAddress(Address(get_address(), port.address.port), port.native.id))
 
@@ -201,7 +201,7 @@ class ChannelBackend:
             raise UCXUnreachableError(f"Destination is unreachable: {error}") from error
 
     def recv(self, buffer: Any, tag: int) -> Awaitable[object]:
-        return received(self._switchboard.native.receive_pooled(buffer, forced(tag)), buffer)
+        return received(self._manager.native.receive_pooled(buffer, forced(tag)), buffer)
 
     def transports(self) -> set[str]:
         return set(self._engine.transports)
@@ -214,9 +214,9 @@ class ChannelBackend:
         self._engine.close()
 
     async def _connect(self, address: str, timeout: float) -> Channel:
-        return Channel(self, await self._switchboard.connect(address, timeout, self._limit))
+        return Channel(self, await self._manager.connect(address, timeout, self._limit))
 
-    def _listen_everywhere(self, port: int, unattended: bool = False) -> Port:
+    def _listen_everywhere(self, port: int, auto_accept: bool = False) -> Port:
         with contextlib.suppress(UnavailableError):  # The host may have no IPv6.
-            return self._switchboard.listen(f"[::]:{port}", self._limit, unattended=unattended)
-        return self._switchboard.listen(f"0.0.0.0:{port}", self._limit, unattended=unattended)
+            return self._manager.listen(f"[::]:{port}", self._limit, auto_accept=auto_accept)
+        return self._manager.listen(f"0.0.0.0:{port}", self._limit, auto_accept=auto_accept)

@@ -8,7 +8,7 @@ from typing import Any
 
 from tensorferry._engine.settings import choose_key
 from tensorferry._errors import FerryError, InvalidArgumentError
-from tensorferry._messaging.switchboard import MAX_MESSAGE_BYTES
+from tensorferry._messaging.manager import MAX_MESSAGE_BYTES
 from tensorferry._ucxx_wire import Node
 from tensorferry.compat.ucxx._backend import Backend
 from tensorferry.compat.ucxx._channels import ChannelBackend

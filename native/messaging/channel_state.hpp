@@ -6,7 +6,7 @@
 namespace ferry {
 
 // What the two halves of a channel have in common. The connection's lock guards it.
-struct Line {
+struct ChannelState {
   void queue(ChannelFrame frame, std::string_view body = {}) {
     frame.body_bytes = body.size();
     outbox.append(bytes_of(frame)).append(body);
@@ -22,11 +22,11 @@ struct Line {
 };
 
 // Tells a peer that has nothing to say from one that is frozen or has vanished.
-class Watch {
+class Heartbeat {
  public:
   enum class Stage { kAwaitingMessage, kAwaitingReceive, kMoving };
 
-  explicit Watch(Duration timeout) : timeout_(timeout) {}
+  explicit Heartbeat(Duration timeout) : timeout_(timeout) {}
 
   // Call it at each tick while anything is pending, and ping the peer if it says so.
   bool ping_due(Instant time, uint64_t bytes_received);
@@ -35,10 +35,10 @@ class Watch {
   // Bytes of some large message have moved.
   void note_progress(Instant time) { progress_ = time; }
 
-  // Until then, only a post with a timeout of its own can run out of time.
+  // Until then, only an operation with a timeout of its own can run out of time.
   bool unanswered(Instant time) const { return asked_ && time - *asked_ > timeout_; }
-  // A failure if the post, at this stage since then, has run out of time.
-  Status verdict(const Post& post, Stage stage, Instant since, Instant time) const;
+  // A failure if the operation, at this stage since then, has run out of time.
+  Status verdict(const MessageOp& op, Stage stage, Instant since, Instant time) const;
 
  private:
   const Duration timeout_;

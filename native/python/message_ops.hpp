@@ -11,11 +11,11 @@ inline constexpr const char* kSending = "send to";
 inline constexpr const char* kReceiving = "receive from";
 
 // A send or a receive in the background.
-class Posted : public Pending {
+class PendingMessageOp : public Pending {
  public:
-  Posted(const std::shared_ptr<Post>& post, const char* action, std::string peer,
-         std::unique_ptr<BufferRef> buffer_ref)
-      : Pending(post, action, std::move(peer), std::move(buffer_ref)) {}
+  PendingMessageOp(const std::shared_ptr<MessageOp>& op, const char* action, std::string peer,
+                   std::unique_ptr<BufferRef> buffer_ref)
+      : Pending(op, action, std::move(peer), std::move(buffer_ref)) {}
 
   uint64_t nbytes() { return succeeded().nbytes(); }
   const Message& message() { return *received().message(); }
@@ -37,11 +37,11 @@ class Posted : public Pending {
   }
 
  private:
-  Post& succeeded() {
+  MessageOp& succeeded() {
     if (!operation().done() || !operation().outcome().ok()) {
       throw Error(Code::kInvalid, "the operation has not succeeded");
     }
-    return static_cast<Post&>(operation());
+    return static_cast<MessageOp&>(operation());
   }
 
   Receive& received() { return dynamic_cast<Receive&>(succeeded()); }
@@ -50,11 +50,11 @@ class Posted : public Pending {
 };
 
 // Hangs up when Python drops it.
-struct Owned : Handle<Channel> {
+struct ChannelHandle : Handle<Channel> {
   using Handle::Handle;
-  Owned(Owned&& other) : Handle(std::move(other)) {}
-  ~Owned() {
-    if (!inherited() && shared()) shared()->hang_up();
+  ChannelHandle(ChannelHandle&& other) : Handle(std::move(other)) {}
+  ~ChannelHandle() {
+    if (!inherited() && shared()) shared()->begin_close();
   }
 };
 
@@ -67,11 +67,12 @@ inline Pending follow(const std::shared_ptr<Operation>& source, const char* acti
   return Pending(follower, action, std::move(subject));
 }
 
-inline Post::Params params_for(const Channel* channel, BufferRef& buffer_ref, nb::handle buffers,
-                               BufferRef::Params borrowing, Label label, nb::handle timeout) {
+inline MessageOp::Params params_for(const Channel* channel, BufferRef& buffer_ref,
+                                    nb::handle buffers, BufferRef::Params borrowing, MatchKey key,
+                                    nb::handle timeout) {
   BufferRef::collect();
-  if (channel && channel->hung_up()) throw Error(Code::kClosed, "the channel is closed");
-  Post::Params params{label, buffer_ref.borrow(buffers, borrowing)};
+  if (channel && channel->closing()) throw Error(Code::kClosed, "the channel is closed");
+  MessageOp::Params params{key, buffer_ref.borrow(buffers, borrowing)};
   if (borrowing.writable) params.layout.require_disjoint();
   if (!timeout.is_none()) params.timeout = timeout_from(timeout, kForever);
   // Borrowing may have released the GIL, and a send that ended meanwhile is in nobody's way.

@@ -2,46 +2,46 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 
+#include "messaging/channel_manager.hpp"
 #include "messaging/listener.hpp"
-#include "messaging/switchboard.hpp"
-#include "python/posts.hpp"
+#include "python/message_ops.hpp"
 #include "rma/transfer_engine.hpp"
 
 namespace ferry::python {
 namespace {
 
-using Board = const Handle<Switchboard>&;
+using Manager = const Handle<ChannelManager>&;
 
-std::optional<Owned> dial(Board self, Target target, bool inquiry, nb::handle timeout,
-                          uint64_t limit, bool pooled) {
+std::optional<ChannelHandle> connect(Manager self, Target target, bool inquiry, nb::handle timeout,
+                                     uint64_t limit, bool pooled) {
   target.hello.purpose = inquiry ? Purpose::kInquiry : Purpose::kChannel;
   auto channel = titled("connecting to", target.name, [&] {
-    return self->dial(target, timeout_from(timeout, kForever), {limit, pooled});
+    return self->connect(target, timeout_from(timeout, kForever), {limit, pooled});
   });
-  return channel ? std::optional<Owned>(std::in_place, std::move(channel)) : std::nullopt;
+  return channel ? std::optional<ChannelHandle>(std::in_place, std::move(channel)) : std::nullopt;
 }
 
-Posted receive_pooled(Board self, nb::handle buffers, uint64_t tag) {
+PendingMessageOp receive_pooled(Manager self, nb::handle buffers, uint64_t tag) {
   auto buffer_ref = std::make_unique<BufferRef>();
-  Post::Params params = params_for(nullptr, *buffer_ref, buffers, {.writable = true},
-                                   {Label::kPooled, tag}, nb::none());
-  auto post = std::make_shared<Receive>(nullptr, self->pool(), std::move(params),
-                                        Receive::Mode::kFillOrDrop);
-  post->start();
-  if (!post->done()) self->unpark_all();
-  return Posted(post, kReceiving, "any peer", std::move(buffer_ref));
+  MessageOp::Params params = params_for(nullptr, *buffer_ref, buffers, {.writable = true},
+                                        {MatchKey::kPooled, tag}, nb::none());
+  auto op = std::make_shared<Receive>(nullptr, self->pool(), std::move(params),
+                                      Receive::Mode::kFillOrDrop);
+  op->start();
+  if (!op->done()) self->unpark_all();
+  return PendingMessageOp(op, kReceiving, "any peer", std::move(buffer_ref));
 }
 
-void close_switchboard(Board self) {
+void close_manager(Manager self) {
   if (self.inherited()) return;
   std::vector<std::shared_ptr<Channel>> channels;
-  without_gil([&] { channels = self->hang_up_all(); });
+  without_gil([&] { channels = self->begin_close_all(); });
   for (const auto& channel : channels) follow(channel->ended(), "", "").ends_within(nb::none());
 }
 
 }  // namespace
 
-void bind_switchboard(nb::module_& module) {
+void bind_channel_manager(nb::module_& module) {
   auto any = nb::arg().none();
   auto flag = nb::arg();
   using Listening = const Handle<ChannelListener>&;
@@ -52,7 +52,7 @@ void bind_switchboard(nb::module_& module) {
       .def("accept",
            [](Listening self) {
              auto channel = self->waiting().take();
-             return channel ? std::optional<Owned>(std::in_place, std::move(*channel))
+             return channel ? std::optional<ChannelHandle>(std::in_place, std::move(*channel))
                             : std::nullopt;
            })
       .def("waiting", [](Listening self) { return self.inherited() ? 0 : self->waiting().size(); })
@@ -63,21 +63,21 @@ void bind_switchboard(nb::module_& module) {
         return !self.inherited();
       });
 
-  nb::class_<Handle<Switchboard>>(module, "Switchboard")
+  nb::class_<Handle<ChannelManager>>(module, "ChannelManager")
       .def("__init__",
-           [](Handle<Switchboard>* self, const Handle<TransferEngine>& engine) {
-             auto switchboard = std::make_shared<Switchboard>(engine->context());
-             engine->add(switchboard);
-             new (self) Handle(std::move(switchboard));
+           [](Handle<ChannelManager>* self, const Handle<TransferEngine>& engine) {
+             auto manager = std::make_shared<ChannelManager>(engine->context());
+             engine->add(manager);
+             new (self) Handle(std::move(manager));
            })
       .def("listen",
-           [](Board self, std::string ip, uint16_t port, uint64_t limit, bool pooled,
+           [](Manager self, std::string ip, uint16_t port, uint64_t limit, bool pooled,
               bool auto_accept) {
              return Handle(self->listen({ip, port}, {limit, pooled, auto_accept}));
            })
-      .def("dial", dial)
+      .def("connect", connect)
       .def("receive_pooled", receive_pooled, any, flag)
-      .def("close", close_switchboard);
+      .def("close", close_manager);
 }
 
 }  // namespace ferry::python

@@ -1,8 +1,8 @@
-#include "messaging/line.hpp"
+#include "messaging/channel_state.hpp"
 
 namespace ferry {
 
-bool Watch::ping_due(Instant time, uint64_t bytes_received) {
+bool Heartbeat::ping_due(Instant time, uint64_t bytes_received) {
   if (std::exchange(bytes_received_, bytes_received) != bytes_received) {
     asked_.reset();
     last_word_ = time;
@@ -13,9 +13,9 @@ bool Watch::ping_due(Instant time, uint64_t bytes_received) {
   return true;
 }
 
-Status Watch::verdict(const Post& post, Stage stage, Instant since, Instant time) const {
+Status Heartbeat::verdict(const MessageOp& op, Stage stage, Instant since, Instant time) const {
   if (stage == Stage::kMoving) since = std::max(since, progress_);
-  if (const std::optional<Duration>& timeout = post.params().timeout) {
+  if (const std::optional<Duration>& timeout = op.params().timeout) {
     return check_timeout(*timeout, time - since,
                          stage == Stage::kAwaitingMessage   ? "no message came"
                          : stage == Stage::kAwaitingReceive ? "the peer did not receive the message"

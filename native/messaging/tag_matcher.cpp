@@ -1,4 +1,4 @@
-#include "messaging/mailbox.hpp"
+#include "messaging/tag_matcher.hpp"
 
 #include "messaging/channel.hpp"
 
@@ -7,26 +7,26 @@ namespace ferry {
 using Failures = std::vector<std::pair<std::shared_ptr<Receive>, Status>>;
 
 template <class T>
-typename Mailbox::Queues<T>::iterator Mailbox::first(Queues<T>& queues, Label label) {
-  auto found = queues.lower_bound({label, 0});
-  return found != queues.end() && found->first.first == label ? found : queues.end();
+typename TagMatcher::Queues<T>::iterator TagMatcher::first(Queues<T>& queues, MatchKey key) {
+  auto found = queues.lower_bound({key, 0});
+  return found != queues.end() && found->first.first == key ? found : queues.end();
 }
 
-std::shared_ptr<Receive> Mailbox::remove(Queues<Receive>::iterator waiting) {
+std::shared_ptr<Receive> TagMatcher::remove(Queues<Receive>::iterator waiting) {
   std::shared_ptr<Receive> receive = std::move(waiting_.extract(waiting).mapped());
   awaited_ = !waiting_.empty();
   return receive;
 }
 
-void Mailbox::deliver(std::shared_ptr<Message> message) {
+void TagMatcher::deliver(std::shared_ptr<Message> message) {
   Failures refused;
   while (true) {
     std::unique_lock lock(mutex_);
     if (message->gone || !why_closed_.ok()) break;
     if (message->order == 0) message->order = ++last_order_;
-    auto waiting = first(waiting_, message->label);
+    auto waiting = first(waiting_, message->key);
     if (waiting == waiting_.end()) {
-      arrived_.emplace(Place{message->label, message->order}, message);
+      arrived_.emplace(Place{message->key, message->order}, message);
       break;
     }
     std::shared_ptr<Receive> receive = remove(waiting);
@@ -41,11 +41,11 @@ void Mailbox::deliver(std::shared_ptr<Message> message) {
   for (auto& [receive, why] : refused) receive->finish(std::move(why));
 }
 
-void Mailbox::post(const std::shared_ptr<Receive>& receive) {
-  Label label = receive->params().label;
+void TagMatcher::post(const std::shared_ptr<Receive>& receive) {
+  MatchKey key = receive->params().key;
   std::unique_lock lock(mutex_);
   if (receive->closed()) return;
-  auto arrived = first(arrived_, label);
+  auto arrived = first(arrived_, key);
   Status failure = why_closed_;
   if (arrived != arrived_.end()) {
     failure = receive->objection(*arrived->second);
@@ -59,7 +59,7 @@ void Mailbox::post(const std::shared_ptr<Receive>& receive) {
     receive->finish(std::move(failure));
   } else if (arrived == arrived_.end()) {
     if (receive->order_ == 0) receive->order_ = ++last_order_;
-    waiting_.emplace(Place{label, receive->order_}, receive);
+    waiting_.emplace(Place{key, receive->order_}, receive);
     awaited_ = true;
   } else {
     std::shared_ptr<Message> message = std::move(arrived_.extract(arrived).mapped());
@@ -68,44 +68,44 @@ void Mailbox::post(const std::shared_ptr<Receive>& receive) {
   }
 }
 
-void Mailbox::forget(Receive& receive) {
+void TagMatcher::forget(Receive& receive) {
   std::shared_ptr<Receive> dropped;
   std::lock_guard lock(mutex_);
-  auto found = waiting_.find({receive.params().label, receive.order_});
+  auto found = waiting_.find({receive.params().key, receive.order_});
   if (found != waiting_.end()) dropped = remove(found);
 }
 
-Mailbox::Queues<Message>::iterator Mailbox::find(const Message& message) {
-  auto found = arrived_.find({message.label, message.order});
+TagMatcher::Queues<Message>::iterator TagMatcher::find(const Message& message) {
+  auto found = arrived_.find({message.key, message.order});
   // A copy that holds its bytes has the same place.
   return found != arrived_.end() && found->second.get() == &message ? found : arrived_.end();
 }
 
-void Mailbox::withdraw(Message& message) {
+void TagMatcher::withdraw(Message& message) {
   std::lock_guard lock(mutex_);
   message.gone = true;
   if (auto found = find(message); found != arrived_.end()) arrived_.erase(found);
 }
 
-bool Mailbox::holds(const Message& message) {
+bool TagMatcher::holds(const Message& message) {
   std::lock_guard lock(mutex_);
   return find(message) != arrived_.end();
 }
 
-bool Mailbox::replace(const Message& old, std::shared_ptr<Message> with) {
+bool TagMatcher::replace(const Message& old, std::shared_ptr<Message> with) {
   std::lock_guard lock(mutex_);
   auto found = find(old);
   if (found != arrived_.end()) found->second.swap(with);
   return found != arrived_.end();
 }
 
-std::shared_ptr<Message> Mailbox::peek(Label label) {
+std::shared_ptr<Message> TagMatcher::peek(MatchKey key) {
   std::lock_guard lock(mutex_);
-  auto found = first(arrived_, label);
+  auto found = first(arrived_, key);
   return found == arrived_.end() ? nullptr : found->second;
 }
 
-void Mailbox::fail_waiting(const std::function<Status(const Receive&)>& verdict) {
+void TagMatcher::fail_waiting(const std::function<Status(const Receive&)>& verdict) {
   Failures failures;
   std::unique_lock lock(mutex_);
   for (auto waiting = waiting_.begin(); waiting != waiting_.end();) {
@@ -118,7 +118,7 @@ void Mailbox::fail_waiting(const std::function<Status(const Receive&)>& verdict)
   for (auto& [receive, why] : failures) receive->finish(std::move(why));
 }
 
-void Mailbox::close(const Status& why) {
+void TagMatcher::close(const Status& why) {
   Queues<Message> dropped;
   {
     std::lock_guard lock(mutex_);

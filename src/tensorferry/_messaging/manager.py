@@ -1,4 +1,4 @@
-"""An engine's way to listen for channels and to dial them."""
+"""An engine's way to listen for channels and to connect to listeners."""
 
 import contextlib
 import functools
@@ -27,11 +27,11 @@ MAX_MESSAGE_BYTES = 64 << 30
 _ANY_LISTENER = bytes(16)
 
 # Takes a stream, an endpoint, the listener's id and whether only to inquire.
-_Dial = Callable[[Transport, tuple[str, int], bytes, bool], Steps[_native.Channel]]
+_OpenOne = Callable[[Transport, tuple[str, int], bytes, bool], Steps[_native.Channel]]
 
 
-class Switchboard(Closing):
-    """``pooled`` channels deliver messages of the pooled space to one mailbox for them all."""
+class ChannelManager(Closing):
+    """``pooled`` channels deliver messages of the pooled space to one matcher for them all."""
 
     def __init__(self, engine: CoreEngine, *, pooled: bool = False) -> None:
         engine._require_open()
@@ -41,15 +41,15 @@ class Switchboard(Closing):
         self._transports = engine.transports
         self._timeout = engine._timeout
         self._pooled = pooled
-        self.native = _native.Switchboard(engine._native)
+        self.native = _native.ChannelManager(engine._native)
         engine._adopt(self)
 
-    def listen(self, address: str, limit: int, *, unattended: bool = False) -> Port:
-        """Nobody accepts the channels of an ``unattended`` port. They only feed the pool."""
+    def listen(self, address: str, limit: int, *, auto_accept: bool = False) -> Port:
+        """Nobody accepts the channels of an ``auto_accept`` port. They only feed the pool."""
         bound, limit = Address.parse(address), _checked_limit(limit)
         try:
             ip = bound.resolve(self._timeout)[0]
-            native = self.native.listen(ip, bound.port, limit, self._pooled, unattended)
+            native = self.native.listen(ip, bound.port, limit, self._pooled, auto_accept)
         except (UnavailableError, PeerLostError) as error:
             raise UnavailableError(f"listening on {address} failed: {error}") from None
         host = bound.host
@@ -79,16 +79,18 @@ class Switchboard(Closing):
     def _connect(
         self, target: Address, ips: list[str], timeout: float, limit: int
     ) -> Steps[Opened]:
-        dial = functools.partial(self._dial, str(target), timeout, _checked_limit(limit))
+        open_one = functools.partial(self._open_one, str(target), timeout, _checked_limit(limit))
         for ip in ips[:-1]:
             with contextlib.suppress(PeerLostError):
-                return (yield from self._choose(dial, target, (ip, target.port)))
-        return (yield from self._choose(dial, target, (ips[-1], target.port)))
+                return (yield from self._choose(open_one, target, (ip, target.port)))
+        return (yield from self._choose(open_one, target, (ips[-1], target.port)))
 
-    def _choose(self, dial: _Dial, target: Address, endpoint: tuple[str, int]) -> Steps[Opened]:
+    def _choose(
+        self, open_one: _OpenOne, target: Address, endpoint: tuple[str, int]
+    ) -> Steps[Opened]:
         listener, theirs = _ANY_LISTENER, transport_bits([PORT_STREAM.name])
         if self._transports != (PORT_STREAM.name,):
-            inquiry = yield from dial(PORT_STREAM, endpoint, _ANY_LISTENER, True)
+            inquiry = yield from open_one(PORT_STREAM, endpoint, _ANY_LISTENER, True)
             listener, theirs = inquiry.listener, inquiry.peer_transports
 
         choice = StreamChoice(self._transports)
@@ -96,12 +98,14 @@ class Switchboard(Closing):
             try:
                 if not transport_bits(stream.carries) & theirs:
                     raise UnavailableError("not among the peer's transports")
-                return Opened((yield from dial(stream, endpoint, listener, False)), choice.faster)
+                return Opened(
+                    (yield from open_one(stream, endpoint, listener, False)), choice.faster
+                )
             except UnavailableError as error:
                 choice.pass_over(stream, str(error))
         raise choice.failure(f"reach the listener at {target}")
 
-    def _dial(
+    def _open_one(
         self,
         name: str,
         timeout: float,
@@ -113,13 +117,13 @@ class Switchboard(Closing):
     ) -> Steps[_native.Channel]:
         target = _native.Target(stream.bit, endpoint, listener, str(self._address), name)
         try:
-            native = self.native.dial(target, inquiry, timeout, limit, self._pooled)
+            native = self.native.connect(target, inquiry, timeout, limit, self._pooled)
             if native is None:
                 raise UnavailableError("the listener is on another host or network namespace")
             try:
                 yield native.opened()
             except BaseException:
-                native.hang_up()
+                native.begin_close()
                 raise
         except OwnerGoneError:
             raise PeerLostError(

@@ -1,15 +1,15 @@
-#include "messaging/switchboard.hpp"
+#include "messaging/channel_manager.hpp"
 
 #include "messaging/listener.hpp"
 
 namespace ferry {
 
-void Switchboard::require_open() const {
+void ChannelManager::require_open() const {
   if (closed_) throw Error(Code::kClosed, "the engine is closed");
 }
 
-std::shared_ptr<ChannelListener> Switchboard::listen(const Endpoint& endpoint,
-                                                     ChannelParams params) {
+std::shared_ptr<ChannelListener> ChannelManager::listen(const Endpoint& endpoint,
+                                                        ChannelParams params) {
   auto listener = std::make_shared<ChannelListener>(shared_from_this(), params);
   try {
     listener->listen(endpoint);
@@ -23,16 +23,17 @@ std::shared_ptr<ChannelListener> Switchboard::listen(const Endpoint& endpoint,
   return listener;
 }
 
-std::shared_ptr<Channel> Switchboard::dial(Target target, Duration timeout, ChannelParams params) {
+std::shared_ptr<Channel> ChannelManager::connect(Target target, Duration timeout,
+                                                 ChannelParams params) {
   std::unique_ptr<Stream> stream = target.connect();
   if (!stream) return nullptr;
   auto channel = std::make_shared<Channel>(std::move(stream), shared_from_this(), params);
-  channel->dial(std::move(target), timeout);
+  channel->connect(std::move(target), timeout);
   open(channel);
   return channel;
 }
 
-void Switchboard::open(const std::shared_ptr<Channel>& channel) {
+void ChannelManager::open(const std::shared_ptr<Channel>& channel) {
   {
     std::lock_guard lock(mutex_);
     require_open();
@@ -43,13 +44,13 @@ void Switchboard::open(const std::shared_ptr<Channel>& channel) {
   if (channel->ended()->closed()) forget(*channel);
 }
 
-void Switchboard::forget(Channel& channel) {
+void ChannelManager::forget(Channel& channel) {
   decltype(channels_)::node_type dropped;
   std::lock_guard lock(mutex_);
   dropped = channels_.extract(&channel);
 }
 
-std::vector<std::shared_ptr<Channel>> Switchboard::channels() {
+std::vector<std::shared_ptr<Channel>> ChannelManager::channels() {
   std::vector<std::shared_ptr<Channel>> all;
   std::lock_guard lock(mutex_);
   all.reserve(channels_.size());
@@ -57,24 +58,24 @@ std::vector<std::shared_ptr<Channel>> Switchboard::channels() {
   return all;
 }
 
-std::vector<std::shared_ptr<ChannelListener>> Switchboard::open_listeners() {
+std::vector<std::shared_ptr<ChannelListener>> ChannelManager::open_listeners() {
   std::lock_guard lock(mutex_);
   std::erase_if(listeners_, [](const auto& listener) { return listener->closed(); });
   return listeners_;
 }
 
-std::shared_ptr<Stripes> Switchboard::stripes_for(const Hello& hello) {
+std::shared_ptr<Stripes> ChannelManager::stripes_for(const Hello& hello) {
   for (const auto& channel : channels()) {
     if (channel->owns_stripe(hello)) return channel->stripes();
   }
   throw Error(Code::kClosed, "the channel of a further connection has ended");
 }
 
-void Switchboard::unpark_all() {
+void ChannelManager::unpark_all() {
   for (const auto& channel : channels()) channel->unpark();
 }
 
-void Switchboard::tick(bool tidies) {
+void ChannelManager::tick(bool tidies) {
   for (const auto& channel : channels()) {
     channel->tick(tidies);
     if (!tidies) continue;
@@ -85,7 +86,7 @@ void Switchboard::tick(bool tidies) {
   for (const auto& listener : open_listeners()) listener->listener().tidy();
 }
 
-std::vector<std::shared_ptr<Channel>> Switchboard::hang_up_all() {
+std::vector<std::shared_ptr<Channel>> ChannelManager::begin_close_all() {
   {
     std::lock_guard lock(mutex_);
     closed_ = true;
@@ -94,12 +95,12 @@ std::vector<std::shared_ptr<Channel>> Switchboard::hang_up_all() {
   open_listeners();
   pool_->close({Code::kCancelled, "the engine was closed"});
   std::vector<std::shared_ptr<Channel>> all = channels();
-  for (const auto& channel : all) channel->hang_up();
+  for (const auto& channel : all) channel->begin_close();
   return all;
 }
 
-void Switchboard::close() {
-  for (const auto& channel : hang_up_all()) {
+void ChannelManager::close() {
+  for (const auto& channel : begin_close_all()) {
     channel->close({Code::kCancelled, "the engine was closed"});
   }
 }

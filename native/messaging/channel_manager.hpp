@@ -6,20 +6,20 @@
 namespace ferry {
 
 // An engine's listeners and channels. It keeps each until it has ended, and runs their clocks.
-class Switchboard final : public Service, public std::enable_shared_from_this<Switchboard> {
+class ChannelManager final : public Service, public std::enable_shared_from_this<ChannelManager> {
  public:
-  explicit Switchboard(std::shared_ptr<Context> context) : context_(std::move(context)) {}
+  explicit ChannelManager(std::shared_ptr<Context> context) : context_(std::move(context)) {}
 
   Context& context() const { return *context_; }
-  const std::shared_ptr<Mailbox>& pool() const { return pool_; }
+  const std::shared_ptr<TagMatcher>& pool() const { return pool_; }
 
   std::shared_ptr<ChannelListener> listen(const Endpoint& endpoint, ChannelParams params);
   // Null if the target is local and its listener is not here.
-  std::shared_ptr<Channel> dial(Target target, Duration timeout, ChannelParams params);
+  std::shared_ptr<Channel> connect(Target target, Duration timeout, ChannelParams params);
   // For a receive that any pooled channel may serve.
   void unpark_all();
   // Closes the listeners and hangs up the channels, which then take their time to end.
-  std::vector<std::shared_ptr<Channel>> hang_up_all();
+  std::vector<std::shared_ptr<Channel>> begin_close_all();
 
   void tick(bool tidies) override;
   void close() override;
@@ -35,7 +35,7 @@ class Switchboard final : public Service, public std::enable_shared_from_this<Sw
   void require_open() const;
 
   const std::shared_ptr<Context> context_;
-  const std::shared_ptr<Mailbox> pool_ = std::make_shared<Mailbox>();
+  const std::shared_ptr<TagMatcher> pool_ = std::make_shared<TagMatcher>();
 
   std::mutex mutex_;
   bool closed_ = false;

@@ -8,9 +8,9 @@
 
 namespace ferry {
 
-// Pairs messages with receives of the same label, each in its order of arrival. Any thread may
+// Pairs messages with receives of the same key, each in its order of arrival. Any thread may
 // call it, and it finishes no operation under its lock.
-class Mailbox {
+class TagMatcher {
  public:
   // For a new message, or one that a receive has let go of.
   void deliver(std::shared_ptr<Message> message);
@@ -21,8 +21,8 @@ class Mailbox {
   bool holds(const Message& message);
   // False unless `old` is here.
   bool replace(const Message& old, std::shared_ptr<Message> with);
-  // The next message with this label, which stays.
-  std::shared_ptr<Message> peek(Label label);
+  // The next message with this key, which stays.
+  std::shared_ptr<Message> peek(MatchKey key);
 
   // Ends each waiting receive for which `verdict` is a failure.
   void fail_waiting(const std::function<Status(const Receive&)>& verdict);
@@ -31,12 +31,12 @@ class Mailbox {
   void close(const Status& why);
 
  private:
-  using Place = std::pair<Label, uint64_t>;
+  using Place = std::pair<MatchKey, uint64_t>;
   template <class T>
   using Queues = std::map<Place, std::shared_ptr<T>>;
 
   template <class T>
-  static typename Queues<T>::iterator first(Queues<T>& queues, Label label);
+  static typename Queues<T>::iterator first(Queues<T>& queues, MatchKey key);
   Queues<Message>::iterator find(const Message& message);
   std::shared_ptr<Receive> remove(Queues<Receive>::iterator waiting);
 
