@@ -32,10 +32,10 @@ def kept_is_intact(kept):
     return torch.equal(kept["got"], numbers())
 
 
-def receive(shipment):
+def receive(metadata):
     transport = get_tensor_transport_manager("FERRY")
     attempt = transport.get_communicator_metadata(None, None)
-    return transport.recv_multiple_tensors("test", shipment, attempt)[0]
+    return transport.recv_multiple_tensors("test", metadata, attempt)[0]
 
 
 @pytest.fixture
@@ -74,7 +74,9 @@ def test_a_released_object_is_never_taken_for_its_successor(producer, limit_pool
     del ref
     producer.wait_until_nothing_is_offered()
     successor = producer.offer_numbers(seed=1)
-    slabs = [each.parcels["cpu"].contents.slab for each in (released, shipment_of(successor))]
+    slabs = [
+        each.packed_buffers["cpu"].contents.slab for each in (released, shipment_of(successor))
+    ]
     assert slabs[0].fd == slabs[1].fd
     with pytest.raises(ferry.StaleTicketError):
         receive(released)
@@ -82,14 +84,14 @@ def test_a_released_object_is_never_taken_for_its_successor(producer, limit_pool
 
 def test_memory_that_cannot_be_mapped_is_pulled(producer):
     ref = producer.offer_numbers()
-    shipment = copy.deepcopy(shipment_of(ref))
-    source = shipment.parcels["cpu"].contents
+    metadata = copy.deepcopy(shipment_of(ref))
+    source = metadata.packed_buffers["cpu"].contents
     # As from another pid namespace, where the numbers mean some other process's pipe.
     reader, writer = os.pipe()
     with open(reader), open(writer, "w"):
         slab = dataclasses.replace(source.slab, pid=os.getpid(), fd=reader)
-        shipment.parcels["cpu"].contents = dataclasses.replace(source, slab=slab)
-        assert torch.equal(receive(shipment), numbers())
+        metadata.packed_buffers["cpu"].contents = dataclasses.replace(source, slab=slab)
+        assert torch.equal(receive(metadata), numbers())
     assert "another pid namespace" in ferry_ray.stats()["why_not_shared"]
 
 
@@ -146,8 +148,8 @@ def test_the_pool_gives_unused_memory_back(producer, near, limit_pool):
 
 
 def free_batch(kept):
-    for name, shipment in kept.pop("batch", []):
-        __ray_free__(None, name, "FERRY", shipment)
+    for name, metadata in kept.pop("batch", []):
+        __ray_free__(None, name, "FERRY", metadata)
 
 
 def offer_batch(kept, first, count=BATCH):
@@ -156,14 +158,14 @@ def offer_batch(kept, first, count=BATCH):
     data, store = numbers(65 * KiB), global_worker.rdt_manager.rdt_store
     for index in range(first, first + count):
         data[0] = index % 256
-        shipment = store.add_object_primary(str(index), [data], "FERRY")
-        kept.setdefault("batch", []).append((str(index), shipment))
+        metadata = store.add_object_primary(str(index), [data], "FERRY")
+        kept.setdefault("batch", []).append((str(index), metadata))
     return kept["batch"]
 
 
 def receive_batch(_, batch):
-    for name, shipment in batch:
-        assert receive(shipment)[0] == int(name) % 256
+    for name, metadata in batch:
+        assert receive(metadata)[0] == int(name) % 256
 
 
 @pytest.mark.slow
@@ -211,12 +213,12 @@ def test_ray_can_abort_a_transfer(producer, far, monkeypatch):
 
 def test_a_transfer_that_was_aborted_in_the_queue_never_waits(far):
     ref = far.offer_numbers()
-    shipment = shipment_of(ref)
+    metadata = shipment_of(ref)
     transport = get_tensor_transport_manager("FERRY")
     attempt = transport.get_communicator_metadata(None, None)
     transport.abort_transport(ref.hex(), attempt)
     with far.frozen(), promptly(), pytest.raises(ferry.TransferCancelledError):
-        transport.recv_multiple_tensors(ref.hex(), shipment, attempt)
+        transport.recv_multiple_tensors(ref.hex(), metadata, attempt)
 
 
 def test_consumers_outlive_a_killed_producer_and_its_restart_works(producer, near, far):

@@ -126,9 +126,9 @@ class TestMetastore:
         assert far.call(lambda _, got: str(got.device), ref) == device
 
         def own_port(_):
-            from tensorferry.integrations.ray._yr.transport import YrStation
+            from tensorferry.integrations.ray._yr.transport import YrTransportState
 
-            return Address.parse(YrStation.current()._engine().address)
+            return Address.parse(YrTransportState.current()._engine().address)
 
         reached = {remote for _, remote in far.call(sockets)}
         assert (HOSTS[0], ports[0]) in reached
@@ -140,7 +140,9 @@ class TestMetastore:
         far.expect(ref, transport="YR")
         maps = Path(f"/proc/{worker_pid(HOSTS[0])}/maps")
         # A second loan, to a consumer that never comes.
-        ray.get(worker_on(HOSTS[0]).lend.remote(shipment_of(ref).parcels["cpu"].contents, 0.5))
+        ray.get(
+            worker_on(HOSTS[0]).lend.remote(shipment_of(ref).packed_buffers["cpu"].contents, 0.5)
+        )
         held = re.compile("rw-p .*memfd:tensorferry ")
         eventually(lambda: not held.search(maps.read_text()))
 

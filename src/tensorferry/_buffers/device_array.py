@@ -21,7 +21,7 @@ class DeviceArray:
     _address: int
     _dtype: np.dtype[Any]
     _keeper: object
-    _residence: devices.Residence
+    _placement: devices.DevicePlacement
     _shape: tuple[int, ...]
     _strides: tuple[int, ...]
 
@@ -32,14 +32,14 @@ class DeviceArray:
     def _over(
         cls,
         keeper: object,
-        residence: devices.Residence,
+        placement: devices.DevicePlacement,
         address: int,
         shape: tuple[int, ...],
         dtype: np.dtype[Any],
         strides: tuple[int, ...] | None = None,
     ) -> Self:
         array = cls.__new__(cls)
-        array._keeper, array._residence, array._address = keeper, residence, address
+        array._keeper, array._placement, array._address = keeper, placement, address
         array._shape, array._dtype = shape, dtype
         array._strides = strides or dense_strides(shape, dtype.itemsize)
         return array
@@ -54,7 +54,7 @@ class DeviceArray:
 
     @property
     def device(self) -> str:
-        return self._residence.device
+        return self._placement.device
 
     @property
     def address(self) -> int:
@@ -72,7 +72,7 @@ class DeviceArray:
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        if self._residence.kind != devices.KINDS["cuda"]:
+        if self._placement.kind != devices.KINDS["cuda"]:
             raise AttributeError("__cuda_array_interface__")
         return {
             "version": 3,
@@ -83,7 +83,7 @@ class DeviceArray:
         }
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return self._residence[:2]
+        return self._placement[:2]
 
     def __dlpack__(self, *, stream: object = None, **options: Any) -> Any:
         # No stream has to wait: a transfer's bytes have landed by the time it is done.
@@ -93,7 +93,7 @@ class DeviceArray:
             self._shape,
             steps,
             dtypes.to_dlpack(self._dtype),
-            self._residence[:2],
+            self._placement[:2],
             self,
         ).__dlpack__(**options)
 

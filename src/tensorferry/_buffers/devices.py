@@ -19,7 +19,7 @@ _NAMES = {number: name for name, number in KINDS.items()}
 _NAME = re.compile(r"(cpu|cuda|npu)(?::(\d{1,9}))?")
 
 
-class Residence(NamedTuple):
+class DevicePlacement(NamedTuple):
     """The device that memory is on, and the stream whose queued work comes before a transfer."""
 
     kind: int
@@ -50,26 +50,26 @@ def unsupported(device: object) -> UnavailableError:
     )
 
 
-def residence_on(device: str, address: int = 0) -> Residence:
+def placement_on(device: str, address: int = 0) -> DevicePlacement:
     """Without an index, it is the device that holds ``address``, or else the current one."""
     name, _, index = device.partition(":")
     if name not in KINDS:
         raise unsupported(device)
     kind = KINDS[name]
     if index:
-        return Residence(kind, int(index))
+        return DevicePlacement(kind, int(index))
     holder = _native.device_holding(address)
     return (
-        Residence(*holder)
+        DevicePlacement(*holder)
         if holder[0] == kind
-        else Residence(kind, _native.current_device(kind) or 0)
+        else DevicePlacement(kind, _native.current_device(kind) or 0)
     )
 
 
 def holding(address: int) -> str:
     """The device whose memory this is. It loads no driver: one that is not loaded owns nothing."""
     kind, index = _native.device_holding(address)
-    return Residence(kind, index).device if kind in _NAMES else "cpu"
+    return DevicePlacement(kind, index).device if kind in _NAMES else "cpu"
 
 
 def any_holds(addresses: NDArray[np.uint64]) -> bool:

@@ -101,9 +101,9 @@ class Spec:
         dtype = self.native_dtype()
         if dtypes.is_torch_dtype(dtype):
             return _empty_tensor(self.shape, dtype, self.device)
-        residence = devices.residence_on(self.device)
-        memory = _native.DeviceMemory(residence[:2], self.nbytes)
-        return self._wrap(DeviceArray._over(memory, residence, memory.address, self.shape, dtype))
+        placement = devices.placement_on(self.device)
+        memory = _native.DeviceMemory(placement[:2], self.nbytes)
+        return self._wrap(DeviceArray._over(memory, placement, memory.address, self.shape, dtype))
 
     def over(self, memory: Any, offset: int = 0, strides: tuple[int, ...] | None = None) -> Any:
         """An array of this kind on part of a contiguous one. Offset and strides are in bytes."""
@@ -132,14 +132,14 @@ class Spec:
         from tensorferry._buffers.view import view_of  # It is built on this module.
 
         view = view_of(memory)
-        if view.residence is None:
+        if view.placement is None:
             raise InvalidArgumentError(f"an array on {self.device} cannot lie in host memory")
         if torch is not None:
-            flat = DeviceArray._over(view, view.residence, view.address, (view.spec.nbytes,), _BYTE)
+            flat = DeviceArray._over(view, view.placement, view.address, (view.spec.nbytes,), _BYTE)
             return self.over(torch.from_dlpack(flat), offset, strides)
         address, dtype = view.address + offset, self.native_dtype()
         return self._wrap(
-            DeviceArray._over(view, view.residence, address, self.shape, dtype, strides)
+            DeviceArray._over(view, view.placement, address, self.shape, dtype, strides)
         )
 
     def _wrap(self, array: DeviceArray) -> Any:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from tensorferry import _native
 from tensorferry._buffers import aliases, devices, dtypes, subclasses, torch_storage
 from tensorferry._buffers.device_array import DeviceArray, dense_strides
-from tensorferry._buffers.devices import Residence
+from tensorferry._buffers.devices import DevicePlacement
 from tensorferry._buffers.raw import Buffer
 from tensorferry._buffers.spec import Spec
 from tensorferry._errors import InvalidArgumentError
@@ -33,7 +33,7 @@ class View:
     keeper: object
     readonly: bool = False
     raw: bool = False
-    residence: Residence | None = None  # None on the host, and on the emulated NPU.
+    placement: DevicePlacement | None = None  # None on the host, and on the emulated NPU.
     may_fault: bool = False  # A raw address or a mapped file, which only the kernel may touch.
     hold: _native.StorageHold | None = None  # Set if the memory is a torch storage's.
     tensor: Any = None  # The tensor that has that storage.
@@ -44,7 +44,7 @@ class View:
 
     @property
     def on_device(self) -> bool:
-        return self.residence is not None
+        return self.placement is not None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -131,7 +131,7 @@ def view_of(source: Any) -> View:
     if isinstance(source, DeviceArray):
         dtype = source.dtype
         spec = Spec(source.shape, dtypes.name_of_numpy(dtype), dtype.itemsize, device=source.device)
-        return View(spec, source.address, source._strides, source, residence=source._residence)
+        return View(spec, source.address, source._strides, source, placement=source._placement)
     if hasattr(source, "__dlpack__"):
         return _view_of_dlpack(source)
     if hasattr(source, "__cuda_array_interface__"):
@@ -157,9 +157,9 @@ def on_stream(buffers: Any, stream: object) -> Any:
 
 def _on_stream(buffer: object, stream: object) -> object:
     view = view_of(buffer)
-    if view.residence is None:
+    if view.placement is None:
         return buffer
-    return replace(view, residence=view.residence._replace(stream=devices.stream_handle(stream)))
+    return replace(view, placement=view.placement._replace(stream=devices.stream_handle(stream)))
 
 
 def _view_of_address(buffer: Buffer) -> View:
@@ -171,9 +171,9 @@ def _view_of_address(buffer: Buffer) -> View:
 
 def _placed(view: View, device: str, stream: int = devices.DEFAULT_STREAM) -> View:
     """Put it on the device, once the driver has confirmed that its addresses are there."""
-    view.residence = devices.residence_on(device, view.address)._replace(stream=stream)
-    view.spec = replace(view.spec, device=view.residence.device)
-    _native.require_device_memory(view.residence[:2], *view.reach())
+    view.placement = devices.placement_on(device, view.address)._replace(stream=stream)
+    view.spec = replace(view.spec, device=view.placement.device)
+    _native.require_device_memory(view.placement[:2], *view.reach())
     return view
 
 
@@ -205,7 +205,7 @@ def _on_host(view: View) -> View:
 
 def _view_of_torch(torch: Any, tensor: Any) -> View:
     device = "cpu" if tensor.is_cpu else str(tensor.device)
-    residence = devices.residence_on(device) if devices.is_real(device) else None
+    placement = devices.placement_on(device) if devices.is_real(device) else None
     subclasses.require_plain_tensor(torch, tensor)
     if tensor.is_conj() or tensor.is_neg():
         raise InvalidArgumentError("call resolve_conj() and resolve_neg() on a lazy tensor first")
@@ -216,10 +216,10 @@ def _view_of_torch(torch: Any, tensor: Any) -> View:
         del hold  # The traceback must not keep the storage from being given memory again.
         raise InvalidArgumentError("the tensor's storage has been freed, or it never had any")
     view = View(spec, start + offset, strides, hold, hold=hold, tensor=tensor)
-    if residence is None:
+    if placement is None:
         return _on_host(view)
     current = getattr(torch, tensor.device.type).current_stream(tensor.device)
-    view.residence = residence._replace(stream=devices.stream_handle(current))
+    view.placement = placement._replace(stream=devices.stream_handle(current))
     return view
 
 

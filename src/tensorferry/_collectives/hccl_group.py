@@ -186,10 +186,10 @@ def _eligible(tensors: Sequence[Any], op: str | None) -> View | None:
 
 def _ballot(own: View | None, *call: object) -> bytes:
     """The call and then the device's index, or all zeros for no."""
-    if own is None or own.residence is None:
+    if own is None or own.placement is None:
         return bytes(len(header_for("")) + 1)
     header = header_for("hccl", *call, str(own.spec.dtype), own.shape)
-    return header + bytes([own.residence.device_index])
+    return header + bytes([own.placement.device_index])
 
 
 def _members(ranks: Sequence[int], votes: list[bytes]) -> tuple[tuple[int, int], ...] | None:

@@ -34,7 +34,7 @@ class Operand:
         if writes and view.readonly:
             raise InvalidArgumentError("the destination is read-only")
         nbytes, contiguous = _measure(spec.shape, view.strides, spec.itemsize)
-        self._staged = view.residence is not None or view.may_fault or not contiguous
+        self._staged = view.placement is not None or view.may_fault or not contiguous
         if not self._staged:
             if writes:
                 view.begin_write()

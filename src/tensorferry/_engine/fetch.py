@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from tensorferry._engine import description
-from tensorferry._engine.landing import Landing
+from tensorferry._engine.fetch_plan import FetchPlan
 from tensorferry._engine.manifest import Manifest
 from tensorferry._engine.remote import Remote
 from tensorferry._engine.ticket import Ticket
@@ -51,9 +51,9 @@ class Fetch:
                 sequence = head._native.sequence
                 manifest, data_ticket = self._read_manifest(head)
                 if sequence % 2 == 0 and sequence // 2 >= min_version:
-                    landing = Landing(manifest, names, into, stream)
-                    if self._read_one_version(head, manifest, data_ticket, landing):
-                        return landing.finish(), sequence // 2
+                    plan = FetchPlan(manifest, names, into, stream)
+                    if self._read_one_version(head, manifest, data_ticket, plan):
+                        return plan.finish(), sequence // 2
                 self._wait_for_version(head, min_version)
                 head = Remote(self._engine, self._ticket, self._timeout)
         finally:
@@ -69,14 +69,14 @@ class Fetch:
             return Manifest.from_json(fields), ticket
 
     def _read_one_version(
-        self, head: Remote, manifest: Manifest, data_ticket: Ticket, landing: Landing
+        self, head: Remote, manifest: Manifest, data_ticket: Ticket, plan: FetchPlan
     ) -> bool:
         sequence = head._native.sequence
         try:
             with Remote(self._engine, data_ticket, self._timeout) as data:
                 if data.nbytes != sum(part.nbytes for part in manifest.parts):
                     raise PeerLostError(f"the manifest of {head.peer} does not fit its tensors")
-                self._read(head, data, landing)
+                self._read(head, data, plan)
         except StaleTicketError:
             # An update that replaces tensors closes their region.
             if head._native.check(self._timeout) == sequence:
@@ -84,11 +84,11 @@ class Fetch:
             return False
         return head._native.check(self._timeout) == sequence
 
-    def _read(self, head: Remote, data: Remote, landing: Landing) -> None:
+    def _read(self, head: Remote, data: Remote, plan: FetchPlan) -> None:
         if not self._holding:
-            data.read_blocks(*landing.blocks(), timeout=self._timeout)
+            data.read_blocks(*plan.blocks(), timeout=self._timeout)
             return
-        transfer = data.start_read_blocks(*landing.blocks(), timeout=self._timeout)
+        transfer = data.start_read_blocks(*plan.blocks(), timeout=self._timeout)
         while not transfer._pending.ends_within(_RENEW_HOLD_SECONDS):
             head._native.hold(self._reader, self._timeout)
         transfer.wait()

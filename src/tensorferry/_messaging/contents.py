@@ -12,7 +12,7 @@ from tensorferry import _native
 from tensorferry._buffers import Spec, view_of
 from tensorferry._buffers.spec import private_bytes
 from tensorferry._engine import description
-from tensorferry._engine.landing import Landing
+from tensorferry._engine.fetch_plan import FetchPlan
 from tensorferry._engine.manifest import Leaf, Manifest, describe, walk
 from tensorferry._errors import InvalidArgumentError
 
@@ -137,8 +137,8 @@ def destination_for_tree(into: Any, claim: _native.PendingMessageOp, peer: str) 
         used = {leaf.part for _, leaf in walk(manifest.root) if isinstance(leaf, Leaf)}
         if len(used) < len(manifest.parts):
             raise ValueError("some of its bytes belong to no tensor")
-    landing = Landing(manifest, None, into)
-    return Destination(landing.blocks()[0], landing.finish)
+    plan = FetchPlan(manifest, None, into)
+    return Destination(plan.blocks()[0], plan.finish)
 
 
 def _require_form(claim: _native.PendingMessageOp, form: Form) -> None:

@@ -12,16 +12,16 @@ from tensorferry._errors import InvalidArgumentError, OutOfRangeError, PeerLostE
 from tensorferry._messaging.tags import Probed
 from tensorferry._ucxx_wire import protocol
 from tensorferry._ucxx_wire.endpoint import Endpoint
-from tensorferry._ucxx_wire.loan import Loan
-from tensorferry._ucxx_wire.mailbox import Mailbox, Receive, check_room
+from tensorferry._ucxx_wire.matching import Receive, TagMatcher, check_room
 from tensorferry._ucxx_wire.request import Request, call_in
+from tensorferry._ucxx_wire.staging import StagedBuffer
 
 
 class Connection:
     """Closes when it is dropped."""
 
-    def __init__(self, endpoint: Endpoint, mailbox: Mailbox) -> None:
-        self._mailbox = mailbox
+    def __init__(self, endpoint: Endpoint, matcher: TagMatcher) -> None:
+        self._matcher = matcher
         self._endpoint = endpoint
         self._worker = endpoint.worker
         self._sending = f"sending to {endpoint.name}"
@@ -52,25 +52,25 @@ class Connection:
         return self._endpoint.failure is None and not self._worker.ucp.hold.inherited
 
     def send(self, buffer: Any, tag: Hashable, force_tag: bool) -> Awaitable[None]:
-        return self._send([Loan(buffer)], tag, force_tag)
+        return self._send([StagedBuffer(buffer)], tag, force_tag)
 
     async def recv(self, buffer: Any, tag: Hashable, force_tag: bool) -> int:
-        loan = Loan(buffer, writable=True)
+        staged = StagedBuffer(buffer, writable=True)
         with self._receive(tag, force_tag) as receive:
-            return loan.deliver(*await receive.read([loan.nbytes]))
+            return staged.deliver(*await receive.read([staged.nbytes]))
 
     def send_obj(self, buffer: Any, tag: Hashable) -> Awaitable[None]:
-        loan = Loan(buffer)
-        return self._send([Loan(protocol.LENGTH.pack(loan.nbytes)), loan], tag, False)
+        staged = StagedBuffer(buffer)
+        return self._send([StagedBuffer(protocol.LENGTH.pack(staged.nbytes)), staged], tag, False)
 
     async def recv_obj(self, tag: Hashable, allocator: Callable[[int], Any]) -> Any:
         with self._receive(tag, False) as receive:
             (head,) = await receive.read([protocol.LENGTH.size])
             with self._ending_if_half_received():
                 (body,) = await self._read_parts(receive, [protocol.length_in(bytes(head))])
-        loan = Loan(made := allocator(body.nbytes), writable=True)
-        check_room(self._receiving, body.nbytes, loan.nbytes)
-        loan.deliver(body)
+        staged = StagedBuffer(made := allocator(body.nbytes), writable=True)
+        check_room(self._receiving, body.nbytes, staged.nbytes)
+        staged.deliver(body)
         return made
 
     def send_multi(self, buffers: Sequence[Any], tag: Hashable, force_tag: bool) -> Awaitable[None]:
@@ -78,9 +78,9 @@ class Connection:
             raise InvalidArgumentError(
                 f"a multi has 1 to {protocol.MAX_FRAMES} buffers, not {len(buffers)}"
             )
-        loans = [Loan(buffer) for buffer in buffers]
-        headers = protocol.headers([loan.nbytes for loan in loans])
-        return self._send([*map(Loan, headers), *loans], tag, force_tag)
+        loans = [StagedBuffer(buffer) for buffer in buffers]
+        headers = protocol.headers([staged.nbytes for staged in loans])
+        return self._send([*map(StagedBuffer, headers), *loans], tag, force_tag)
 
     async def recv_multi(self, tag: Hashable, force_tag: bool) -> list[Any]:
         sizes: list[int] = []
@@ -92,7 +92,7 @@ class Connection:
                 return await self._read_parts(receive, sizes)
 
     async def am_send(self, buffer: Any) -> None:
-        stage, header = Loan(buffer).stage(), protocol.ACTIVE_HEADER
+        stage, header = StagedBuffer(buffer).stage(), protocol.ACTIVE_HEADER
         arguments = protocol.ACTIVE_ID, header, len(header), stage.ctypes.data, stage.nbytes
         with self._worker as ucp:
             request = self._start(
@@ -117,26 +117,26 @@ class Connection:
     def probe(self, tag: Hashable, force_tag: bool, remove: bool) -> Probed | None:
         number = protocol.wire_tag(self._own_tag, tag, force_tag)
         with self._worker:
-            message = self._mailbox.probe(number, remove)
+            message = self._matcher.probe(number, remove)
         # The claim is a list, which the receive empties.
         return Probed(number, message.nbytes, [message] if remove else None) if message else None
 
     async def recv_probed(self, buffer: Any, probed: Probed) -> int:
-        loan = Loan(buffer, writable=True)
+        staged = StagedBuffer(buffer, writable=True)
         with self._worker:
             if not probed.claim:
                 raise InvalidArgumentError("the probed message has been received already")
             message = probed.claim.pop()
-            if message.nbytes > loan.nbytes:
+            if message.nbytes > staged.nbytes:
                 message.drop()
-            check_room(self._receiving, message.nbytes, loan.nbytes)
+            check_room(self._receiving, message.nbytes, staged.nbytes)
             message.fetch(self._endpoint)
         try:
             await message.result()
         except asyncio.CancelledError:
             probed.claim.append(message)
             raise
-        return loan.deliver(message.memory)
+        return staged.deliver(message.memory)
 
     async def close(self) -> None:
         self.abort()
@@ -144,12 +144,12 @@ class Connection:
             await self._endpoint.closed.wait()
 
     def abort(self) -> None:
-        endpoint, mailbox, tag = self._endpoint, self._mailbox, self._own_tag
+        endpoint, matcher, tag = self._endpoint, self._matcher, self._own_tag
         endpoint.close()
         if not self._aborted:
             self._aborted = True
             endpoint.closed.when_done(
-                lambda: endpoint.worker.soon(lambda: mailbox.abandon(endpoint, tag))
+                lambda: endpoint.worker.soon(lambda: matcher.abandon(endpoint, tag))
             )
 
     def when_closed(self, callback: Callable[[], None]) -> None:
@@ -162,10 +162,10 @@ class Connection:
             raise endpoint.error(action)
         return endpoint.start(Request(action, memory), function, endpoint.handle, *arguments)
 
-    async def _send(self, loans: list[Loan], tag: Hashable, force_tag: bool) -> None:
+    async def _send(self, loans: list[StagedBuffer], tag: Hashable, force_tag: bool) -> None:
         """Starts them together, so that no other task's message and no cancelling comes between."""
         tail = protocol.wire_tag(self._peers_tag, tag, force_tag), self._worker.plain
-        stages = [loan.stage() for loan in loans]
+        stages = [staged.stage() for staged in loans]
         with self._worker as ucp:
             requests = [
                 self._start(
@@ -178,7 +178,7 @@ class Connection:
 
     def _receive(self, tag: Hashable, force_tag: bool) -> Receive:
         number = protocol.wire_tag(self._own_tag, tag, force_tag)
-        return Receive(self._mailbox, number, self._endpoint, private=not force_tag)
+        return Receive(self._matcher, number, self._endpoint, private=not force_tag)
 
     async def _read_parts(self, receive: Receive, sizes: list[int]) -> list[Any]:
         self._endpoint.check_size(sum(sizes))

@@ -17,9 +17,9 @@ from tensorferry._ucxx_wire import libucp, protocol
 from tensorferry._ucxx_wire.connection import Connection
 from tensorferry._ucxx_wire.endpoint import Endpoint
 from tensorferry._ucxx_wire.libucp import ActiveMessageInfo, EndpointParams, SocketAddress
-from tensorferry._ucxx_wire.loan import Loan
-from tensorferry._ucxx_wire.mailbox import Mailbox, Receive
+from tensorferry._ucxx_wire.matching import Receive, TagMatcher
 from tensorferry._ucxx_wire.request import call_in
+from tensorferry._ucxx_wire.staging import StagedBuffer
 from tensorferry._ucxx_wire.worker import Worker
 
 _logger = logging.getLogger("ucx")
@@ -82,7 +82,7 @@ class Node:
 
     def __init__(self, options: Mapping[str, str], limit: int) -> None:
         self._worker = Worker(options)
-        self._mailbox = Mailbox(self._worker)
+        self._matcher = TagMatcher(self._worker)
         self._limit = limit
         self._listeners: list[Listener] = []
         self._endpoints: dict[int, Endpoint] = {}
@@ -154,9 +154,9 @@ class Node:
         return self._connection(EndpointParams(EndpointParams.TO_WORKER, address), "a worker")
 
     async def recv(self, buffer: Any, tag: int) -> int:
-        loan = Loan(buffer, writable=True)
-        with Receive(self._mailbox, forced(tag)) as receive:
-            return loan.deliver(*await receive.read([loan.nbytes]))
+        staged = StagedBuffer(buffer, writable=True)
+        with Receive(self._matcher, forced(tag)) as receive:
+            return staged.deliver(*await receive.read([staged.nbytes]))
 
     def transports(self) -> set[str]:
         return self._worker.transports()
@@ -179,7 +179,7 @@ class Node:
                 endpoint.closed.when_done(closed.release)
         for _ in endpoints:
             closed.acquire()
-        self._worker.close(self._mailbox.close)
+        self._worker.close(self._matcher.close)
 
     def _connection(self, params: EndpointParams, name: str) -> Connection:
         params.mask |= EndpointParams.HANDLES_ERRORS
@@ -192,7 +192,7 @@ class Node:
             self._open.add(endpoint)
             endpoint.closed.when_done(lambda: self._forget(handle, endpoint))
             ucp.worker_signal(self._worker.handle)
-        return Connection(endpoint, self._mailbox)
+        return Connection(endpoint, self._matcher)
 
     def _forget(self, handle: int, endpoint: Endpoint) -> None:
         self._open.remove(endpoint)

@@ -45,4 +45,4 @@ def stats(transport: str = "FERRY") -> dict[str, Any]:
     manager = _internals.transport_manager(transport.upper())
     if not isinstance(manager, Transport):
         raise InvalidArgumentError(f"{transport} is not one of tensorferry's transports")
-    return manager.station.current().stats()
+    return manager.state.current().stats()

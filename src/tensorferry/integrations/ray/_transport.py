@@ -16,10 +16,10 @@ from ray.experimental.rdt.tensor_transport_manager import (
 )
 
 from tensorferry._errors import InvalidArgumentError
-from tensorferry.integrations.ray import _internals, _parcels
-from tensorferry.integrations.ray._arrival import Arrival
-from tensorferry.integrations.ray._parcels import Tensor
-from tensorferry.integrations.ray._station import Shipment, Station
+from tensorferry.integrations.ray import _internals, _packing
+from tensorferry.integrations.ray._incoming import IncomingObject
+from tensorferry.integrations.ray._packing import Tensor
+from tensorferry.integrations.ray._state import ObjectMetadata, TransportState
 
 _REMEMBERED_ABORTS = 1024
 
@@ -36,10 +36,10 @@ class _Fetch:
     """Ray only hands it back. Its own `FetchRequest` came after 2.55, which "YR" has to run on."""
 
     obj_id: str
-    arrival: Arrival
+    incoming: IncomingObject
 
     def __del__(self) -> None:
-        self.arrival.cancel()  # Ray drops the other requests of a `ray.get` when one fails.
+        self.incoming.cancel()  # Ray drops the other requests of a `ray.get` when one fails.
 
 
 class _OwnCopy:
@@ -49,18 +49,18 @@ class _OwnCopy:
     they get snapshots like any other consumer, and the originals are free at once.
     """
 
-    def __init__(self, station: Station, name: str, shipment: Shipment) -> None:
-        self.shipment = shipment
-        self._arrival = functools.partial(Arrival, station, name, shipment)
+    def __init__(self, state: TransportState, name: str, metadata: ObjectMetadata) -> None:
+        self.metadata = metadata
+        self._incoming = functools.partial(IncomingObject, state, name, metadata)
         self._local = threading.local()
 
     def __len__(self) -> int:
-        return len(self.shipment.places)
+        return len(self.metadata.places)
 
     def __getitem__(self, index: int) -> Tensor:
         # Ray asks once for each tensor whenever it deserializes the result.
         if index not in getattr(self._local, "unclaimed", ()):
-            self._local.unclaimed = dict(enumerate(self._arrival().wait()))
+            self._local.unclaimed = dict(enumerate(self._incoming().wait()))
         return self._local.unclaimed.pop(index)
 
     def __iter__(self) -> Iterator[Tensor]:
@@ -68,14 +68,14 @@ class _OwnCopy:
         return iter(())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return list, (self._arrival().wait(),)
+        return list, (self._incoming().wait(),)
 
 
 class Transport(TensorTransportManager):  # type: ignore[misc]
     """Ray makes one in each process, and calls it from several threads."""
 
     name: ClassVar = "FERRY"
-    station: ClassVar[type[Station]] = Station
+    state: ClassVar[type[TransportState]] = TransportState
 
     @classmethod
     def register(cls, devices: Sequence[str]) -> None:
@@ -87,7 +87,7 @@ class Transport(TensorTransportManager):  # type: ignore[misc]
             _internals.set_transport_devices(cls.name, devices)
 
     def __init__(self) -> None:
-        self._receiving: dict[int, Arrival] = {}
+        self._receiving: dict[int, IncomingObject] = {}
         self._aborted: collections.deque[int] = collections.deque(maxlen=_REMEMBERED_ABORTS)
 
     def tensor_transport_backend(self) -> str:
@@ -111,60 +111,64 @@ class Transport(TensorTransportManager):  # type: ignore[misc]
 
     def extract_tensor_transport_metadata(
         self, obj_id: str, rdt_object: list[Tensor] | _OwnCopy
-    ) -> Shipment:
+    ) -> ObjectMetadata:
         if isinstance(rdt_object, _OwnCopy):  # The task was retried after its reply got lost.
-            return rdt_object.shipment
+            return rdt_object.metadata
         # Also if the rest fails, since Ray never frees an object that it has no metadata for.
         _internals.drop_result(obj_id)
         device = self._device_to_declare(rdt_object)
-        places, spans = _parcels.take_apart(rdt_object)
-        station = self.station.current()
+        places, spans = _packing.take_apart(rdt_object)
+        state = self.state.current()
         described = [(tuple(tensor.shape), tensor.dtype) for tensor in rdt_object]
-        shipment = Shipment(described, device, places, station.offer(obj_id, spans))
-        _internals.keep_result(obj_id, _OwnCopy(station, obj_id, shipment))
-        return shipment
+        metadata = ObjectMetadata(described, device, places, state.offer(obj_id, spans))
+        _internals.keep_result(obj_id, _OwnCopy(state, obj_id, metadata))
+        return metadata
 
     def recv_multiple_tensors(
         self,
         obj_id: str,
-        tensor_transport_metadata: Shipment,
+        tensor_transport_metadata: ObjectMetadata,
         communicator_metadata: _Attempt,
         target_buffers: list[Tensor] | None = None,
     ) -> list[Tensor]:
-        arrival = Arrival(self.station.current(), obj_id, tensor_transport_metadata, target_buffers)
+        incoming = IncomingObject(
+            self.state.current(), obj_id, tensor_transport_metadata, target_buffers
+        )
         token = communicator_metadata.token
-        self._receiving[token] = arrival
+        self._receiving[token] = incoming
         try:
             if token in self._aborted:  # While it waited for its turn.
-                arrival.cancel()
-            return arrival.wait()
+                incoming.cancel()
+            return incoming.wait()
         finally:
             del self._receiving[token]
 
     def fetch_multiple_tensors(
         self,
         obj_id: str,
-        tensor_transport_metadata: Shipment,
+        tensor_transport_metadata: ObjectMetadata,
         communicator_metadata: _Attempt,
         target_buffers: list[Tensor] | None = None,
     ) -> _Fetch:
-        station = self.station.current()
-        return _Fetch(obj_id, Arrival(station, obj_id, tensor_transport_metadata, target_buffers))
+        state = self.state.current()
+        return _Fetch(
+            obj_id, IncomingObject(state, obj_id, tensor_transport_metadata, target_buffers)
+        )
 
     def wait_fetch_complete(self, fetch_request: _Fetch, timeout: float = -1) -> list[Tensor]:
-        return fetch_request.arrival.wait(None if timeout < 0 else timeout)
+        return fetch_request.incoming.wait(None if timeout < 0 else timeout)
 
     def abort_transport(self, obj_id: str, communicator_metadata: _Attempt) -> None:
         self._aborted.append(communicator_metadata.token)
-        if arrival := self._receiving.get(communicator_metadata.token):
-            arrival.cancel()
+        if incoming := self._receiving.get(communicator_metadata.token):
+            incoming.cancel()
 
     def send_multiple_tensors(self, *arguments: object, **options: object) -> None:
         raise NotImplementedError(f"{self.name} is one-sided: only the consumer acts")
 
     def garbage_collect(self, obj_id: str, tensor_transport_meta: object, tensors: object) -> None:
-        if station := self.station.existing():
-            station.withdraw(obj_id)
+        if state := self.state.existing():
+            state.withdraw(obj_id)
 
     def _device_to_declare(self, tensors: list[Tensor]) -> str | None:
         """Ray knows of one kind of device for a result, and checks it only after the snapshot."""

@@ -11,7 +11,7 @@ from tensorferry._collectives import Group, Slices
 from tensorferry._errors import FerryError, InvalidArgumentError
 from tensorferry.integrations.torch._rendezvous import StoreDirectory, listening_host
 from tensorferry.integrations.torch._unseen import UnseenWork
-from tensorferry.integrations.torch._work import Lane, PairWork, QueuedWork, Work
+from tensorferry.integrations.torch._work import CallQueue, PairWork, QueuedWork, Work
 
 BACKEND = "ferry"
 
@@ -28,7 +28,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         self._name = self._description = ""
         host = listening_host(store, rank, size, timeout.total_seconds())
         self._group = Group(rank, size, StoreDirectory(store), host, timeout.total_seconds())
-        self._lane = Lane(self._group.close)
+        self._calls = CallQueue(self._group.close)
         self._unseen = UnseenWork(self._group.require_usable)
         try:
             self._group.wait_for_everyone()
@@ -40,7 +40,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         op = _operation(opts)
         if opts is not None and not opts.asyncOp:
             # Spelled out, since going through `_run` shows in a small call's time.
-            self._lane.drain()
+            self._calls.drain()
             try:
                 for tensor in tensors:
                     self._group.allreduce(tensor, op)
@@ -126,13 +126,13 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def shutdown(self) -> None:
         try:
-            self._lane.drain()
+            self._calls.drain()
             self._unseen.finish()
         finally:
-            self._lane.stop()
+            self._calls.stop()
 
     def abort(self) -> None:
-        self._lane.stop()
+        self._calls.stop()
 
     def getBackendName(self) -> str:
         return BACKEND
@@ -155,8 +155,8 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
                 self._group.require_usable()
                 calls = [tuple(map(_with_its_stream, call)) for call in calls]
                 work = QueuedWork(results, self._unseen)
-                return self._lane.start(work, functools.partial(_make, calls))
-            self._lane.drain()
+                return self._calls.start(work, functools.partial(_make, calls))
+            self._calls.drain()
             _make(calls)
         except FerryError:
             self._unseen.note_raised()

@@ -134,7 +134,7 @@ class PairWork(BackgroundWork):
 _Job: TypeAlias = tuple[QueuedWork, Callable[[], None], threading.Event]
 
 
-class Lane:
+class CallQueue:
     """Runs calls in the order given: on the caller's thread if it waits anyway, or on its own.
 
     A call that a future's callback makes, as DDP's hooks do, comes right after the one whose future

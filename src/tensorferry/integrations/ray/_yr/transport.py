@@ -10,13 +10,13 @@ from tensorferry._engine.remote import Remote
 from tensorferry._errors import PeerLostError, UnavailableError
 from tensorferry.integrations.ray import _internals
 from tensorferry.integrations.ray._source import Source
-from tensorferry.integrations.ray._station import Station
+from tensorferry.integrations.ray._state import TransportState
 from tensorferry.integrations.ray._transport import Transport
 from tensorferry.integrations.ray._yr import control
 from tensorferry.integrations.ray._yr.coordinator import NAMESPACE, Backend
 
 
-class YrStation(Station):
+class YrTransportState(TransportState):
     """It also ends with the coordinator, which frees its memory and its port."""
 
     def __init__(self) -> None:
@@ -36,9 +36,9 @@ class YrStation(Station):
         for _ in range(2):  # The first try may find that the worker has died.
             try:
                 if worker := self._worker_on(source.host):
-                    # Ray aborts a transfer after this long, so no loan is needed for longer.
-                    loan = worker.lend.remote(source, _internals.fetch_timeout())
-                    return self._engine().open(control.answer_to(loan)), b"done"
+                    # Ray aborts a transfer after this long, so no lease is needed for longer.
+                    lease = worker.lend.remote(source, _internals.fetch_timeout())
+                    return self._engine().open(control.answer_to(lease)), b"done"
             except RayActorError:
                 self._workers.pop(source.host, None)
             control.answer_to(self._coordinator.ensure_worker.remote(source.host))
@@ -70,4 +70,4 @@ class YrStation(Station):
 
 class YrTransport(Transport):
     name = "YR"
-    station = YrStation
+    state = YrTransportState

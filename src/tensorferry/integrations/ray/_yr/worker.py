@@ -31,7 +31,7 @@ class NodeWorker:
         self._lock = threading.Lock()
         self._engine: Engine | None = None
         self._stopped = False
-        self._loans: dict[Region, float] = {}
+        self._leases: dict[Region, float] = {}
 
     def serve(self) -> None:
         """Listen, if it does not yet, and stay in the directory for another few seconds."""
@@ -40,7 +40,7 @@ class NodeWorker:
                 raise ClosedError("the node's worker has been stopped")
             if self._engine is None:
                 self._engine = self._listen()
-                threading.Thread(target=self._end_loans, args=(self._engine,), daemon=True).start()
+                threading.Thread(target=self._end_leases, args=(self._engine,), daemon=True).start()
             try:
                 self._entry.keep()
             except UnavailableError as error:
@@ -57,7 +57,7 @@ class NodeWorker:
             with self._engine.open(source.ticket) as remote:
                 memory = remote.read(private_bytes(remote.nbytes))
         region = self._engine.register(memory)
-        self._loans[region] = time.monotonic() + seconds
+        self._leases[region] = time.monotonic() + seconds
         return region.ticket
 
     def stop(self) -> None:
@@ -73,11 +73,11 @@ class NodeWorker:
         except UnavailableError as error:
             raise UnavailableError(f"{error}: set {WORKER_PORT} to a free port") from None
 
-    def _end_loans(self, engine: Engine) -> None:
+    def _end_leases(self, engine: Engine) -> None:
         with contextlib.suppress(ClosedError):
             while True:
                 done = {notification.region for notification in engine.notifications(timeout=1)}
-                for region, end in list(self._loans.items()):
+                for region, end in list(self._leases.items()):
                     if region in done or end < time.monotonic():
                         region.close()
-                        del self._loans[region]
+                        del self._leases[region]

@@ -56,7 +56,7 @@ class Message(Request):
         starter.start(self, worker.ucp.tag_msg_recv_nbx, *arguments)
 
 
-class Line:
+class TagQueue:
     """The messages and receives of one tag, each oldest first."""
 
     def __init__(self) -> None:
@@ -87,12 +87,12 @@ class Line:
         return message
 
 
-class Mailbox:
+class TagMatcher:
     """Call it from inside the worker."""
 
     def __init__(self, worker: Worker) -> None:
         self.worker = worker
-        self.lines: dict[int, Line] = collections.defaultdict(Line)
+        self.lines: dict[int, TagQueue] = collections.defaultdict(TagQueue)
         self._found = libucp.Received()
         worker.on_leaving = self._collect
 
@@ -140,13 +140,13 @@ class Receive:
     """A place in a tag's line. Leaving it consumes what was read, unless it was cancelled."""
 
     def __init__(
-        self, mailbox: Mailbox, tag: int, endpoint: Endpoint | None = None, private: bool = False
+        self, matcher: TagMatcher, tag: int, endpoint: Endpoint | None = None, private: bool = False
     ) -> None:
         self.endpoint = endpoint
         self._action = f"receiving from {endpoint.name}" if endpoint else "receiving"
-        self._mailbox, self._worker, self._tag, self._private = (
-            mailbox,
-            mailbox.worker,
+        self._matcher, self._worker, self._tag, self._private = (
+            matcher,
+            matcher.worker,
             tag,
             private,
         )
@@ -155,7 +155,7 @@ class Receive:
 
     def __enter__(self) -> Self:
         with self._worker:
-            line = self._line = self._mailbox.lines[self._tag]
+            line = self._line = self._matcher.lines[self._tag]
             line.receives.append(self)
             if self._private:
                 line.owner = self.endpoint
@@ -210,4 +210,4 @@ class Receive:
         if self.endpoint is not None:
             del self.endpoint.watchers[self.wake]
         line.advance()
-        self._mailbox.tidy(self._tag)
+        self._matcher.tidy(self._tag)

@@ -12,7 +12,7 @@ from tensorferry._engine.manifest import Branch, Leaf, Manifest, Node, Path, dot
 from tensorferry._errors import InvalidArgumentError
 
 
-class Landing:
+class FetchPlan:
     """Making one checks ``names`` and ``into`` against the manifest, and changes nothing."""
 
     def __init__(

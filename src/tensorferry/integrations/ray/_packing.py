@@ -1,4 +1,4 @@
-"""Takes tensors apart into spans of bytes, one parcel for each device, and puts them together.
+"""Takes tensors apart into spans of bytes, one packed buffer for each device, and puts them together.
 
 Tensors that overlap in one storage travel in one span, so they are tied again on arrival. Every
 span becomes a storage of its own, so saving or passing on one tensor does not take the rest along.
@@ -36,7 +36,7 @@ class Place(NamedTuple):
 
 
 @dataclass(slots=True)
-class Parcel:
+class PackedBuffer:
     """The spans from one device. Each starts on a multiple of `_ALIGNMENT`."""
 
     sizes: list[int]
@@ -51,7 +51,7 @@ class Parcel:
         return self.offsets[-1] + self.sizes[-1]
 
     def cut(self, memory: Bytes) -> list[Tensor]:
-        """The spans, as tensors of bytes on the parcel's memory."""
+        """The spans, as tensors of bytes on the packed buffer's memory."""
         spans = zip(self.offsets, self.sizes, strict=True)
         return [tensor_over(torch, memory[start : start + size]) for start, size in spans]
 
@@ -104,9 +104,9 @@ def copy_to_host(spans: list[Tensor], memory: Bytes) -> None:
     _native.copy(memory, [*padded, spans[-1].cpu()])
 
 
-def copy_on_device(spans: list[Tensor], parcel: Parcel) -> Tensor:
-    memory = torch.empty(parcel.nbytes, dtype=torch.uint8, device=spans[0].device)
-    for span, start, size in zip(spans, parcel.offsets, parcel.sizes, strict=True):
+def copy_on_device(spans: list[Tensor], packed: PackedBuffer) -> Tensor:
+    memory = torch.empty(packed.nbytes, dtype=torch.uint8, device=spans[0].device)
+    for span, start, size in zip(spans, packed.offsets, packed.sizes, strict=True):
         if size:
             memory[start : start + size].view(span.dtype).view(span.shape).copy_(span.detach())
     return memory

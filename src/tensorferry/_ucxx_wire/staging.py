@@ -10,7 +10,7 @@ from tensorferry._buffers import Spec, copy, view_of
 from tensorferry._errors import InvalidArgumentError
 
 
-class Loan:
+class StagedBuffer:
     """A user's buffer, for as long as one call lasts."""
 
     __slots__ = ("_view", "nbytes")

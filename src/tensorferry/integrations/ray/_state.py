@@ -15,25 +15,25 @@ from tensorferry._engine.region import Region
 from tensorferry._engine.remote import Remote
 from tensorferry._engine.settings import choose_transports
 from tensorferry._errors import ClosedError, UnavailableError
-from tensorferry.integrations.ray import _internals, _parcels
-from tensorferry.integrations.ray._parcels import Parcel, Place, Tensor
+from tensorferry.integrations.ray import _internals, _packing
+from tensorferry.integrations.ray._packing import PackedBuffer, Place, Tensor
 from tensorferry.integrations.ray._slabs import LIMITS, Pool, Slab
 from tensorferry.integrations.ray._source import Source
 
-# Up to this size a parcel rides in Ray's own messages, which stay small up to 100 KB.
+# Up to this size a packed buffer rides in Ray's own messages, which stay small up to 100 KB.
 _INLINE_BYTES = 64 << 10
 _TICK_SECONDS = 0.5
 _NOT_MAPPING = 'TENSORFERRY_TRANSPORTS leaves out "mapped"'
 
 
 @dataclass
-class Shipment(TensorTransportMetadata):  # type: ignore[misc]
+class ObjectMetadata(TensorTransportMetadata):  # type: ignore[misc]
     """All that a consumer needs. Ray pickles it."""
 
     tensor_meta: list[tuple[tuple[int, ...], Any]]
     tensor_device: str | None
     places: list[Place] = field(default_factory=list)
-    parcels: dict[str, Parcel] = field(default_factory=dict)
+    packed_buffers: dict[str, PackedBuffer] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
@@ -42,7 +42,7 @@ class _Offer:
     slab: Slab | None = None
 
 
-class Station:
+class TransportState:
     """It lasts for as long as this process's connection to Ray. Any thread may use it."""
 
     _open: ClassVar[dict[type, Any]] = {}
@@ -50,18 +50,18 @@ class Station:
 
     @classmethod
     def existing(cls) -> Self | None:
-        station: Self | None = cls._open.get(cls)
-        return None if station is None or station._has_ended() else station
+        state: Self | None = cls._open.get(cls)
+        return None if state is None or state._has_ended() else state
 
     @classmethod
     def current(cls) -> Self:
-        if station := cls.existing():
-            return station
+        if state := cls.existing():
+            return state
         with cls._opening:
-            if (station := cls.existing()) is None:
-                station = cls._open[cls] = cls()
-                threading.Thread(target=station._tidy, name="ferry-ray", daemon=True).start()
-            return station
+            if (state := cls.existing()) is None:
+                state = cls._open[cls] = cls()
+                threading.Thread(target=state._tidy, name="ferry-ray", daemon=True).start()
+            return state
 
     def __init__(self) -> None:
         self.node: str = ray.get_runtime_context().get_node_id()
@@ -77,7 +77,7 @@ class Station:
         self._received: collections.Counter[str] = collections.Counter()
         self._why_not_shared: str | None = None
 
-    def offer(self, name: str, spans: dict[str, list[Tensor]]) -> dict[str, Parcel]:
+    def offer(self, name: str, spans: dict[str, list[Tensor]]) -> dict[str, PackedBuffer]:
         """Take a snapshot of each device's spans, and serve it until `withdraw`."""
         offer = self._offers[name] = _Offer()
         try:
@@ -93,9 +93,9 @@ class Station:
             if offer.slab:
                 self._pool.give_back(offer.slab, self._pool_bytes())
 
-    def at_hand(self, parcel: Parcel) -> Bytes | None:
-        """A parcel's bytes, for the caller alone, unless they have to be pulled."""
-        if isinstance(source := parcel.contents, bytes):
+    def at_hand(self, packed: PackedBuffer) -> Bytes | None:
+        """A packed buffer's bytes, for the caller alone, unless they have to be pulled."""
+        if isinstance(source := packed.contents, bytes):
             memory = private_bytes(len(source))
             memory.data[:] = source
             self.count("inline")
@@ -151,27 +151,27 @@ class Station:
                 self._started_engine = Engine(address, transports=self._transports)
             return self._started_engine
 
-    def _snapshot(self, offer: _Offer, spans: list[Tensor]) -> Parcel:
-        parcel = Parcel([span.nbytes for span in spans])
-        nbytes, slab = parcel.nbytes, None
+    def _snapshot(self, offer: _Offer, spans: list[Tensor]) -> PackedBuffer:
+        packed = PackedBuffer([span.nbytes for span in spans])
+        nbytes, slab = packed.nbytes, None
         if nbytes <= _INLINE_BYTES:
             memory = private_bytes(nbytes)
-            _parcels.copy_to_host(spans, memory)
-            parcel.contents = memory.tobytes()
-            return parcel
+            _packing.copy_to_host(spans, memory)
+            packed.contents = memory.tobytes()
+            return packed
         if not spans[0].is_cpu:
-            memory = _parcels.copy_on_device(spans, parcel)
+            memory = _packing.copy_on_device(spans, packed)
             why_not_shared: str | None = "the tensors are on a device"
         elif taken := self._pool.take(nbytes):
             offer.slab = taken
-            _parcels.copy_to_host(spans, memory := taken.contents(nbytes))
+            _packing.copy_to_host(spans, memory := taken.contents(nbytes))
             slab, why_not_shared = taken.name(nbytes), self._why_not_mapping
         else:
-            _parcels.copy_to_host(spans, memory := private_bytes(nbytes))
+            _packing.copy_to_host(spans, memory := private_bytes(nbytes))
             why_not_shared = "the producer has too many live results: drop refs, or see `ulimit -n`"
         offer.regions.append(region := self._engine().register(memory))
-        parcel.contents = Source(self.node, self.host, region.ticket, slab, why_not_shared)
-        return parcel
+        packed.contents = Source(self.node, self.host, region.ticket, slab, why_not_shared)
+        return packed
 
     def _map(self, source: Source) -> Bytes:
         if source.node != self.node:
