@@ -52,7 +52,7 @@ void make_engine(Handle<TransferEngine>* self, std::string ip, uint16_t port, ui
   new (self) Handle(std::make_shared<TransferEngine>(std::move(settings), Endpoint{ip, port}));
 }
 
-std::optional<Handle<Peer>> connect(Self self, Target target, uint64_t number, uint64_t epoch) {
+std::optional<Handle<Peer>> connect_peer(Self self, Target target, uint64_t number, uint64_t epoch) {
   target.hello.link = number;
   target.hello.epoch = epoch;
   std::shared_ptr<Peer> made;
@@ -99,7 +99,7 @@ void bind_engine(nb::module_& module) {
       .def_prop_ro("inherited", &Handle<TransferEngine>::inherited)
       .def_prop_ro("port", [](Self self) { return self->server->port(); })
       .def_prop_ro("id", [](Self self) { return as_bytes(bytes_of(self->server->id())); })
-      .def("connect", connect)
+      .def("connect", connect_peer)
       .def("start_publishing", [](Self self) { self->server->regions().start_publishing(); })
       .def("stats", stats)
       .def_prop_ro("metrics", [](Self self) { return Handle(self->context()->metrics); })
