@@ -20,7 +20,7 @@ export PATH := $(abspath $(BIN)):$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test setup lint format test-sanitized test-install wheel peers bench bench-ray bench-storage clean
-.PHONY: test-all test-races fuzz soak test-gpu bench-messaging bench-collectives bench-limits
+.PHONY: stub test-all test-races fuzz soak test-gpu bench-messaging bench-collectives bench-limits
 
 demo: $(VENV)/.built
 	$(BIN)/tensorferry demo
@@ -33,9 +33,16 @@ test test-all: setup
 
 setup: $(VENV)/.built $(VENV)/.dev
 
+STUB_FILE := src/tensorferry/_native.pyi
+STUB := $(BIN)/python scripts/native_stub.py | $(BIN)/ruff check --fix-only --quiet --stdin-filename $(STUB_FILE) \
+	| $(BIN)/ruff format --stdin-filename $(STUB_FILE)
+stub: setup
+	$(STUB) > $(STUB_FILE)
+
 lint: setup
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
+	$(STUB) | diff -u $(STUB_FILE) -
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror $(FORMATTED)

@@ -42,8 +42,6 @@ void close_manager(Manager self) {
 }  // namespace
 
 void bind_channel_manager(nb::module_& module) {
-  auto any = nb::arg().none();
-  auto flag = nb::arg();
   using Listening = const Handle<ChannelListener>&;
   nb::class_<Handle<ChannelListener>>(module, "Listener")
       .def_prop_ro("id", [](Listening self) { return as_bytes(bytes_of(self->listener().id())); })
@@ -64,19 +62,23 @@ void bind_channel_manager(nb::module_& module) {
       });
 
   nb::class_<Handle<ChannelManager>>(module, "ChannelManager")
-      .def("__init__",
-           [](Handle<ChannelManager>* self, const Handle<TransferEngine>& engine) {
-             auto manager = std::make_shared<ChannelManager>(engine->context());
-             engine->add(manager);
-             new (self) Handle(std::move(manager));
-           })
-      .def("listen",
-           [](Manager self, std::string ip, uint16_t port, uint64_t limit, bool pooled,
-              bool auto_accept) {
-             return Handle(self->listen({ip, port}, {limit, pooled, auto_accept}));
-           })
-      .def("connect", connect)
-      .def("receive_pooled", receive_pooled, any, flag)
+      .def(
+          "__init__",
+          [](Handle<ChannelManager>* self, const Handle<TransferEngine>& engine) {
+            auto manager = std::make_shared<ChannelManager>(engine->context());
+            engine->add(manager);
+            new (self) Handle(std::move(manager));
+          },
+          "engine"_a)
+      .def(
+          "listen",
+          [](Manager self, std::string ip, uint16_t port, uint64_t limit, bool pooled,
+             bool auto_accept) {
+            return Handle(self->listen({ip, port}, {limit, pooled, auto_accept}));
+          },
+          "ip"_a, "port"_a, "limit"_a, "pooled"_a, "auto_accept"_a)
+      .def("connect", connect, "target"_a, "inquiry"_a, "timeout"_a, "limit"_a, "pooled"_a)
+      .def("receive_pooled", receive_pooled, "buffers"_a.none(), "tag"_a)
       .def("close", close_manager);
 }
 

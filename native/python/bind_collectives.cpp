@@ -29,17 +29,21 @@ void apply(const Reduction& reduction, nb::handle result, const nb::list& source
 
 void bind_collectives(nb::module_& module) {
   nb::class_<Reduction>(module, "Reduction")
-      .def(nb::init<std::string_view, std::string_view>())
-      .def("apply", apply);
-  module.def("require_disjoint",
-             [](nb::handle buffers) { BufferRef().borrow(buffers, {}).require_disjoint(); });
-  module.def("bytes_at", [](uintptr_t address, size_t nbytes) {
-    static char nowhere;
-    char* start = nbytes == 0 ? &nowhere : reinterpret_cast<char*>(address);
-    PyObject* view = PyMemoryView_FromMemory(start, nbytes, PyBUF_WRITE);
-    if (view == nullptr) throw nb::python_error();
-    return nb::steal(view);
-  });
+      .def(nb::init<std::string_view, std::string_view>(), "dtype"_a, "operation"_a)
+      .def("apply", apply, "result"_a, "sources"_a);
+  module.def(
+      "require_disjoint",
+      [](nb::handle buffers) { BufferRef().borrow(buffers, {}).require_disjoint(); }, "buffers"_a);
+  module.def(
+      "bytes_at",
+      [](uintptr_t address, size_t nbytes) {
+        static char nowhere;
+        char* start = nbytes == 0 ? &nowhere : reinterpret_cast<char*>(address);
+        PyObject* view = PyMemoryView_FromMemory(start, nbytes, PyBUF_WRITE);
+        if (view == nullptr) throw nb::python_error();
+        return nb::steal(view);
+      },
+      "address"_a, "nbytes"_a);
 }
 
 }  // namespace ferry::python

@@ -51,6 +51,6 @@ void copy_buffers(nb::handle dst, nb::handle src) {
 
 }  // namespace
 
-void bind_copy(nb::module_& module) { module.def("copy", copy_buffers); }
+void bind_copy(nb::module_& module) { module.def("copy", copy_buffers, "dst"_a, "src"_a); }
 
 }  // namespace ferry::python

@@ -55,24 +55,37 @@ void bind_devices(nb::module_& module) {
     return result;
   };
   nb::class_<DeviceMemory>(module, "DeviceMemory")
-      .def(nb::init<DeviceId, uint64_t>())
+      .def(nb::init<DeviceId, uint64_t>(), "device"_a, "nbytes"_a)
       .def_prop_ro("address", &DeviceMemory::address);
-  module.def("device_count", [=](int32_t kind) {
-    return releasing([&] { return Driver::of(device_from({kind, 0}).kind).device_count(); });
-  });
-  module.def("current_device",
-             [](int32_t kind) { return Driver::of(device_from({kind, 0}).kind).current_device(); });
+  module.def(
+      "device_count",
+      [=](int32_t kind) {
+        return releasing([&] { return Driver::of(device_from({kind, 0}).kind).device_count(); });
+      },
+      "kind"_a);
+  module.def(
+      "current_device",
+      [](int32_t kind) { return Driver::of(device_from({kind, 0}).kind).current_device(); },
+      "kind"_a);
   module.def("any_driver_loaded",
              [] { return Driver::if_loaded(Device::kCuda) || Driver::if_loaded(Device::kNpu); });
-  module.def("device_holding", [](uint64_t address) {
-    Device device = device_holding(address);
-    return DeviceId{device.kind, device.index};
-  });
-  module.def("require_device_memory", [=](DeviceId device, uint64_t low, uint64_t high) {
-    releasing([&] { return blocks_under(device_from(device), low, high); });
-  });
-  module.def("await_streams", [](nb::handle buffers) { BufferRef().borrow(buffers, {}); });
-  module.def("export_dlpack", export_dlpack);
+  module.def(
+      "device_holding",
+      [](uint64_t address) {
+        Device device = device_holding(address);
+        return DeviceId{device.kind, device.index};
+      },
+      "address"_a);
+  module.def(
+      "require_device_memory",
+      [=](DeviceId device, uint64_t low, uint64_t high) {
+        releasing([&] { return blocks_under(device_from(device), low, high); });
+      },
+      "device"_a, "low"_a, "high"_a);
+  module.def(
+      "await_streams", [](nb::handle buffers) { BufferRef().borrow(buffers, {}); }, "buffers"_a);
+  module.def("export_dlpack", export_dlpack, "address"_a, "shape"_a, "steps"_a, "dtype"_a,
+             "device"_a, "owner"_a);
 }
 
 }  // namespace ferry::python

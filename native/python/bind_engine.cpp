@@ -52,7 +52,8 @@ void make_engine(Handle<TransferEngine>* self, std::string ip, uint16_t port, ui
   new (self) Handle(std::make_shared<TransferEngine>(std::move(settings), Endpoint{ip, port}));
 }
 
-std::optional<Handle<Peer>> connect_peer(Self self, Target target, uint64_t number, uint64_t epoch) {
+std::optional<Handle<Peer>> connect_peer(Self self, Target target, uint64_t number,
+                                         uint64_t epoch) {
   target.hello.link = number;
   target.hello.epoch = epoch;
   std::shared_ptr<Peer> made;
@@ -87,19 +88,19 @@ nb::list take_notifications(Self self) {
 }  // namespace
 
 void bind_engine(nb::module_& module) {
-  auto any = nb::arg().none();
-  auto flag = nb::arg();
-
-  module.def("hmac", [](nb::bytes key, nb::bytes message) {
-    return as_bytes(bytes_of(hmac(as_string(key), as_string(message))));
-  });
+  module.def(
+      "hmac",
+      [](nb::bytes key, nb::bytes message) {
+        return as_bytes(bytes_of(hmac(as_string(key), as_string(message))));
+      },
+      "key"_a, "message"_a);
 
   nb::class_<Handle<TransferEngine>>(module, "Engine")
-      .def("__init__", make_engine, flag, flag, flag, any, flag)
+      .def("__init__", make_engine, "ip"_a, "port"_a, "transports"_a, "key"_a.none(), "timeout"_a)
       .def_prop_ro("inherited", &Handle<TransferEngine>::inherited)
       .def_prop_ro("port", [](Self self) { return self->server->port(); })
       .def_prop_ro("id", [](Self self) { return as_bytes(bytes_of(self->server->id())); })
-      .def("connect", connect_peer)
+      .def("connect", connect_peer, "target"_a, "link"_a, "epoch"_a)
       .def("start_publishing", [](Self self) { self->server->regions().start_publishing(); })
       .def("stats", stats)
       .def_prop_ro("metrics", [](Self self) { return Handle(self->context()->metrics); })
@@ -113,13 +114,15 @@ void bind_engine(nb::module_& module) {
            [](Self self) {
              if (!self.inherited()) await_ends(self->peers->background_writes());
            })
-      .def("raise_unseen",
-           [](Self self, bool exiting) {
-             using enum UnseenFailures::Scope;
-             if (self.inherited()) return;
-             titled("closing", "the engine",
-                    [&] { require(self->context()->failures->take(exiting ? kAll : kUsual)); });
-           })
+      .def(
+          "raise_unseen",
+          [](Self self, bool exiting) {
+            using enum UnseenFailures::Scope;
+            if (self.inherited()) return;
+            titled("closing", "the engine",
+                   [&] { require(self->context()->failures->take(exiting ? kAll : kUsual)); });
+          },
+          "even_with_handles"_a)
       .def("close", [](Self self) {
         if (self.inherited()) return;
         without_gil([&] { self->close(); });
@@ -128,20 +131,25 @@ void bind_engine(nb::module_& module) {
 
   using It = Registration&;
   nb::class_<Registration>(module, "Region")
-      .def(nb::init<Self, nb::handle, bool, nb::bytes>())
+      .def(nb::init<Self, nb::handle, bool, nb::bytes>(), "engine"_a, "buffers"_a, "writable"_a,
+           "description"_a)
       .def_prop_ro("id", [](It it) { return it.region().key().id; })
       .def_prop_ro("secret", [](It it) { return as_bytes(bytes_of(it.region().key().secret)); })
       .def_prop_ro("closed", &Registration::closed)
       .def_prop_ro("nbytes", [](It it) { return it.region().layout().nbytes(); })
       .def_prop_ro("sequence", [](It it) { return it.region().seq_lock().sequence(); })
       .def("holds_so_far", [](It it) { return it.region().seq_lock().holds_so_far(); })
-      .def("try_begin_update",
-           [](It it, uint64_t holds) { return it.region().seq_lock().try_begin_update(holds); })
-      .def("end_update",
-           [](It it, nb::bytes description) {
-             it.region().seq_lock().end_update(as_string(description));
-           })
-      .def("publish", &Registration::publish)
+      .def(
+          "try_begin_update",
+          [](It it, uint64_t holds) { return it.region().seq_lock().try_begin_update(holds); },
+          "holds_before"_a)
+      .def(
+          "end_update",
+          [](It it, nb::bytes description) {
+            it.region().seq_lock().end_update(as_string(description));
+          },
+          "description"_a)
+      .def("publish", &Registration::publish, "position"_a)
       .def("close", &Registration::close);
 }
 

@@ -139,10 +139,10 @@ nb::list exchange_all(nb::handle channels, const nb::list& sends, const nb::list
 }  // namespace
 
 void bind_exchange(nb::module_& module) {
-  auto any = nb::arg().none();
-  auto flag = nb::arg();
-  module.def("exchange", exchange, flag, any, flag, any, flag, flag, any);
-  module.def("exchange_all", exchange_all, flag, flag, flag, flag, flag, any, flag);
+  module.def("exchange", exchange, "channel"_a, "source"_a.none(), "other"_a,
+             "destination"_a.none(), "space"_a, "tag"_a, "timeout"_a.none());
+  module.def("exchange_all", exchange_all, "channels"_a, "sends"_a, "receives"_a, "space"_a,
+             "tag"_a, "timeout"_a.none(), "failed"_a);
 }
 
 }  // namespace ferry::python

@@ -36,18 +36,24 @@ nb::object import_dlpack(nb::handle object) {
 }  // namespace
 
 void bind_memory(nb::module_& module) {
-  module.def("set_viewer", BufferRef::set_viewer);
-  module.def("memory_owner", [](nb::handle buffer) {
-    nb::handle owner = BufferRef::memory_owner(buffer);
-    return owner ? nb::borrow(owner) : nb::none();
-  });
-  module.def("may_be_mapped_file", [](uintptr_t low, uintptr_t high) {
-    return !Segment::holding(low, high) && may_be_mapped_file(low, high);
-  });
-  module.def("allocate_shared", new_bytes<allocate_shared>);
-  module.def("allocate_private", new_bytes<allocate_private>);
+  module.def("set_viewer", BufferRef::set_viewer, "viewer"_a, "namer"_a);
+  module.def(
+      "memory_owner",
+      [](nb::handle buffer) {
+        nb::handle owner = BufferRef::memory_owner(buffer);
+        return owner ? nb::borrow(owner) : nb::none();
+      },
+      "buffer"_a);
+  module.def(
+      "may_be_mapped_file",
+      [](uintptr_t low, uintptr_t high) {
+        return !Segment::holding(low, high) && may_be_mapped_file(low, high);
+      },
+      "low"_a, "high"_a);
+  module.def("allocate_shared", new_bytes<allocate_shared>, "nbytes"_a);
+  module.def("allocate_private", new_bytes<allocate_private>, "nbytes"_a);
   module.def("trim_private_pool", [] { without_gil(trim_private_pool); });
-  module.def("import_dlpack", import_dlpack);
+  module.def("import_dlpack", import_dlpack, "source"_a);
 }
 
 }  // namespace ferry::python

@@ -98,8 +98,6 @@ std::optional<uint64_t> probe(const ChannelHandle& self, uint8_t space, uint64_t
 }  // namespace
 
 void bind_messaging(nb::module_& module) {
-  auto any = nb::arg().none();
-  auto flag = nb::arg();
   module.attr("POOLED") = MatchKey::kPooled;
   module.attr("ACTIVE") = MatchKey::kActive;
 
@@ -107,7 +105,7 @@ void bind_messaging(nb::module_& module) {
       .def_prop_ro("nbytes", &PendingMessageOp::nbytes)
       .def_prop_ro("form", [](PendingMessageOp& self) { return self.message().form; })
       .def_prop_ro("note", [](PendingMessageOp& self) { return as_bytes(self.message().note); })
-      .def("undo", &PendingMessageOp::undo, any);
+      .def("undo", &PendingMessageOp::undo, "destination"_a.none());
 
   using Self = const ChannelHandle&;
   nb::class_<ChannelHandle>(module, "Channel")
@@ -133,17 +131,21 @@ void bind_messaging(nb::module_& module) {
              if (ended->done() && ended->report()->seen) return follow(self->stopped(), "", "");
              return follow(ended, "closing the channel to", self->peer().name);
            })
-      .def("send", send, any, flag, flag, flag, flag, any, flag)
-      .def("receive", receive, any, flag, flag, flag, any, any, flag)
-      .def("claim", claim, flag, flag, any, flag)
-      .def("probe", probe)
-      .def("raise_unseen",
-           [](Self self, bool all) {
-             using enum UnseenFailures::Scope;
-             BufferRef::collect();
-             titled("closing the channel to", self->peer().name,
-                    [&] { require(self->failures()->take(all ? kAll : kUsual)); });
-           })
+      .def("send", send, "buffers"_a.none(), "space"_a, "tag"_a, "form"_a, "note"_a,
+           "timeout"_a.none(), "completion"_a)
+      .def("receive", receive, "buffers"_a.none(), "space"_a, "tag"_a, "mode"_a, "claim"_a.none(),
+           "timeout"_a.none(), "completion"_a)
+      .def("claim", claim, "space"_a, "tag"_a, "timeout"_a.none(), "completion"_a)
+      .def("probe", probe, "space"_a, "tag"_a)
+      .def(
+          "raise_unseen",
+          [](Self self, bool all) {
+            using enum UnseenFailures::Scope;
+            BufferRef::collect();
+            titled("closing the channel to", self->peer().name,
+                   [&] { require(self->failures()->take(all ? kAll : kUsual)); });
+          },
+          "even_with_handles"_a)
       .def("dismiss_failures",
            [](Self self) {
              if (!self.inherited()) self->failures()->dismiss();

@@ -43,27 +43,33 @@ std::optional<std::pair<double, double>> timings_of(const Pending& pending) {
 void bind_metrics(nb::module_& module) {
   module.attr("LATENCY_BUCKETS") = Series::kBuckets;
   nb::class_<Handle<Series>>(module, "Series")
-      .def("record",
-           [](const Handle<Series>& self, uint16_t code, uint64_t nbytes, double seconds) {
-             self->record(static_cast<Code>(code % kCodeCount), nbytes, from_seconds(seconds));
-           });
+      .def(
+          "record",
+          [](const Handle<Series>& self, uint16_t code, uint64_t nbytes, double seconds) {
+            self->record(static_cast<Code>(code % kCodeCount), nbytes, from_seconds(seconds));
+          },
+          "code"_a, "nbytes"_a, "seconds"_a);
   nb::class_<Handle<Metrics>>(module, "Metrics")
       .def(
           "series",
           [](const Handle<Metrics>& self, Metrics::Labels labels) {
             return Handle(std::shared_ptr<Series>(self.shared(), &self->series(std::move(labels))));
-          })
+          },
+          "labels"_a)
       .def("rows", [](const Handle<Metrics>& self) {
         Metrics::Snapshot snapshot;
         self->add_to(snapshot);
         return rows_of(snapshot);
       });
   module.def("all_metric_rows", [] { return rows_of(Metrics::snapshot_all()); });
-  module.def("timings_of", timings_of);
-  module.def("start_log", [](nb::callable function) {
-    log_function = function.release().ptr();
-    set_log_sink(log_in_python);
-  });
+  module.def("timings_of", timings_of, "transfer"_a);
+  module.def(
+      "start_log",
+      [](nb::callable function) {
+        log_function = function.release().ptr();
+        set_log_sink(log_in_python);
+      },
+      "function"_a);
   module.def("stop_log", [] { without_gil([] { set_log_sink(nullptr); }); });
 }
 

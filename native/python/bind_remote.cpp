@@ -164,13 +164,11 @@ nb::tuple look_up(const Handle<Peer>& peer, uint64_t position, nb::handle timeou
 
 void bind_remote(nb::module_& module) {
   using Self = const Handle<Remote>&;
-  auto any = nb::arg().none();
-  auto flag = nb::arg();
 
   nb::class_<Handle<Peer>>(module, "Peer")
       .def_prop_ro("closed", [](const Handle<Peer>& self) { return self->closed(); })
-      .def("open", open, flag, flag, any)
-      .def("look_up", look_up, flag, any);
+      .def("open", open, "region"_a, "secret"_a, "timeout"_a.none())
+      .def("look_up", look_up, "position"_a, "timeout"_a.none());
 
   nb::class_<Handle<Remote>>(module, "Remote")
       .def_prop_ro("nbytes", [](Self self) { return self->listing().nbytes; })
@@ -183,51 +181,67 @@ void bind_remote(nb::module_& module) {
                      return std::nullopt;
                    })
       .def_prop_ro("passed_over", [](Self self) { return by_name(self->passed_over()); })
-      .def("move", move_range, flag, any, any, any, any, any)
-      .def("move_blocks", move_blocks, flag, any, flag, flag, flag, any, any, any)
-      .def("notify", notify, any, any, any)
+      .def("move", move_range, "writes"_a, "buffers"_a.none(), "offset"_a.none(), "notify"_a.none(),
+           "timeout"_a.none(), "keeper"_a.none())
+      .def("move_blocks", move_blocks, "writes"_a, "buffers"_a.none(), "local_offsets"_a,
+           "remote_offsets"_a, "lengths"_a, "notify"_a.none(), "timeout"_a.none(),
+           "keeper"_a.none())
+      .def("notify", notify, "payload"_a.none(), "timeout"_a.none(), "keeper"_a.none())
       .def(
           "check",
           [](Self self, nb::handle timeout) { return ask_sequence(self, Op::kCheck, 0, timeout); },
-          any)
+          "timeout"_a.none())
       .def(
           "hold",
           [](Self self, uint64_t reader, nb::handle timeout) {
             return ask_sequence(self, Op::kHold, reader, timeout);
           },
-          flag, any)
-      .def("release",
-           [](Self self, uint64_t reader) {
-             // Not awaited: a hold that is not released expires.
-             const std::shared_ptr<Peer>& peer = self->peer();
-             Request request{.op = Op::kRelease, .region = self->key(), .argument = reader};
-             auto release = std::make_shared<Call>(peer, peer->context().settings.timeout, request);
-             peer->submit(release, {}, Peer::Start::kByReactor);
-           })
-      .def("succeed", [](Self self, Self earlier) { self->succeed(*earlier); })
+          "reader"_a, "timeout"_a.none())
+      .def(
+          "release",
+          [](Self self, uint64_t reader) {
+            // Not awaited: a hold that is not released expires.
+            const std::shared_ptr<Peer>& peer = self->peer();
+            Request request{.op = Op::kRelease, .region = self->key(), .argument = reader};
+            auto release = std::make_shared<Call>(peer, peer->context().settings.timeout, request);
+            peer->submit(release, {}, Peer::Start::kByReactor);
+          },
+          "reader"_a)
+      .def(
+          "succeed", [](Self self, Self earlier) { self->succeed(*earlier); }, "earlier"_a)
       .def("finish_writes",
            [](Self self) {
              if (!self.inherited()) await_ends(self->background_writes());
            })
-      .def("close", [](Self self, bool quietly) {
-        if (self.inherited()) return;
-        if (quietly) self->failures()->dismiss();
-        without_gil([&] { self->close(); });
-        BufferRef::collect();
-        titled("closing the remote at", self->peer()->target().name,
-               [&] { require(self->failures()->take()); });
-      });
+      .def(
+          "close",
+          [](Self self, bool quietly) {
+            if (self.inherited()) return;
+            if (quietly) self->failures()->dismiss();
+            without_gil([&] { self->close(); });
+            BufferRef::collect();
+            titled("closing the remote at", self->peer()->target().name,
+                   [&] { require(self->failures()->take()); });
+          },
+          "quietly"_a);
 
-  module.def("transport_of", [](const Pending& pending) {
-    return dynamic_cast<Transfer&>(pending.operation()).transport()->name;
-  });
-  module.def("passed_over_by", [](const Pending& pending) {
-    auto& transfer = dynamic_cast<Transfer&>(pending.operation());
-    return transfer.done() ? by_name(transfer.passed_over()) : nb::dict();
-  });
-  module.def("nbytes_of", [](const Pending& pending) {
-    return dynamic_cast<Transfer&>(pending.operation()).nbytes();
-  });
+  module.def(
+      "transport_of",
+      [](const Pending& pending) {
+        return dynamic_cast<Transfer&>(pending.operation()).transport()->name;
+      },
+      "transfer"_a);
+  module.def(
+      "passed_over_by",
+      [](const Pending& pending) {
+        auto& transfer = dynamic_cast<Transfer&>(pending.operation());
+        return transfer.done() ? by_name(transfer.passed_over()) : nb::dict();
+      },
+      "transfer"_a);
+  module.def(
+      "nbytes_of",
+      [](const Pending& pending) { return dynamic_cast<Transfer&>(pending.operation()).nbytes(); },
+      "transfer"_a);
 }
 
 }  // namespace ferry::python

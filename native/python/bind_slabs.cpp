@@ -30,15 +30,17 @@ auto map_privately(int fd, uint64_t nbytes) {
 }  // namespace
 
 void bind_slabs(nb::module_& module) {
-  module.def("map_privately", map_privately);
+  module.def("map_privately", map_privately, "fd"_a, "nbytes"_a);
   nb::class_<Handle<Segment>>(module, "Segment")
-      .def("__init__",
-           [](Handle<Segment>* self, uint64_t nbytes) {
-             require_fits_in_memory(nbytes);
-             new (self) Handle(Segment::create(nbytes));
-           })
+      .def(
+          "__init__",
+          [](Handle<Segment>* self, uint64_t nbytes) {
+            require_fits_in_memory(nbytes);
+            new (self) Handle(Segment::create(nbytes));
+          },
+          "nbytes"_a)
       .def("fileno", [](const Handle<Segment>& self) { return self->memfd().get(); })
-      .def("first", first_bytes);
+      .def("first", first_bytes, "nbytes"_a);
 }
 
 }  // namespace ferry::python

@@ -176,48 +176,58 @@ void bind_batch(nb::module_& module) {
   nb::class_<Handle<Batch>>(module, "Batch")
       .def("__init__", [](Handle<Batch>* self) { new (self) Handle(std::make_shared<Batch>()); })
       .def("__len__", [](Self self) { return self->size(); })
-      .def("submit", submit)
-      .def("wait",
-           [](Self self, size_t count, double seconds) {
-             bool enough = false;
-             without_gil([&] { enough = self->wait_until(count, now() + from_seconds(seconds)); });
-             return enough;
-           })
-      .def("take",
-           [](Self self, size_t most) {
-             nb::list taken;
-             for (const Batch::Ending& each : self->take(most)) {
-               taken.append(nb::make_tuple(each.cookie, result_of(each)));
-             }
-             return taken;
-           })
+      .def("submit", submit, "entries"_a)
+      .def(
+          "wait",
+          [](Self self, size_t count, double seconds) {
+            bool enough = false;
+            without_gil([&] { enough = self->wait_until(count, now() + from_seconds(seconds)); });
+            return enough;
+          },
+          "count"_a, "seconds"_a)
+      .def(
+          "take",
+          [](Self self, size_t most) {
+            nb::list taken;
+            for (const Batch::Ending& each : self->take(most)) {
+              taken.append(nb::make_tuple(each.cookie, result_of(each)));
+            }
+            return taken;
+          },
+          "most"_a)
       .def("cancel", [](Self self) { without_gil([&] { self->cancel(); }); });
 }
 
 void bind_addresses(nb::module_& module) {
-  module.def("allocate_side_by_side", [](const std::vector<uint64_t>& sizes) {
-    nb::list arrays;
-    for (const auto& block : allocate_side_by_side(sizes))
-      arrays.append(bytes_held_by(block, block.get(), sizes[arrays.size()]));
-    return arrays;
-  });
+  module.def(
+      "allocate_side_by_side",
+      [](const std::vector<uint64_t>& sizes) {
+        nb::list arrays;
+        for (const auto& block : allocate_side_by_side(sizes))
+          arrays.append(bytes_held_by(block, block.get(), sizes[arrays.size()]));
+        return arrays;
+      },
+      "sizes"_a);
   // Both stop short at an unmapped address.
-  module.def("peek", [](uintptr_t address, size_t nbytes) {
-    std::string bytes(nbytes, 0);
-    bytes.resize(guarded_copy(bytes.data(), reinterpret_cast<void*>(address), nbytes));
-    return as_bytes(bytes);
-  });
-  module.def("poke", [](uintptr_t address, const nb::bytes& bytes) {
-    return guarded_copy(reinterpret_cast<void*>(address), bytes.c_str(), bytes.size());
-  });
+  module.def(
+      "peek",
+      [](uintptr_t address, size_t nbytes) {
+        std::string bytes(nbytes, 0);
+        bytes.resize(guarded_copy(bytes.data(), reinterpret_cast<void*>(address), nbytes));
+        return as_bytes(bytes);
+      },
+      "address"_a, "nbytes"_a);
+  module.def(
+      "poke",
+      [](uintptr_t address, const nb::bytes& bytes) {
+        return guarded_copy(reinterpret_cast<void*>(address), bytes.c_str(), bytes.size());
+      },
+      "address"_a, "contents"_a);
 }
 
 }  // namespace
 
 void bind_storage(nb::module_& module) {
-  auto any = nb::arg().none();
-  auto flag = nb::arg();
-
   nb::class_<Disk::Limits>(module, "DiskLimits")
       .def(nb::init<>())
       .def_rw("use_ring", &Disk::Limits::use_ring)
@@ -229,8 +239,8 @@ void bind_storage(nb::module_& module) {
 
   using Self = const OpenFile&;
   nb::class_<OpenFile>(module, "File")
-      .def(nb::init<int, std::string, std::optional<bool>, nb::handle, const Disk::Limits&>(), flag,
-           flag, any, any, flag)
+      .def(nb::init<int, std::string, std::optional<bool>, nb::handle, const Disk::Limits&>(),
+           "fd"_a, "name"_a, "direct"_a.none(), "timeout"_a.none(), "limits"_a)
       .def_prop_ro("nbytes", [](Self self) { return self.ask(&File::size); })
       .def_prop_ro("why_not_direct", [](Self self) { return self.ask(&File::why_not_direct); })
       .def_prop_ro("why_no_ring", [](Self self) { return self.ask(&File::why_no_ring); })
@@ -241,21 +251,28 @@ void bind_storage(nb::module_& module) {
                      if (auto route = self.file()->last_route()) return route->name();
                      return std::nullopt;
                    })
-      .def("move", &OpenFile::move, flag, any, any, flag, any, any)
-      .def("move_blocks", &OpenFile::move_blocks, flag, any, flag, flag, flag, any, any)
-      .def("count_in",
-           [](Self self, const Handle<Metrics>& metrics) {
-             self.file()->count_in(metrics.shared());
-           })
-      .def("start_sync", &OpenFile::start_sync)
+      .def("move", &OpenFile::move, "writes"_a, "buffers"_a.none(), "offset"_a.none(),
+           "may_end_early"_a, "timeout"_a.none(), "keeper"_a.none())
+      .def("move_blocks", &OpenFile::move_blocks, "writes"_a, "buffers"_a.none(), "local_offsets"_a,
+           "file_offsets"_a, "lengths"_a, "timeout"_a.none(), "keeper"_a.none())
+      .def(
+          "count_in",
+          [](Self self, const Handle<Metrics>& metrics) {
+            self.file()->count_in(metrics.shared());
+          },
+          "metrics"_a)
+      .def("start_sync", &OpenFile::start_sync, "keeper"_a)
       .def("finish_writes", &OpenFile::finish_writes)
-      .def("close", &OpenFile::close);
+      .def("close", &OpenFile::close, "quietly"_a);
 
-  module.def("file_transfer_facts", [](const Pending& pending) -> nb::tuple {
-    auto* transfer = dynamic_cast<FileTransfer*>(&pending.operation());
-    if (transfer == nullptr) return nb::make_tuple("fsync", 0);
-    return nb::make_tuple(transfer->route().name(), transfer->nbytes());
-  });
+  module.def(
+      "file_transfer_facts",
+      [](const Pending& pending) -> nb::tuple {
+        auto* transfer = dynamic_cast<FileTransfer*>(&pending.operation());
+        if (transfer == nullptr) return nb::make_tuple("fsync", 0);
+        return nb::make_tuple(transfer->route().name(), transfer->nbytes());
+      },
+      "transfer"_a);
 
   bind_batch(module);
   bind_addresses(module);

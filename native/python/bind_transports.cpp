@@ -22,16 +22,19 @@ void bind_transports(nb::module_& module) {
   });
 
   nb::class_<Target>(module, "Target")
-      .def("__init__", [](Target* self, int stream, std::pair<std::string, uint16_t> endpoint,
-                          nb::bytes listener, std::string own_address, std::string name) {
-        Hello hello{.owner = Decoder(as_string(listener)).get<Token>()};
-        if (!stream_type_with(stream)) throw Error(Code::kInvalid, "no stream has this bit");
-        new (self) Target{stream_type_with(stream),
-                          {endpoint.first, endpoint.second},
-                          hello,
-                          std::move(own_address),
-                          std::move(name)};
-      });
+      .def(
+          "__init__",
+          [](Target* self, int stream, std::pair<std::string, uint16_t> endpoint,
+             nb::bytes listener, std::string own_address, std::string name) {
+            Hello hello{.owner = Decoder(as_string(listener)).get<Token>()};
+            if (!stream_type_with(stream)) throw Error(Code::kInvalid, "no stream has this bit");
+            new (self) Target{stream_type_with(stream),
+                              {endpoint.first, endpoint.second},
+                              hello,
+                              std::move(own_address),
+                              std::move(name)};
+          },
+          "stream"_a, "endpoint"_a, "listener"_a, "own_address"_a, "name"_a);
 }
 
 }  // namespace ferry::python

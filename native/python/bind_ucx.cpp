@@ -8,7 +8,7 @@
 namespace ferry::python {
 
 void bind_ucx(nb::module_& module) {
-  module.def("load_ucx", ucx::load);
+  module.def("load_ucx", ucx::load, "path"_a);
   module.def("require_usable_ucx", [] { ucx::use(); });
 
   // For Python code that calls UCX itself.
@@ -21,12 +21,14 @@ void bind_ucx(nb::module_& module) {
            })
       .def_prop_ro("inherited", &Hold::inherited)
       .def("enter", [](const Hold& self) { self.shared(); })
-      .def("find",
-           [](const Hold&, const char* name) {
-             void* symbol = dlsym(ucx::library().handle, name);
-             if (symbol == nullptr) throw Error(Code::kUnavailable, dlerror());
-             return reinterpret_cast<uintptr_t>(symbol);
-           })
+      .def(
+          "find",
+          [](const Hold&, const char* name) {
+            void* symbol = dlsym(ucx::library().handle, name);
+            if (symbol == nullptr) throw Error(Code::kUnavailable, dlerror());
+            return reinterpret_cast<uintptr_t>(symbol);
+          },
+          "symbol"_a)
       .def("release", [](const Hold& self) { self->reset(); });
 }
 

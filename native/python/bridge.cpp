@@ -72,7 +72,8 @@ bool cancel(Operation& operation) {
 }
 
 void bind_errors(nb::module_& module) {
-  module.def("set_error_types", [](nb::tuple types) { error_types = types.release().ptr(); });
+  module.def(
+      "set_error_types", [](nb::tuple types) { error_types = types.release().ptr(); }, "types"_a);
   nb::register_exception_translator(raise_in_python);
 }
 

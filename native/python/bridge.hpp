@@ -14,6 +14,7 @@
 namespace ferry::python {
 
 namespace nb = nanobind;
+using namespace nb::literals;
 
 // How long a wait may go without a look at Ctrl-C.
 inline constexpr Duration kSignalCheck = std::chrono::milliseconds(50);

@@ -50,16 +50,19 @@ void bind_operation(nb::module_& module) {
            [](Handle<Tokens>* self) { new (self) Handle<Tokens>(std::make_shared<Tokens>()); })
       .def("fileno", [](const Handle<Tokens>& self) { return self->fd(); })
       .def("take", [](const Handle<Tokens>& self) { return self->take(); })
-      .def("watch", [](const Handle<Tokens>& self, const Pending& pending, uint64_t token) {
-        pending.operation().when_done([waker = std::weak_ptr(self.shared()), token] {
-          if (auto alive = waker.lock()) alive->post(token);
-        });
-      });
+      .def(
+          "watch",
+          [](const Handle<Tokens>& self, const Pending& pending, uint64_t token) {
+            pending.operation().when_done([waker = std::weak_ptr(self.shared()), token] {
+              if (auto alive = waker.lock()) alive->post(token);
+            });
+          },
+          "pending"_a, "token"_a);
 
   nb::class_<Pending>(module, "Pending")
       .def("done", &Pending::done)
-      .def("ends_within", &Pending::ends_within)
-      .def("wait", &Pending::wait, nb::arg().none())
+      .def("ends_within", &Pending::ends_within, "timeout"_a)
+      .def("wait", &Pending::wait, "timeout"_a.none())
       .def("cancel", &Pending::cancel);
 }
 

@@ -157,20 +157,22 @@ std::atomic<uint32_t>* version_counter_of(nb::handle tensor) {
 }
 
 void bind_torch(nb::module_& module) {
-  module.def("check_torch_abi", check_torch_abi);
-  module.def("adopt_memory", adopt_memory);
+  module.def("check_torch_abi", check_torch_abi, "tensor"_a);
+  module.def("adopt_memory", adopt_memory, "storage"_a, "donor"_a);
   nb::class_<StorageHold>(module, "StorageHold")
-      .def(nb::init<nb::handle, bool>())
+      .def(nb::init<nb::handle, bool>(), "storage"_a, "movable"_a)
       .def_prop_ro("address", &StorageHold::address)
       .def_prop_ro("nbytes", &StorageHold::nbytes)
       .def_prop_ro("anonymous", &StorageHold::anonymous)
       .def_prop_ro("origin", &StorageHold::origin)
-      .def("follow", &StorageHold::follow)
-      .def("begin_write",
-           [](StorageHold& self, nb::handle tensor) {
-             self.expect_writes();
-             if (std::atomic<uint32_t>* version = version_counter_of(tensor)) ++*version;
-           })
+      .def("follow", &StorageHold::follow, "source"_a)
+      .def(
+          "begin_write",
+          [](StorageHold& self, nb::handle tensor) {
+            self.expect_writes();
+            if (std::atomic<uint32_t>* version = version_counter_of(tensor)) ++*version;
+          },
+          "tensor"_a)
       .def("end_write", [](const StorageHold& self) {
         if (self.moved()) throw Error(storage_moved());
       });

@@ -49,7 +49,7 @@ def test_the_core_names_no_transport(folder):
 
 def test_python_modules_import_in_no_circle():
     graph = grimp.build_graph("tensorferry", exclude_type_checking_imports=True, cache_dir=None)
-    # The graph lacks the compiled module, and takes `from tensorferry import _native` for the package.
+    # The graph lacks the compiled module, and takes an import of it for one of the package.
     imports = {
         name: graph.find_modules_directly_imported_by(name) - {"tensorferry"}
         for name in graph.modules

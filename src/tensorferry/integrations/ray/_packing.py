@@ -1,4 +1,4 @@
-"""Takes tensors apart into spans of bytes, one packed buffer for each device, and puts them together.
+"""Takes tensors apart into spans of bytes, one buffer for each device, and puts them together.
 
 Tensors that overlap in one storage travel in one span, so they are tied again on arrival. Every
 span becomes a storage of its own, so saving or passing on one tensor does not take the rest along.
