@@ -75,8 +75,9 @@ def test_an_index_that_is_missing_here_becomes_the_current_one(inside):
     @inside
     def _(site):
         from tensorferry._buffers import Spec
+        from tensorferry._buffers.arrays import new_array
 
-        assert str(Spec((2,), "int8", 1, True, "npu:7").allocate().device) == "npu:0"
+        assert str(new_array(Spec((2,), "int8", 1, True, "npu:7")).device) == "npu:0"
 
 
 def test_a_process_with_no_npu_needs_a_destination(inside, engine):

@@ -16,7 +16,7 @@ class DeviceArray:
     ``cupy.asarray`` take it without a copy.
     """
 
-    __slots__ = ("__weakref__", "_address", "_dtype", "_keeper", "_residence", "_shape", "_strides")
+    __slots__ = ("__weakref__", "_address", "_dtype", "_keeper", "_placement", "_shape", "_strides")
 
     _address: int
     _dtype: np.dtype[Any]

@@ -3,7 +3,7 @@
 import json
 import math
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Self, TypeAlias
 
@@ -11,9 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorferry import _native
-from tensorferry._buffers import devices, dtypes, emulated, torch_storage
-from tensorferry._buffers.device_array import DeviceArray
-from tensorferry._errors import InvalidArgumentError, OutOfMemoryError, UnavailableError
+from tensorferry._buffers import devices, dtypes
+from tensorferry._errors import InvalidArgumentError
 
 Bytes: TypeAlias = NDArray[np.uint8]
 
@@ -92,79 +91,5 @@ class Spec:
             raise InvalidArgumentError(f"{self.dtype} does not have {self.itemsize} bytes here")
         return dtype
 
-    def allocate(self, allocator: Callable[[int], Bytes] = private_bytes) -> Any:
-        """A new array. ``allocator`` is for host memory."""
-        if self.nbytes >= 1 << 62:
-            raise OutOfMemoryError(f"cannot allocate {self.nbytes} bytes")
-        if not devices.is_real(self.device):
-            return self.over(allocator(self.nbytes))
-        dtype = self.native_dtype()
-        if dtypes.is_torch_dtype(dtype):
-            return _empty_tensor(self.shape, dtype, self.device)
-        placement = devices.placement_on(self.device)
-        memory = _native.DeviceMemory(placement[:2], self.nbytes)
-        return self._wrap(DeviceArray._over(memory, placement, memory.address, self.shape, dtype))
-
-    def over(self, memory: Any, offset: int = 0, strides: tuple[int, ...] | None = None) -> Any:
-        """An array of this kind on part of a contiguous one. Offset and strides are in bytes."""
-        dtype = self.native_dtype()
-        torch: Any = dtypes.optional_module("torch") if dtypes.is_torch_dtype(dtype) else None
-        if devices.is_real(self.device) and not (torch and isinstance(memory, torch.Tensor)):
-            return self._over_device(memory, offset, strides, torch)
-        if torch is None:
-            if not isinstance(memory, np.ndarray):
-                memory = memory.reshape(-1).view(dtypes.to_torch("uint8")).numpy()
-            return np.ndarray(self.shape, dtype, _flat_bytes(memory), offset, strides)
-        if isinstance(memory, np.ndarray):
-            memory = torch_storage.tensor_over(torch, _flat_bytes(memory))
-        if self.device != "cpu" and memory.is_cpu:
-            whole = torch.empty(0, dtype=torch.uint8, device="cpu").set_(memory.untyped_storage())
-            memory = emulated.labelled(whole, self.device)
-        if self.nbytes == 0:
-            return torch.empty(self.shape, dtype=dtype, device=memory.device)
-        tensor = torch.empty(0, dtype=dtype, device=memory.device)
-        steps = [stride // self.itemsize for stride in strides or ()]
-        return tensor.set_(memory.untyped_storage(), offset // self.itemsize, self.shape, steps)
-
-    def _over_device(
-        self, memory: Any, offset: int, strides: tuple[int, ...] | None, torch: Any
-    ) -> Any:
-        from tensorferry._buffers.view import view_of  # It is built on this module.
-
-        view = view_of(memory)
-        if view.placement is None:
-            raise InvalidArgumentError(f"an array on {self.device} cannot lie in host memory")
-        if torch is not None:
-            flat = DeviceArray._over(view, view.placement, view.address, (view.spec.nbytes,), _BYTE)
-            return self.over(torch.from_dlpack(flat), offset, strides)
-        address, dtype = view.address + offset, self.native_dtype()
-        return self._wrap(
-            DeviceArray._over(view, view.placement, address, self.shape, dtype, strides)
-        )
-
-    def _wrap(self, array: DeviceArray) -> Any:
-        cupy: Any = dtypes.optional_module("cupy") if self.cupy else None
-        return array if cupy is None else cupy.asarray(array)
-
     def __str__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"
-
-
-def _empty_tensor(shape: tuple[int, ...], dtype: Any, device: str) -> Any:
-    torch: Any = dtypes.optional_module("torch")
-    if device.startswith("npu"):
-        dtypes.optional_module("torch_npu")
-    try:
-        return torch.empty(shape, dtype=dtype, device=device)
-    except (RuntimeError, AssertionError, ImportError) as error:
-        failure = f"torch.empty on {device} failed: {str(error).strip()[:300]}"
-        if "out of memory" in failure:
-            raise OutOfMemoryError(f"{failure}; free some device memory") from None
-        raise UnavailableError(
-            f"{failure}; pass a destination, install a torch for that device, or for an NPU "
-            "start the process with `tensorferry run --emulate-npu N`"
-        ) from None
-
-
-def _flat_bytes(array: NDArray[Any]) -> Bytes:
-    return array.reshape(-1).view(np.uint8)

@@ -11,6 +11,7 @@ from typing import Any
 
 from tensorferry import _native
 from tensorferry._buffers import Spec, View, copy, view_of
+from tensorferry._buffers.arrays import new_array
 from tensorferry._collectives import hccl
 from tensorferry._collectives.group import Group, PerRank, collective
 from tensorferry._collectives.mesh import Directory
@@ -90,7 +91,7 @@ class HcclGroup(Group):
 
     def _room_for_all(self, own: View) -> View:
         return view_of(
-            Spec((self.size * own.spec.nbytes,), "uint8", 1, device=own.device).allocate()
+            new_array(Spec((self.size * own.spec.nbytes,), "uint8", 1, device=own.device))
         )
 
     def _try(

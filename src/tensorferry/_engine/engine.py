@@ -11,6 +11,7 @@ from typing import Any
 
 from tensorferry import _native, _ucx
 from tensorferry._buffers import Spec, on_stream, view_of
+from tensorferry._buffers.arrays import new_array
 from tensorferry._engine import description, settings
 from tensorferry._engine.address import Address
 from tensorferry._engine.closing import Closing, ClosingWriter
@@ -107,7 +108,7 @@ class CoreEngine(ClosingWriter):
         It may outlive the engine. On the host, a forked child shares it and does not get a copy.
         """
         self._require_open()
-        return Spec.of(shape, dtype, device).allocate(_native.allocate_shared)
+        return new_array(Spec.of(shape, dtype, device), _native.allocate_shared)
 
     def register(self, array: object, *, writable: bool = False, stream: object = None) -> Region:
         """Open an array, or a list of them, to the holders of the region's ticket.

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tensorferry._buffers import View, copy, is_buffer, on_stream, view_of
+from tensorferry._buffers.arrays import array_over, new_array
 from tensorferry._engine.manifest import Branch, Leaf, Manifest, Node, Path, dotted, walk
 from tensorferry._errors import InvalidArgumentError
 
@@ -65,13 +66,13 @@ class FetchPlan:
     def _allocate(self, part: int, device: str | None = None) -> None:
         if part not in self._targets:
             spec = self._manifest.parts[part]
-            self._arrays[part] = (replace(spec, device=device) if device else spec).allocate()
+            self._arrays[part] = new_array(replace(spec, device=device) if device else spec)
             self._targets[part] = view_of(self._arrays[part])
 
     def _build(self, node: Node, path: Path) -> Any:
         if isinstance(node, Leaf):
             array = self._arrays[node.part]
-            return array if node.whole else node.spec.over(array, node.offset, node.strides)
+            return array if node.whole else array_over(node.spec, array, node.offset, node.strides)
         if not isinstance(node, Branch):
             return node
         values = {}

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from tensorferry import _native
 from tensorferry._buffers import Spec, on_stream
+from tensorferry._buffers.arrays import new_array
 from tensorferry._engine import blocks, description
 from tensorferry._engine.blocks import Offsets
 from tensorferry._engine.closing import ClosingWriter
@@ -294,5 +295,5 @@ class Remote(ClosingWriter):
         if offset != 0:
             raise InvalidArgumentError("a read at an offset needs a destination")
         if isinstance(self._contents, Spec):
-            return self._contents.allocate()
-        return [spec.allocate() for spec in self._contents]
+            return new_array(self._contents)
+        return [new_array(spec) for spec in self._contents]

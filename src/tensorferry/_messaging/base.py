@@ -99,12 +99,12 @@ class BaseChannel:
 
         With "cma", those from ``engine.empty`` are mapped. With "mapped", others take the ring.
         """
-        return self._native.path()[0]
+        return str(self._native.path()[0])
 
     @property
     def passed_over(self) -> dict[str, str]:
         """Each faster transport, with the reason why it is not used."""
-        return self._opened.passed_over | self._native.path()[1]
+        return self._opened.passed_over | dict(self._native.path()[1])
 
     @property
     def closed(self) -> bool:

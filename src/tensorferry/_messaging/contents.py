@@ -10,6 +10,7 @@ import numpy as np
 
 from tensorferry import _native
 from tensorferry._buffers import Spec, view_of
+from tensorferry._buffers.arrays import new_array
 from tensorferry._buffers.spec import private_bytes
 from tensorferry._engine import description
 from tensorferry._engine.fetch_plan import FetchPlan
@@ -122,7 +123,7 @@ def destination_for_many(claim: _native.PendingMessageOp, peer: str) -> Destinat
             slab = slab[count * stride :]
             targets.append(rows)
         else:
-            rows = [spec.allocate() if spec else private_bytes(size) for _ in range(count)]
+            rows = [new_array(spec) if spec else private_bytes(size) for _ in range(count)]
             targets += rows
         arrays.append(rows)
     return Destination(targets, lambda: list(itertools.chain.from_iterable(arrays)))

@@ -10,8 +10,8 @@ T = TypeVar("T")
 Steps: TypeAlias = Generator[_native.Pending, None, T]
 """Yields what to wait for. If that fails or the wait is cancelled, the yield raises."""
 
-# How a native verb returns: with a `PendingMessageOp`; with the size, after waiting; or with the size if it
-# could end at once, and otherwise with a `PendingMessageOp`.
+# How a native verb returns: with a `PendingMessageOp`; with the size, after waiting; or with the
+# size if it could end at once, and otherwise with a `PendingMessageOp`.
 START: Final = 0
 BLOCK: Final = 1
 AWAIT: Final = 2

@@ -10,6 +10,7 @@ from typing import Any, Self, TypeVar, cast, overload
 
 from tensorferry import _native
 from tensorferry._buffers import Spec, on_stream
+from tensorferry._buffers.arrays import new_array
 from tensorferry._engine import blocks, settings
 from tensorferry._engine.blocks import Offsets
 from tensorferry._engine.closing import ClosingWriter
@@ -29,7 +30,7 @@ class FileTransfer(Transfer[T]):
 
     @property
     def transport(self) -> str:
-        return _native.file_transfer_facts(self._pending)[0]
+        return str(_native.file_transfer_facts(self._pending)[0])
 
     @property
     def passed_over(self) -> dict[str, str]:
@@ -38,7 +39,7 @@ class FileTransfer(Transfer[T]):
 
     @property
     def nbytes(self) -> int:
-        return _native.file_transfer_facts(self._pending)[1]
+        return int(_native.file_transfer_facts(self._pending)[1])
 
 
 class _CountingTransfer(FileTransfer[int]):
@@ -300,4 +301,4 @@ class File(ClosingWriter):
 
     def _allocate(self, offset: int) -> Any:
         rest = max(self.nbytes - max(operator.index(offset), 0), 0)
-        return Spec((rest,), "uint8", 1).allocate()
+        return new_array(Spec((rest,), "uint8", 1))

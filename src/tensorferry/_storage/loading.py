@@ -9,6 +9,7 @@ import numpy as np
 
 from tensorferry import _native
 from tensorferry._buffers import Spec, View, devices, dtypes
+from tensorferry._buffers.arrays import array_over, new_array
 from tensorferry._buffers.spec import Bytes
 from tensorferry._errors import InvalidArgumentError, UnavailableError
 from tensorferry._storage.checkpoint import Checkpoint, failure
@@ -75,7 +76,7 @@ def _load_new(
         _require_dtype(checkpoint, name, specs[name], framework)
 
     if devices.is_real(device):
-        tensors = {name: spec.allocate() for name, spec in specs.items()}
+        tensors = {name: new_array(spec) for name, spec in specs.items()}
         checkpoint.read(tensors.items(), direct)
         return tensors
 
@@ -84,7 +85,7 @@ def _load_new(
     ordered = sorted(names, key=lambda name: (places[name][0].path, places[name][1].start))
     memory = dict(zip(ordered, _allocate([specs[name].nbytes for name in ordered]), strict=True))
     checkpoint.read(memory.items(), direct)
-    return {name: spec.over(memory[name]) for name, spec in specs.items()}
+    return {name: array_over(spec, memory[name]) for name, spec in specs.items()}
 
 
 def _require_dtype(checkpoint: Checkpoint, name: str, spec: Spec, framework: str) -> None:

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
-from prometheus_client.utils import floatToGoString
 
 from tensorferry._engine.stats import operation_stats
 
@@ -34,8 +33,8 @@ class FerryCollector(Collector):
             for kind, count in row["errors"].items():
                 errors.add_metric([*labels, kind], count)
             buckets = [
-                (floatToGoString(bound), count)
+                (str(bound).replace("inf", "+Inf"), count)
                 for bound, count in row["latency"]["buckets"].items()
-            ]  # type: ignore[no-untyped-call]
+            ]
             latency.add_metric(labels, buckets, row["latency"]["sum"])
         yield from (operations, nbytes, errors, latency)

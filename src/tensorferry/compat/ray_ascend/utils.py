@@ -30,7 +30,7 @@ def cleanup_yr_resources() -> None:
     try:
         from tensorferry.integrations.ray._yr import control, transport
 
-        station = transport.YrStation.existing()
+        station = transport.YrTransportState.existing()
         control.stop()
         if station:  # Those of other processes close themselves within a second.
             station.close()
