@@ -182,14 +182,14 @@ Span BufferRef::borrow_described(nb::handle object, Params params) {
           version_counter_of(keepers_.emplace_back(view.attr("tensor").attr("detach")()));
     }
   }
-  nb::object residence = view.attr("residence");
-  if (residence.is_none()) {
+  nb::object placement = view.attr("placement");
+  if (placement.is_none()) {
     span.raw = nb::cast<bool>(view.attr("may_fault"));
     return span;
   }
-  span.device = {static_cast<Device::Kind>(nb::cast<int32_t>(residence[0])),
-                 nb::cast<int32_t>(residence[1])};
-  if (span.nbytes > 0) user_streams_.insert({span.device, nb::cast<uint64_t>(residence[2])});
+  span.device = {static_cast<Device::Kind>(nb::cast<int32_t>(placement[0])),
+                 nb::cast<int32_t>(placement[1])};
+  if (span.nbytes > 0) user_streams_.insert({span.device, nb::cast<uint64_t>(placement[2])});
   return span;
 }
 
