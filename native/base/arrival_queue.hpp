@@ -15,7 +15,7 @@ class ArrivalQueue {
   ArrivalQueue(size_t max_items, uint64_t max_bytes)
       : max_items_(max_items), max_bytes_(max_bytes) {}
 
-  // False if it is full or closed.
+  // False if the queue is full or closed.
   bool put(Item item, uint64_t nbytes = 0) {
     std::unique_lock lock(mutex_);
     if (closed_ || items_.size() == max_items_ || nbytes > max_bytes_ - nbytes_) return false;
@@ -49,7 +49,7 @@ class ArrivalQueue {
     return operation;
   }
 
-  // What it holds can still be taken.
+  // Items that are already queued can still be taken.
   void close() {
     std::unique_lock lock(mutex_);
     closed_ = true;

@@ -11,7 +11,7 @@
 
 namespace ferry {
 
-// Has no padding, through which memory could leak.
+// A plain type has no padding, through which memory could leak.
 template <class T>
 concept Plain = std::has_unique_object_representations_v<T>;
 
@@ -33,7 +33,7 @@ class Encoder {
     out_ += bytes_of(value);
   }
 
-  // With no count: for the last part of a body.
+  // Appends the items with no count before them, for the last part of a body.
   template <Plain T>
   void put_rest(std::span<const T> items) {
     if (!items.empty())
@@ -94,7 +94,7 @@ class Decoder {
   std::string_view in_;
 };
 
-// A peer's words, made safe to show.
+// Makes text from a peer safe to show.
 inline std::string printable(std::string_view text) {
   std::string shown(text.substr(0, 512));
   for (char& letter : shown) {

@@ -6,7 +6,7 @@ void UnseenFailures::add(const std::shared_ptr<FailureReport>& report) {
   std::lock_guard lock(mutex_);
   if (dismissed_) return;
   if (reports_.size() >= prune_at_) {
-    // A report without a handle can only be seen by `take`, so a few of those stand for all.
+    // A report without a handle can only be seen by `take`, so a few such reports stand for all.
     size_t orphans = 0;
     std::erase_if(reports_, [&](const auto& each) {
       return each->seen || (!parent_ && !each->has_handle && ++orphans > 1024);

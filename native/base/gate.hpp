@@ -38,8 +38,8 @@ class Gate {
   void wait() { wait_until(now() + kForever); }
   // Runs on the thread that makes the gate done, or here if it is. It must not block.
   void when_done(std::function<void()> callback);
-  // The same for one callback at most, which runs before anyone can see `done()`. It runs
-  // under the gate's lock.
+  // Like `when_done`, but for one callback at most, which runs under the gate's lock before anyone
+  // can see `done()`.
   void before_done(std::function<void()> callback);
 
  protected:
@@ -81,7 +81,7 @@ class Operation : public Gate {
   // For work whose failure its user might never look at. Call it before the work starts.
   void report_failure_to(std::shared_ptr<UnseenFailures> failures,
                          std::shared_ptr<FailureReport> report = std::make_shared<FailureReport>());
-  // Null for other work.
+  // Null unless `report_failure_to` was called.
   const std::shared_ptr<FailureReport>& report() const { return report_; }
   void mark_seen() {
     if (report_) report_->seen = true;

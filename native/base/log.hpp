@@ -4,7 +4,7 @@
 
 namespace ferry {
 
-// The numbers of Python's logging.
+// The levels have the same numbers as in Python's logging.
 enum class Level { kInfo = 20, kWarning = 30 };
 
 // Never blocks, since a short-lived thread passes the record on. A flood is thinned out. No message

@@ -48,7 +48,7 @@ class Series {
   std::array<std::atomic<uint64_t>, std::tuple_size_v<Values>> fields_{};
 };
 
-// The series of one engine. When it ends, the process's own takes over its counts.
+// The series of one engine. When the engine ends, the process-wide `Metrics` takes its counts.
 class Metrics {
  public:
   using Labels = std::array<std::string, 3>;  // The operation, the transport and the peer.
@@ -57,7 +57,7 @@ class Metrics {
   static std::shared_ptr<Metrics> create();
   // For work that belongs to no engine.
   static std::shared_ptr<Metrics> of_process();
-  // The sum over all that this process has had.
+  // The sum over every `Metrics` that this process has had.
   static Snapshot snapshot_all();
 
   // The result lasts as long as this object. Past some number of peers, new ones count as "other".

@@ -15,7 +15,7 @@ Token random_token();
 // would tie the wheel to one of its versions.
 Digest hmac(std::string_view key, std::string_view message);
 
-// Takes the same time wherever the two differ.
+// Compares in constant time, wherever the inputs differ.
 template <size_t N>
 bool same_secret(const std::array<uint8_t, N>& a, const std::array<uint8_t, N>& b) {
   volatile uint8_t difference = 0;

@@ -13,21 +13,21 @@ namespace ferry {
 class Job {
  public:
   virtual ~Job() = default;
-  // Does a short part of the work, and says whether any is left to start. Threads call it at once.
+  // Does a short part of the work, and says whether any is left to start. Called concurrently.
   virtual bool step() = 0;
 };
 
 // A few threads, started on first use, that take turns among jobs.
 class Workers {
  public:
-  // As many as pay for copying.
+  // Uses as many threads as speed up a copy.
   Workers();
   explicit Workers(unsigned width) : width_(width) {}
 
   // How many threads one job can use to advantage.
   unsigned width() const { return width_; }
-  // Puts `threads_wanted` threads to the job. False if there is none to be had: the caller must do
-  // it.
+  // Runs the job on `threads_wanted` threads. False if no thread is available, and the caller must
+  // then run the job itself.
   bool submit(const std::shared_ptr<Job>& job, unsigned threads_wanted);
   // Finishes the jobs that are queued.
   void stop();
