@@ -38,7 +38,7 @@ struct Float {
 inline uint32_t bits_of(float value) { return std::bit_cast<uint32_t>(value); }
 inline float float_of(uint32_t bits) { return std::bit_cast<float>(bits); }
 
-// With masks, since the compiler will not compute a float that a condition might skip.
+// Selects with masks, since the compiler will not compute a float that a condition might skip.
 inline uint32_t select(bool condition, uint32_t yes, uint32_t no) {
   uint32_t mask = -static_cast<uint32_t>(condition);
   return (yes & mask) | (no & ~mask);

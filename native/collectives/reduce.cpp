@@ -42,11 +42,11 @@ constexpr auto kAnd = [](auto a, auto b) { return a & b; };
 constexpr auto kOr = [](auto a, auto b) { return a | b; };
 constexpr auto kXor = [](auto a, auto b) { return a ^ b; };
 
-// Short, so that the processor fetches from all the sources at once.
+// Blocks are short, so that the processor fetches from all the sources at once.
 constexpr size_t kBlockBytes = 1024;
 
-// These two convert the first elements faster than `Format` can, if there is a way, and say how
-// many.
+// These fast paths convert the leading elements faster than `Format` can, if there is a way, and
+// return how many they converted.
 template <class Format>
 size_t widen_some(typename Format::Wide*, const std::byte*, size_t) {
   return 0;
