@@ -26,7 +26,7 @@ class ProcessMemory final : public Import, public ForeignMemory {
 struct Cma final : CopyBackend {
   Cma() : CopyBackend({.name = "cma", .bit = 1, .priority = 40}) {}
 
-  // It also shows that the pid is still the peer's.
+  // The probe also shows that the pid is still the peer's.
   void probe(const PeerInfo& peer) const override {
     if (peer.process.pid == 0)
       throw Error(Code::kPathRefused, "the peer is in another pid namespace");

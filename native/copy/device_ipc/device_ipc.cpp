@@ -43,7 +43,7 @@ class DeviceExport final : public Export,
   std::mutex mutex_;
   bool described_ = false;
   std::vector<SharedBlock> blocks_;
-  size_t exported_ = 0;  // The first so many of `blocks_`.
+  size_t exported_ = 0;  // How many of the leading `blocks_` have been exported.
   std::string why_not_;
 };
 
@@ -224,7 +224,7 @@ Span DeviceImport::translate(Span span) const {
   auto after = blocks_.upper_bound(low);
   if (after != blocks_.begin()) {
     const auto& [theirs, entry] = *std::prev(after);
-    // Here, blocks that are adjacent in their own process are not.
+    // Blocks that are adjacent in their owner's process are not adjacent in ours.
     if (low <= high && (direct_ ? low : high - 1) - theirs < entry.nbytes) {
       uint64_t offset = reinterpret_cast<uintptr_t>(span.base) - theirs;
       span.base = reinterpret_cast<std::byte*>(entry.address + offset);

@@ -8,7 +8,7 @@ namespace {
 
 struct Place {
   uint64_t segment;
-  uintptr_t address;  // Of the segment, in its own process.
+  uintptr_t address;  // The segment's address in its owner's process.
 };
 
 class MappedExport final : public Export {
