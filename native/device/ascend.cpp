@@ -208,7 +208,7 @@ class AscendDriver final : public Driver {
     if (before != nullptr) acl_.aclrtSetCurrentContext(before);
   }
 
-  // Needs the lock.
+  // The caller must hold the lock.
   void enter(int index) {
     Context& context = contexts_.at(index);
     if (context != nullptr) return call(acl_.aclrtSetCurrentContext, context);
@@ -216,7 +216,7 @@ class AscendDriver final : public Driver {
     call(acl_.aclrtGetCurrentContext, &context);
   }
 
-  // Needs the lock.
+  // The caller must hold the lock.
   bool open_towards(int from, int to) {
     int32_t possible = 0;
     if (acl_.aclrtDeviceCanAccessPeer(&possible, from, to) != kSuccess || !possible) return false;

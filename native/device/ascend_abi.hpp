@@ -26,7 +26,7 @@ inline constexpr int kEventComplete = 1;
 inline constexpr size_t kKeyBytes = 65;
 inline constexpr uint64_t kExportToAnyProcess = 1;
 inline constexpr uint64_t kImportWithPeerAccess = 1;
-// Of both addresses, in an asynchronous copy within a chip.
+// The alignment that both addresses need in an asynchronous copy within a chip.
 inline constexpr uint64_t kCopyAlignment = 64;
 
 struct PointerAttributes {

@@ -8,7 +8,7 @@
 namespace ferry {
 namespace {
 
-// There are never more than threads have used at once.
+// The pool never holds more streams than threads have used at once.
 struct IdleStreams {
   std::mutex mutex;
   std::multimap<Device, Driver::Stream> by_device;

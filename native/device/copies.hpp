@@ -12,7 +12,7 @@ class DeviceCopies {
   ~DeviceCopies();
 
   void start(Device device, const Driver::Copy& copy);
-  // Returns when their bytes are visible to the host and to every stream.
+  // Returns when the copied bytes are visible to the host and to every stream.
   void finish();
 
  private:

@@ -43,8 +43,8 @@ void start_across(DeviceCopies& copies, Cursor& to, Cursor& from, uint64_t nbyte
   }
 }
 
-// A driver copies a whole row in one call only if its stride is positive. These two give it that,
-// and do the rest in the staging buffer.
+// A driver copies a whole row in one call only if its stride is positive. Downloads and uploads
+// give it such a stride, and do the rest in the staging buffer.
 
 void reverse_runs(std::byte* runs, const Cursor::Row& row) {
   for (std::byte* last = runs + (row.count - 1) * row.length; runs < last; last -= row.length) {

@@ -123,7 +123,7 @@ class CudaDriver final : public Driver {
                   copy.count};
       return call(cu_.cuMemcpy2DAsync_v2, &rows, stream);
     }
-    // These name the direction, so that a stale device pointer cannot pass for host memory.
+    // These calls name the direction, so that a stale device pointer cannot pass for host memory.
     for_each_run(copy, [&](std::byte* to, const std::byte* from) {
       switch (copy.way) {
         case Way::kToDevice:
@@ -185,7 +185,7 @@ class CudaDriver final : public Driver {
  private:
   void* select(int index) override {
     call(cu_.cuCtxPushCurrent_v2, context(index));
-    // Otherwise our waits and allocations would spoil a graph that any thread is capturing.
+    // Without relaxed mode, our waits and allocations would spoil any thread's graph capture.
     unsigned mode = kCaptureRelaxed;
     cu_.cuThreadExchangeStreamCaptureMode(&mode);
     return reinterpret_cast<void*>(uintptr_t{mode});

@@ -34,9 +34,9 @@ class Driver {
     uint64_t count = 1;
     int64_t to_stride = 0;
     int64_t from_stride = 0;
-    bool pinned = true;  // Of the side on the host.
+    bool pinned = true;  // Whether the host side is pinned.
 
-    // Whether a call for matrices can do it. Between devices, those refuse arbitrary strides.
+    // Whether a 2D copy call can do this copy. Between devices, those refuse arbitrary strides.
     bool is_matrix() const {
       auto [low, high] = std::minmax(to_stride, from_stride);
       return count > 1 && way != Way::kAcross && low >= static_cast<int64_t>(length) &&
@@ -50,26 +50,26 @@ class Driver {
 
   virtual ~Driver() = default;
 
-  // These two never start the driver.
+  // `device_holding` and `current_device` never start the driver.
   virtual std::optional<int> device_holding(uint64_t address) = 0;
   virtual std::optional<int> current_device() = 0;
 
   virtual int device_count() = 0;
-  // All zeros where the vendor has none.
+  // All zeros if the vendor has no UUIDs.
   virtual Uuid uuid(int index) = 0;
   // Whether a block may stay open here after its owner has stopped exporting it.
   virtual bool imports_may_linger() const = 0;
 
-  // The rest is for the device that `OnDevice` has selected.
+  // The methods below act on the device that `OnDevice` has selected.
   virtual std::optional<Block> block_holding(uint64_t address) = 0;
   virtual std::byte* allocate(uint64_t nbytes) = 0;
   virtual void free(std::byte* memory) = 0;
-  // It is never freed.
+  // Pinned memory is never freed.
   virtual std::byte* allocate_pinned(uint64_t nbytes) = 0;
   // Whether `kAcross` can take its bytes from that other device.
   virtual bool connect_to(int index) = 0;
 
-  // It runs beside the user's streams, and is never destroyed.
+  // The new stream runs beside the user's streams, and is never destroyed.
   virtual Stream make_stream() = 0;
   virtual void start(const Copy& copy, Stream stream) = 0;
   virtual void wait_for(Stream stream) = 0;

@@ -21,19 +21,19 @@ struct CopySource {
 // Carries out a plan between two layouts, on as many threads as call `step()`.
 class ParallelCopy : public Job, public std::enable_shared_from_this<ParallelCopy> {
  public:
-  // All that these point to must live until `on_end` has been called.
+  // Everything that the params point to must live until `on_end` has been called.
   struct Params {
     const Layout* to;
     std::shared_ptr<const CopySource> from;  // Released before `on_end`.
     Plan* plan;
     Stores stores;
-    Gate* gate;  // Of the destination. The copy ends with kCancelled if it closes.
+    Gate* gate;  // The destination's gate. The copy ends with kCancelled if it closes.
     // Asked after each piece, and believed before the piece's own error. If it fails, the source
     // may have been put to another use during the copy, so the piece is erased.
     std::function<Status()> check_source;
     // Called once, when no thread is copying any more.
     std::function<void(Status)> on_end;
-    // If set, it is asked before each store, so a failure leaves every byte old or new.
+    // If set, the guard is checked before each store, so a failure leaves every byte old or new.
     SourceGuard guard;
   };
 
@@ -46,7 +46,7 @@ class ParallelCopy : public Job, public std::enable_shared_from_this<ParallelCop
   static Status run(Params params, Workers& workers);
   // Leaves the copy to the workers.
   void start();
-  // Enlists as many workers as pay beside the calling thread, which must then attend to the end.
+  // Starts as many workers as pay. The calling thread must then call `run_inline` until the end.
   void start_inline();
   // Copies until the deadline. If the pieces run out first, polls a moment for `end`.
   void run_inline(const Gate& end, Instant deadline);

@@ -27,12 +27,12 @@ std::byte* page_aligned(std::byte* memory) {
   return reinterpret_cast<std::byte*>(round_up(reinterpret_cast<uintptr_t>(memory), kPage));
 }
 
-// Null if there is none to be had.
+// Null if no pinned buffer is available.
 std::byte* take_pinned(Device device) {
   Pools& pools = per_process<Pools>();
   std::unique_lock lock(pools.mutex);
   Pools::Pool& pool = pools.by_kind[device.kind];
-  // With room for all, giving one back cannot throw.
+  // With capacity for every buffer, giving one back cannot throw.
   pool.idle.reserve(Staging::kMaxPinned);
   if (!pool.idle.empty()) {
     std::byte* memory = pool.idle.back();

@@ -19,7 +19,7 @@ class QueuedWork final : public Operation {
         {user_stream.device, OnDevice(user_stream.device)->record(user_stream.stream)});
   }
 
-  // Says whether it has ended.
+  // Returns true once the queued work has run.
   bool poll() {
     Pin pin(this);
     if (!pin) return true;
@@ -50,7 +50,7 @@ class QueuedWork final : public Operation {
   std::vector<Mark> marks_;
 };
 
-// Its thread runs only while there is something to watch.
+// The watcher's thread runs only while there is something to watch.
 class Watcher {
  public:
   void watch(std::shared_ptr<QueuedWork> work) {
@@ -71,7 +71,7 @@ class Watcher {
       std::erase_if(watched, [](const auto& work) { return work->poll(); });
       lock.lock();
       if (watched.empty()) continue;
-      // Late by a small part of the wait, however long that is.
+      // The pause grows with the wait, so the added delay stays a small part of it.
       Duration pause = std::clamp(watched.back()->age() / 16, kMinPause, kMaxPause);
       arrived_.wait_for(lock, pause, [this] { return !arrivals_.empty(); });
     }

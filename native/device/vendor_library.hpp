@@ -20,7 +20,7 @@ class VendorLibrary {
   static bool is_loaded(const Identity& identity);
   explicit VendorLibrary(const Identity& identity);
 
-  // Null if this version lacks it.
+  // Null if this version of the library lacks the symbol.
   void* find(const char* symbol) const;
   [[noreturn]] void fail(const char* call, const std::string& cause, const char* remedy,
                          Code code = Code::kUnavailable) const;
@@ -30,8 +30,8 @@ class VendorLibrary {
   void* handle_;
 };
 
-// One of its functions. Only calling one that is missing is an error, so older versions do what
-// they can.
+// A function of the library. A missing function is an error only when called, so older versions do
+// what they can.
 template <class Signature>
 class VendorCall;
 
