@@ -8,16 +8,16 @@ namespace ferry {
 class Service {
  public:
   virtual ~Service() = default;
-  // The timer thread calls the first as it starts and the second as it ends.
+  // The timer thread calls these hooks as it starts and as it stops.
   virtual void on_timer_start() {}
   virtual void on_timer_stop() {}
   // Called twenty times a second. `tidies` is set about twice a second.
   virtual void tick(bool tidies) = 0;
-  // The threads are about to stop.
+  // Called just before the engine's threads stop.
   virtual void close() = 0;
 };
 
-// Owns an engine's threads, and runs the clocks of its services.
+// Owns an engine's threads, and ticks its services.
 class Engine {
  public:
   explicit Engine(Settings settings) : context_(std::make_shared<Context>(std::move(settings))) {}
