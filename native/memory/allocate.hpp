@@ -6,7 +6,7 @@
 
 namespace ferry {
 
-// Both return uninitialised memory, aligned for any element, that is freed with its last holder.
+// The allocators return uninitialised memory, aligned for any element, freed with its last holder.
 
 // Memory in a segment, which local peers can map.
 std::shared_ptr<std::byte> allocate_shared(uint64_t nbytes);

@@ -88,11 +88,11 @@ class Slab {
   const std::shared_ptr<ForkWatch> watch_;
   uint64_t used_ = 0;
   std::map<uint64_t, uint64_t> gaps_;                  // Lengths, by offset.
-  std::set<std::pair<uint64_t, uint64_t>> by_length_;  // The same, the other way round.
+  std::set<std::pair<uint64_t, uint64_t>> by_length_;  // The same gaps, as (length, offset).
   std::vector<Extent> lent_;
 };
 
-// The fork lock guards it.
+// The fork lock guards this list of slabs.
 struct Slabs {
   std::vector<std::shared_ptr<Slab>> living() {
     std::vector<std::shared_ptr<Slab>> found;

@@ -33,7 +33,7 @@ class Cursor {
       : layout_(&layout), next_extent_(extents.data()) {}
 
   const Layout& layout() const { return *layout_; }
-  // Of the run taken last.
+  // The index of the span that holds the run taken last.
   size_t span_index() const { return span_index_; }
 
   // Takes the next adjacent bytes, `limit` at most.
@@ -45,7 +45,7 @@ class Cursor {
 
   // Takes at most `limit` bytes in `max_count` runs.
   Row take_row(uint64_t limit, uint64_t max_count);
-  // Takes nothing.
+  // Returns the next stretch without advancing the cursor.
   Stretch stretch();
 
   // The bytes must be on the host, and not raw.

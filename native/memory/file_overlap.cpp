@@ -26,7 +26,7 @@ struct MappedArea {
   std::string path;
 };
 
-// They stay open, because opening one takes ten times as long as a query.
+// These files stay open, because opening one takes ten times as long as a query.
 struct ProcFiles {
   static UniqueFd opened(const char* path) {
     return UniqueFd::open([=] { return open(path, O_RDONLY | O_CLOEXEC); });
@@ -37,7 +37,7 @@ struct ProcFiles {
 // Finds what is mapped at addresses, as it is during one check.
 class AreaFinder {
  public:
-  // Null unless it is a file.
+  // Null unless a file is mapped at `address`.
   const MappedArea* file_at(uintptr_t address) {
     const MappedArea* area = known(address);
     if (area == nullptr && !listed_) {

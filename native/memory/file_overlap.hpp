@@ -11,7 +11,7 @@ namespace ferry {
 // Like `overwrites_source`, for the bytes that the two map from one file.
 bool overwrites_mapped_source(const Layout& to, const Layout& from,
                               std::span<const Plan::Block> blocks);
-// The same for a transfer between `file` and memory that may be a mapping of it.
+// Checks for such overlap in a transfer between `file` and memory that may be a mapping of it.
 bool overwrites_own_mapping(const struct stat& file, bool writes_file, const Layout& memory,
                             std::span<const Plan::Block> blocks);
 

@@ -11,7 +11,7 @@ class ForkWatch {
  public:
   ForkWatch() { renew(); }
 
-  // Call it under a `UniqueFd::ForkLock`. When in doubt it says no.
+  // Call it under a `UniqueFd::ForkLock`. Returns false when in doubt.
   bool children_are_gone();
 
  private:

@@ -40,8 +40,8 @@ struct Span {
   // A bare address or a mapped file, whose pages may be gone: only the kernel may touch it.
   bool raw = false;
   const std::string* dtype = nullptr;  // The name of its element type. Null for plain bytes.
-  // These two are set for a torch tensor that is written to: whether torch has moved its storage
-  // elsewhere, and the counter by which autograd notices changes.
+  // `moved` and `version` are set for a torch tensor that is written to: whether torch has moved
+  // its storage elsewhere, and the counter by which autograd notices changes.
   const std::atomic<bool>* moved = nullptr;
   std::atomic<uint32_t>* version = nullptr;
 
@@ -50,7 +50,7 @@ struct Span {
   static Span strided(void* base, uint64_t itemsize, std::span<const Axis> dimensions);
 
   bool on_device() const { return device.kind != Device::kHost; }
-  // Its runs are so short that packing them beats moving them one by one.
+  // True if the runs are so short that packing them beats moving them one by one.
   bool has_short_runs() const { return !axes.empty() && run < 1 * KiB; }
   // The lowest address touched and the one past the highest.
   std::pair<uintptr_t, uintptr_t> reach() const;
@@ -83,11 +83,11 @@ class Layout {
   size_t index_at(uint64_t offset) const;
 
   bool raw() const { return raw_; }
-  // These two are true if they are of any span.
+  // `has_short_runs` and `on_device` are true if they hold for at least one span.
   bool has_short_runs() const { return has_short_runs_; }
   bool on_device() const { return device_.kind != Device::kHost; }
   bool all_on_device() const { return on_device() && !on_host_; }
-  // Of the last span that is on one.
+  // The device of the last span that is in device memory.
   Device device() const { return device_; }
 
   // The element type of all its spans. Null if they are bytes or differ.
@@ -97,7 +97,7 @@ class Layout {
 
   // Tells autograd that these bytes change.
   void note_written(Extent range) const;
-  // Fails if what was written to it has gone into a block that its tensor no longer uses.
+  // Fails if writes to the layout have gone into a block that its tensor no longer uses.
   Status check_in_place() const;
   // Throws if two offsets name one byte.
   void require_disjoint() const;

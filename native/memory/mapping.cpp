@@ -70,7 +70,7 @@ bool may_be_mapped_file(uintptr_t low, uintptr_t high) {
     uint32_t device_major, device_minor, name_size, build_id_size;
     char *name, *build_id;
   };
-  // It stays open, because opening it takes ten times as long as a query.
+  // The file stays open, because opening it takes ten times as long as a query.
   struct Maps {
     UniqueFd file = UniqueFd::open([] { return open("/proc/self/maps", O_RDONLY | O_CLOEXEC); });
   };

@@ -25,7 +25,7 @@ class Plan {
   };
 
   void reserve(size_t count) { blocks_.reserve(count); }
-  // Merges it into the last block where it continues both of that block's ends.
+  // Merges `block` into the last block if it continues both that block's source and destination.
   void add(Block block);
 
   uint64_t nbytes() const { return nbytes_; }

@@ -20,7 +20,7 @@ class Segment {
   explicit Segment(uint64_t nbytes);
   ~Segment();
 
-  // Never used again in this process.
+  // An id is never reused in this process.
   uint64_t id() const { return id_; }
   std::byte* data() const { return mapping_.data(); }
   uint64_t nbytes() const { return nbytes_; }
@@ -53,7 +53,7 @@ class Imports {
 
   void add(const UniqueFd& memfd);
   std::shared_ptr<const Import> find(uint64_t id);
-  // Lets go of those that the peer has freed.
+  // Unmaps the segments that the peer has freed.
   void sweep();
   void clear();
 

@@ -16,7 +16,7 @@ struct SourceGuard {
   const std::atomic<uint64_t>* word = nullptr;
   uint64_t expected = 0;
 
-  // Orders itself after the earlier loads from the source.
+  // The check is ordered after the earlier loads from the source.
   bool holds() const {
     std::atomic_thread_fence(std::memory_order_acquire);
     return word->load(std::memory_order_relaxed) == expected;
