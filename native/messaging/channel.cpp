@@ -4,11 +4,11 @@
 
 namespace ferry {
 
-// How long a peer gets to hang up in its turn, once its kernel has all that we owe it.
+// How long a peer gets to close its own end, once its kernel has all that we owe it.
 constexpr Duration kGoodbyeTime = std::chrono::milliseconds(250);
-// From here, an idle channel need not look at its clocks at every tick.
+// With a timeout at least this long, an idle channel need not check it at every tick.
 constexpr Duration kLongTimeout = std::chrono::seconds(10);
-// Of the copies of cancelled sends that the peer had begun to receive.
+// Limits the bytes kept as copies of cancelled sends that the peer had begun to receive.
 constexpr uint64_t kMaxCopiedBytes = 1024 * MiB;
 
 Channel::Channel(std::unique_ptr<Stream> stream, std::shared_ptr<ChannelManager> manager,
@@ -70,7 +70,7 @@ void Channel::poll_briefly(MessageOp& op, ProgressGuard& guard) {
   op.stop_polling();
   ProgressGuard::poll({&guard, 1}, now() + kBriefPoll);
   backoff_ = op.done() ? 0 : std::min(2 * backoff_ + 1, kMaxBackoff);
-  // Halved, so that a single miss skips nothing.
+  // The backoff is halved, so that a single miss skips no poll.
   polls_to_skip_ = backoff_ / 2;
 }
 
@@ -84,7 +84,7 @@ std::pair<Transport, Reasons> Channel::path() const {
     if (!why.empty()) {
       passed_over[&backend->info] = why;
     } else if (best = best && backend->limit ? best : backend; !backend->limit) {
-      break;  // It takes whatever memory the faster ones leave.
+      break;  // This back end takes any memory that the faster ones cannot.
     }
   }
   return {best ? &best->info : stream_, passed_over};
@@ -166,7 +166,7 @@ void Channel::advance(bool) {
     if (!open_) return check_clocks();
     opened_->finish({});
   }
-  // The tasks that this turn makes are run by it, and need wake nobody.
+  // Counting as a poller means that tasks made in this turn run in it and wake no thread.
   ++pollers_;
   Status status = attempt([this] {
     inbound_.begin_turn();
@@ -248,7 +248,7 @@ void Channel::tick(bool tidies) {
   tick_due_ = true;
   Status status;
   bool queued = false;
-  // If another thread holds the lock, it is polling, and so looks at the clocks itself.
+  // A thread that holds the lock is polling, and so checks the timeouts itself.
   try_look([&] {
     size_t before = state_.outbox.size();
     status = attempt([this] { check_clocks(); });
@@ -304,13 +304,13 @@ void Channel::on_tidy() {
 void Channel::on_closing(const Status& why) {
   if (open_ && !closing_ && (why.code == Code::kPeerLost || why.code == Code::kTimeout))
     log(Level::kWarning, "lost the channel to " + peer_.name + ": " + why.cause);
-  // A peer that has closed in good order wants no more.
+  // A peer that has closed in good order needs none of the frames that we owe it.
   if (open_ && why.code != Code::kPeerClosed && owes()) {
     loss_ = {why.code == Code::kTimeout ? why.code : Code::kPeerLost,
              "completed sends did not reach " + peer_.name + ": " + why.cause};
   }
   stop(why);
-  // A task threw, and these were behind it.
+  // Tasks are left in `running_` when an earlier task threw.
   for (Task& task : std::exchange(running_, {})) {
     if (task) task(why);
   }

@@ -14,15 +14,15 @@ class ChannelManager;
 
 struct ChannelParams {
   uint64_t max_message_bytes = 0;
-  bool pooled = false;       // It honours the pooled and the active space of keys.
-  bool auto_accept = false;  // Nobody accepts it, so it lasts until its peer hangs up.
+  bool pooled = false;       // Honours the `kPooled` and `kActive` key spaces.
+  bool auto_accept = false;  // No user accepts the channel, so it lasts until the peer closes.
 };
 
 // Tagged messages, both ways, over one connection and its `Stripes`. Any thread may call the public
 // methods, and none of them blocks: what needs the wire is deferred to whichever thread polls next.
 class Channel final : public Connection {
  public:
-  // What the opening showed.
+  // What the opening handshake showed about the peer.
   struct PeerFacts {
     std::string name;
     Token listener{};
@@ -33,7 +33,7 @@ class Channel final : public Connection {
           ChannelParams params);
 
   std::shared_ptr<Channel> self() { return std::static_pointer_cast<Channel>(shared_from_this()); }
-  // Call one of the two, once.
+  // Call either `connect` or `answer`, once.
   void connect(Target target, Duration timeout);
   void answer(std::shared_ptr<ChannelListener> listener);
 
@@ -44,9 +44,9 @@ class Channel final : public Connection {
   Status why_stopped() const { return stopping_ ? why_stopped_ : Status{}; }
   const std::shared_ptr<Operation>& opened() const { return opened_; }
   const std::shared_ptr<Operation>& stopped() const { return stopped_; }
-  // Fails if completed sends had to be given up.
+  // The `ended` operation fails if completed sends had to be given up.
   const std::shared_ptr<Operation>& ended() const { return ended_; }
-  // Of its background sends.
+  // The unseen failures of this channel's background sends.
   const std::shared_ptr<UnseenFailures>& failures() const { return failures_; }
   // Valid once opened.
   const PeerFacts& peer() const { return peer_; }
@@ -65,7 +65,7 @@ class Channel final : public Connection {
   bool worth_a_brief_poll(const MessageOp& op);
   void poll_briefly(MessageOp& op, ProgressGuard& guard);
 
-  // For operations and messages.
+  // Called by operations and messages.
   void count_op(int change, bool timed) {
     pending_ += change;
     if (timed) timed_ += change;
@@ -88,7 +88,7 @@ class Channel final : public Connection {
   Duration linger() const override { return lingers_ ? kSpin : Duration{}; }
 
  private:
-  // Gets the reason if the channel has stopped before its turn, and then runs outside any lock.
+  // If the channel stops first, a task gets the reason as `stopped` and runs outside any lock.
   using Task = std::function<void(const Status& stopped)>;
 
   void defer(Task task);
@@ -104,13 +104,13 @@ class Channel final : public Connection {
   void on_closing(const Status& why) override;
   void on_closed(const Status& why) override;
 
-  // channel_opening.cpp
+  // Defined in channel_opening.cpp.
   Coroutine greet(Target target);
   Coroutine admit(std::shared_ptr<ChannelListener> listener);
   Coroutine read_opening();
   void note_established(Token stripe_key = {});
 
-  // channel_frames.cpp
+  // Defined in channel_frames.cpp.
   Coroutine read_frames();
   std::shared_ptr<Message> message_for(const ChannelFrame& frame);
   void handle(const ChannelFrame& frame, const std::string& body);
@@ -118,7 +118,7 @@ class Channel final : public Connection {
   void write();
 
   void stop(const Status& why);
-  // Of its own unmatched receives, in whichever matcher they are.
+  // Applies `verdict` to this channel's unmatched receives, in whichever matcher they wait.
   void fail_waiting(const std::function<Status(const Receive&)>& verdict);
   void say_goodbye(const Status& why, std::string_view complaint = {});
   void check_clocks();
@@ -139,7 +139,7 @@ class Channel final : public Connection {
   Transport stream_ = nullptr;
   std::optional<PeerSeries> series_;
   std::shared_ptr<Stripes> stripes_;
-  Token stripe_key_{};  // Only at the end that listened.
+  Token stripe_key_{};  // Set only at the end that listened.
 
   std::mutex tasks_mutex_;
   std::vector<Task> tasks_;
@@ -147,11 +147,11 @@ class Channel final : public Connection {
   std::atomic<bool> stopping_{false};
   std::atomic<bool> has_tasks_{false};
   std::atomic<bool> closing_{false};
-  // Its listener may hand it to the user a moment before it counts as opened.
+  // The listener may give the channel to the user a moment before it counts as opened.
   std::atomic<bool> accepted_{false};
 
   std::atomic<int> pending_{0};
-  std::atomic<int> timed_{0};  // Those with a timeout of their own.
+  std::atomic<int> timed_{0};  // Counts the operations that have their own timeout.
   std::atomic<uint64_t> credit_due_{0};
   std::atomic<uint64_t> eager_held_{0};
   const std::shared_ptr<std::atomic<uint64_t>> copied_bytes_ =
@@ -172,7 +172,7 @@ class Channel final : public Connection {
   Coroutine opening_, reader_, writer_;
   std::vector<Task> running_;
   const Instant born_ = now();
-  Duration opening_time_ = kForever;  // A listener limits it for those that it answers.
+  Duration opening_time_ = kForever;  // For an incoming channel, the listener sets the limit.
   bool open_ = false;
   bool flushed_ = false;
   Status write_failure_;

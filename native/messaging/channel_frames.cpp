@@ -5,7 +5,7 @@
 namespace ferry {
 namespace {
 
-// A peer that asks for replies and never reads them cannot make us hold more.
+// Caps the outbox, so that a peer that never reads its replies cannot exhaust our memory.
 constexpr size_t kMaxOutboxBytes = 4 * kOfferWindow;
 
 uint64_t max_body_of(ChannelFrame::Kind kind) {

@@ -40,7 +40,7 @@ void ChannelManager::open(const std::shared_ptr<Channel>& channel) {
     channels_.emplace(channel.get(), channel);
   }
   channel->open();
-  // Its listener may have closed it before it was listed.
+  // The listener may have closed the channel before it was listed here.
   if (channel->ended()->closed()) forget(*channel);
 }
 

@@ -5,7 +5,7 @@
 
 namespace ferry {
 
-// An engine's listeners and channels. It keeps each until it has ended, and runs their clocks.
+// Keeps an engine's listeners and channels until they have ended, and checks their timeouts.
 class ChannelManager final : public Service, public std::enable_shared_from_this<ChannelManager> {
  public:
   explicit ChannelManager(std::shared_ptr<Context> context) : context_(std::move(context)) {}
@@ -16,15 +16,15 @@ class ChannelManager final : public Service, public std::enable_shared_from_this
   std::shared_ptr<ChannelListener> listen(const Endpoint& endpoint, ChannelParams params);
   // Null if the target is local and its listener is not here.
   std::shared_ptr<Channel> connect(Target target, Duration timeout, ChannelParams params);
-  // For a receive that any pooled channel may serve.
+  // Wakes the parked channels, for a receive that any pooled channel may serve.
   void unpark_all();
-  // Closes the listeners and hangs up the channels, which then take their time to end.
+  // Closes the listeners and starts closing the channels, which end asynchronously.
   std::vector<std::shared_ptr<Channel>> begin_close_all();
 
   void tick(bool tidies) override;
   void close() override;
 
-  // For listeners and channels.
+  // Called by listeners and channels.
   void open(const std::shared_ptr<Channel>& channel);
   void forget(Channel& channel);
   std::shared_ptr<Stripes> stripes_for(const Hello& hello);

@@ -16,7 +16,7 @@ struct ChannelState {
   std::string outbox;
   // The outbox holds a frame that a completed operation relies on.
   bool owes = false;
-  // Both are set if the peer is local and the same user, so that either end may pull.
+  // The shared words are set if the peer is local and the same user, so that either end may pull.
   std::shared_ptr<SharedWords> own_words, peer_words;
   std::shared_ptr<Stripes> stripes;
 };
@@ -35,15 +35,15 @@ class Heartbeat {
   // Bytes of some large message have moved.
   void note_progress(Instant time) { progress_ = time; }
 
-  // Until then, only an operation with a timeout of its own can run out of time.
+  // While this is false, only an operation with its own timeout can time out.
   bool unanswered(Instant time) const { return asked_ && time - *asked_ > timeout_; }
-  // A failure if the operation, at this stage since then, has run out of time.
+  // Fails if `op`, which has been at `stage` since `since`, has timed out.
   Status verdict(const MessageOp& op, Stage stage, Instant since, Instant time) const;
 
  private:
   const Duration timeout_;
   uint64_t bytes_received_ = 0;
-  Instant last_word_ = now();     // Theirs, or our last ping.
+  Instant last_word_ = now();     // When the peer last sent, or we last pinged.
   std::optional<Instant> asked_;  // The first ping that has had no answer.
   Instant reachable_;
   Instant progress_;

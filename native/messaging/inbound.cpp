@@ -6,7 +6,7 @@
 namespace ferry {
 namespace {
 
-// The thread that polls copies this much itself, which is sooner done than handed to the workers.
+// The polling thread copies this much itself, which is faster than waking the workers.
 constexpr uint64_t kPullBytesPerTurn = 4 * MiB;
 constexpr uint64_t kMaxAbsorbedBytes = 256 * MiB;
 
@@ -160,7 +160,7 @@ void Inbound::pull_ended(uint64_t id, uint64_t number, Receive& receive, const S
   // The pid of a sender that has died can be another process's.
   if (outcome.ok() && (!state_.own_words || channel_.same_host()->peer_is_connected()))
     return complete(*fetch);
-  // The stream shows whose fault it was, if it was anyone's.
+  // Retrying through the stream shows which end, if either, was at fault.
   stream(*fetch);
 }
 
@@ -207,7 +207,7 @@ void Inbound::complete(Fetch& fetch) {
 }
 
 void Inbound::retire(uint64_t id) {
-  // Only one that absorbs a message which a receive has dropped can still be running.
+  // Only a fetch that absorbs a message which a receive has dropped can still be running.
   if (auto fetch = fetches_.extract(id))
     fetch.mapped().receive->finish({Code::kCancelled, "the message was dropped"});
   auto offer = offers_.extract(id);

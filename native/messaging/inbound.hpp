@@ -20,7 +20,7 @@ class Inbound {
   void withdrawn(uint64_t id, bool copied);
 
   void fetch(const std::shared_ptr<Message>& message, const std::shared_ptr<Receive>& receive);
-  // Fetches it into memory of our own, unless a receive comes first or there is no room.
+  // Fetches the message into our own memory, unless a receive comes first or there is no room.
   void absorb(const std::shared_ptr<Message>& message);
   void free_absorbed(uint64_t nbytes) { absorbed_ -= nbytes; }
   void pause(uint64_t id, const Receive& receive);
@@ -34,7 +34,7 @@ class Inbound {
   void chunk_read(const ChannelFrame& frame, uint64_t missing);
 
   void begin_turn() { pulled_in_turn_ = 0; }
-  // A receive is done only from here, when its sender has been told: its process may exit next.
+  // Receives complete only here, after the sender is told, since this process may then exit.
   void end_turn() { completed_.clear(); }
   bool has_completed() const { return !completed_.empty(); }
   bool busy() const { return !fetches_.empty(); }

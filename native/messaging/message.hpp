@@ -14,11 +14,11 @@ class TagMatcher;
 // A message that has arrived: its bytes, or its sender's offer of them.
 struct Message {
   ~Message() { release_charge(); }
-  // Gives its room in the window back to the sender.
+  // Returns the message's share of the flow-control window to the sender.
   void release_charge();
-  // Of an offered message: one that will hold its bytes, in the same place in the matcher.
+  // Makes a message with room for this offered one's bytes, and the same place in the matcher.
   std::shared_ptr<Message> with_room() const;
-  // Of the bytes that it holds.
+  // The layout of the bytes that the message holds.
   Layout layout();
 
   MatchKey key;
@@ -28,11 +28,11 @@ struct Message {
   std::weak_ptr<Channel> origin;
   uint64_t order = 0;  // Its place in the matcher, which it keeps if it is put back.
 
-  std::string bytes;                // Of an eager one.
-  std::shared_ptr<std::byte> room;  // Of one that was offered.
+  std::string bytes;                // The body of an eager message.
+  std::shared_ptr<std::byte> room;  // The body of a message that was offered.
   std::atomic<uint64_t> charge{0};
 
-  uint64_t offer = 0;  // 0 if it holds its bytes.
+  uint64_t offer = 0;  // The offer's id, or 0 if the message holds its bytes.
   std::string memory;  // For `PeerMemory::import`. Empty unless a local receiver may pull it.
   bool on_device = false;
   std::atomic<bool> gone{false};
@@ -44,7 +44,7 @@ class MessageOp : public Operation {
   struct Params {
     MatchKey key;
     Layout layout;
-    // If set, it also limits the wait for a match.
+    // If set, this timeout also limits the wait for a match.
     std::optional<Duration> timeout;
   };
 
@@ -54,12 +54,12 @@ class MessageOp : public Operation {
   const std::shared_ptr<Channel>& channel() const { return channel_; }
   const Params& params() const { return params_; }
   Instant since() const { return since_; }
-  // Of the message, once it has succeeded.
+  // The size of the message. Valid once the operation has succeeded.
   virtual uint64_t nbytes() const { return params_.layout.nbytes(); }
   virtual void start() = 0;
   // Lets the calling thread do its channel's work.
   ProgressGuard guard();
-  // Starts it, and takes a first turn if one is needed.
+  // Starts the operation, and polls the channel once if that is needed.
   void start_under(ProgressGuard& guard);
 
   void progress(Instant deadline) override;
@@ -89,7 +89,7 @@ class Send final : public MessageOp, public std::enable_shared_from_this<Send> {
   void start() override;
   uint8_t form() const { return form_; }
   const std::string& note() const { return note_; }
-  // Call it under a pin. If the send fails from now on, `own` words show that before it is done.
+  // Call it under a pin. If the send fails later, the `own` words show that before it is done.
   void note_offer(uint64_t id, std::shared_ptr<SharedWords> own,
                   std::shared_ptr<SharedWords> peers);
   void note_streaming() { streaming_ = true; }
@@ -107,7 +107,7 @@ class Send final : public MessageOp, public std::enable_shared_from_this<Send> {
   ExportedMemory exported_;
 };
 
-// One that fails leaves its message in the matcher.
+// A receive that fails leaves its message in the matcher.
 class Receive final : public MessageOp, public std::enable_shared_from_this<Receive> {
  public:
   enum class Mode {
@@ -122,17 +122,17 @@ class Receive final : public MessageOp, public std::enable_shared_from_this<Rece
 
   void start() override;
   uint64_t nbytes() const override { return message_->nbytes; }
-  // Valid once it has succeeded.
+  // The matched message. Valid once the receive has succeeded.
   const std::shared_ptr<Message>& message() const { return message_; }
   const std::shared_ptr<TagMatcher>& matcher() const { return matcher_; }
   // Undoes a success that its caller will never see. `filled` is the destination.
   void give_back(const Layout& filled);
 
-  // Why it leaves this message to another receive, if it does.
+  // Why this receive must leave `message` to another receive, or success if it can take it.
   Status objection(const Message& message) const;
   // False if the receive has ended.
   bool take(const std::shared_ptr<Message>& message);
-  // The sender has withdrawn the message that it took.
+  // Called when the sender has withdrawn the message that this receive took.
   void match_again();
   // How far into the destination the bytes of any message may have come.
   uint64_t touched() const { return touched_; }
@@ -155,7 +155,7 @@ class Receive final : public MessageOp, public std::enable_shared_from_this<Rece
 };
 
 Layout layout_of(void* bytes, uint64_t nbytes);
-// These two throw for an unmapped address.
+// `copy_of_bytes` and `append_bytes` throw for an unmapped address.
 std::shared_ptr<std::byte> copy_of_bytes(const Layout& from);
 void append_bytes(std::string& out, const Layout& from, uint64_t nbytes);
 

@@ -92,7 +92,7 @@ void Outbound::withdraw(uint64_t id, std::shared_ptr<Send> copy) {
   } else {
     retire(id);
   }
-  // Even if the peer is done with it, because the peer counts these.
+  // The withdrawal is sent even if the peer is done with the offer, as the peer counts them.
   state_.queue(frame);
 }
 
@@ -103,7 +103,7 @@ void Outbound::hear(const ChannelFrame& frame) {
     return;
   }
   auto found = offers_.find(frame.id);
-  if (found == offers_.end()) return;  // It has been withdrawn.
+  if (found == offers_.end()) return;  // The offer has been withdrawn.
   Offer& offer = found->second;
   if (frame.kind == ChannelFrame::kDone) {
     retire(frame.id)->finish({});

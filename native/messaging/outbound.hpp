@@ -25,7 +25,7 @@ class Outbound {
   bool has_waiting() const { return !waiting_.empty(); }
   // With a `copy`, the offer stands until the peer says that it is done with it.
   void withdraw(uint64_t id, std::shared_ptr<Send> copy);
-  // For the frames that come from the receiver of a message.
+  // Handles a frame that comes from the receiver of a message.
   void hear(const ChannelFrame& frame);
 
   // The messages take turns, so that a large one holds up no other.

@@ -25,9 +25,9 @@ class StripeConnection final : public Connection {
   const std::shared_ptr<Stripes> stripes_;
   const bool connects_;
   Coroutine greeting_, reader_, writer_;
-  std::deque<Stripes::Piece> requested_;  // By us.
-  Payload arriving_;                      // The first of those, once it has begun.
-  std::deque<ChannelFrame> wanted_;       // By the peer.
+  std::deque<Stripes::Piece> requested_;  // The pieces that we have asked for.
+  Payload arriving_;                      // The first requested piece, once it has begun.
+  std::deque<ChannelFrame> wanted_;       // The pieces that the peer has asked for.
   uint64_t bytes_moved_ = 0;
   Instant moved_at_ = now();
 };

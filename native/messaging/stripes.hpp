@@ -38,7 +38,7 @@ class Stripes : public std::enable_shared_from_this<Stripes> {
   void set_target(Target target) { target_ = std::move(target); }
   void adopt(Wire wire);
 
-  // Tells it of a message that either end has offered, and lets the peer fetch one of ours.
+  // `note_offer` is for a message from either end. `publish` lets the peer fetch one of ours.
   void note_offer(uint64_t nbytes);
   void publish(uint64_t offer, const std::shared_ptr<Send>& send);
   // False if the message is too small, or the connections are not there yet.
@@ -47,10 +47,10 @@ class Stripes : public std::enable_shared_from_this<Stripes> {
   void tidy();
   void close(const Status& why);
 
-  // For its connections.
+  // Called by `StripeConnection`.
   std::shared_ptr<Send> find(uint64_t offer);
   std::optional<Piece> next_piece();
-  // `landed` bytes at its start have been written.
+  // `landed` is how many bytes at the start of the piece have been written.
   void end_piece(const Piece& piece, uint64_t landed, Status status);
   void note_progress();
   void forget(StripeConnection& connection);
@@ -69,7 +69,7 @@ class Stripes : public std::enable_shared_from_this<Stripes> {
   std::optional<Instant> last_connect_;
   std::vector<std::shared_ptr<StripeConnection>> connections_;
   std::unordered_map<uint64_t, std::weak_ptr<Send>> offers_;
-  std::deque<std::shared_ptr<Fetch>> fetches_;  // They take turns.
+  std::deque<std::shared_ptr<Fetch>> fetches_;  // Served round-robin.
 };
 
 }  // namespace ferry

@@ -37,7 +37,7 @@ void TagMatcher::deliver(std::shared_ptr<Message> message) {
       break;
     }
   }
-  // Only now, so that whoever tries again finds the message.
+  // Refused receives finish last, so that a caller that tries again finds the message.
   for (auto& [receive, why] : refused) receive->finish(std::move(why));
 }
 
@@ -50,7 +50,7 @@ void TagMatcher::post(const std::shared_ptr<Receive>& receive) {
   if (arrived != arrived_.end()) {
     failure = receive->objection(*arrived->second);
   } else if (failure.ok() && receive->channel()) {
-    // Under the lock, because a channel that stops fails what is waiting by then.
+    // Checked under the lock, since a stopping channel fails only receives already waiting.
     failure = receive->channel()->why_stopped();
   }
 
@@ -77,7 +77,7 @@ void TagMatcher::forget(Receive& receive) {
 
 TagMatcher::Queues<Message>::iterator TagMatcher::find(const Message& message) {
   auto found = arrived_.find({message.key, message.order});
-  // A copy that holds its bytes has the same place.
+  // Compare pointers, since a copy that holds the message's bytes has the same place.
   return found != arrived_.end() && found->second.get() == &message ? found : arrived_.end();
 }
 

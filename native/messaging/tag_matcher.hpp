@@ -12,16 +12,16 @@ namespace ferry {
 // call it, and it finishes no operation under its lock.
 class TagMatcher {
  public:
-  // For a new message, or one that a receive has let go of.
+  // Matches or queues a new message, or a message that a receive has given back.
   void deliver(std::shared_ptr<Message> message);
   void post(const std::shared_ptr<Receive>& receive);
   void forget(Receive& receive);
   void withdraw(Message& message);
-  // Whether it is here, and so not with a receive.
+  // Whether the message is queued here, and so not taken by a receive.
   bool holds(const Message& message);
-  // False unless `old` is here.
+  // False unless `old` is queued here.
   bool replace(const Message& old, std::shared_ptr<Message> with);
-  // The next message with this key, which stays.
+  // Returns the next message with this key, and leaves it queued.
   std::shared_ptr<Message> peek(MatchKey key);
 
   // Ends each waiting receive for which `verdict` is a failure.
