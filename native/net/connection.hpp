@@ -11,11 +11,11 @@ class Connection : public Pollable {
  public:
   Connection(Wire wire, Network& network);
 
-  // Joins the reactor.
+  // Registers the connection with its reactor.
   void open();
   // Once this returns, the protocol takes no further step.
   void close(const Status& why);
-  // Has it polled soon: by the reactor, unless a user's thread is at it.
+  // Has the connection polled soon: by the reactor, unless a user's thread is polling it.
   void notify();
   // Has the reactor watch for input again.
   void unpark() {
@@ -26,34 +26,34 @@ class Connection : public Pollable {
 
   // Whether the handshake has admitted the peer.
   bool established() const { return established_; }
-  // Valid from then on.
+  // Valid once `established()`.
   const std::shared_ptr<PeerMemory>& peer_memory() const { return peer_memory_; }
 
   PollResult poll(bool signalled) final;
   bool rest() final;
 
-  // The rest needs the lock, which is held while the protocol runs.
+  // The methods below need the lock, which is held while the protocol runs.
 
   // Null unless the peer is local.
   SameHost* same_host() { return wire().stream().same_host(); }
-  // Gives the peer those that it lacks, and says whether there were any. If passing one fails, so
-  // does the peer's import.
+  // Sends the peer the segments that it lacks, and says whether there were any. If passing a
+  // segment fails, so does the peer's import.
   bool pass_segments(std::span<const std::shared_ptr<Segment>> segments);
-  // Maps those that the peer has passed.
+  // Maps the segments that the peer has passed.
   void receive_segments();
 
  protected:
-  // These four run under the lock. Throwing closes the connection.
+  // The hooks from `advance` to `on_closing` run under the lock. Throwing closes the connection.
   virtual void advance(bool signalled) = 0;
-  // What to be woken for.
+  // The I/O that the reactor should wake this connection for.
   virtual Wants wants() { return wire().wants(); }
   virtual void on_tidy() {}
-  // The last chance to use the wire. Must drop all that refers to it.
+  // The last chance to use the wire. The override must drop every reference to the wire.
   virtual void on_closing(const Status& why) = 0;
   // Runs once, outside the lock.
   virtual void on_closed(const Status& why) = 0;
-  // These two run without the lock, as the last `ProgressGuard` ends. Is there work that no turn
-  // has seen yet, and does anything wait for the peer?
+  // `has_tasks` (is there work that no turn has seen?) and `awaits_peer` run without the lock, as
+  // the last `ProgressGuard` ends.
   virtual bool has_tasks() const { return false; }
   virtual bool awaits_peer() const { return true; }
 
@@ -101,7 +101,7 @@ class Connection : public Pollable {
   std::shared_ptr<PeerMemory> peer_memory_;
   std::unordered_map<uint64_t, std::weak_ptr<Segment>> passed_;
   std::function<void(Wire)> heir_;
-  int fd_;  // As the reactor knows it. A wire that changes its stream changes its descriptor.
+  int fd_;  // The descriptor that the reactor watches. It changes with the wire's stream.
   uint32_t events_;
 };
 

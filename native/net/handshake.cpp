@@ -124,7 +124,7 @@ Coroutine Handshake::challenge() {
   Proof proof;
   while (!wire_.read(proof)) co_await Pause{};
   if (!same_secret(proof.mac, sign("client", proof))) {
-    // Unsigned, so that a stranger gets nothing to guess the key from.
+    // The refusal is unsigned, so that a stranger gets nothing to guess the key from.
     Welcome refusal{};
     refusal.code = Code::kDenied;
     wire_.queue(bytes_of(refusal));
@@ -136,7 +136,7 @@ Coroutine Handshake::challenge() {
 }
 
 void Handshake::answer(Welcome welcome) {
-  // Only now, so that the new stream parses nothing from a peer that has not been admitted.
+  // Upgrade only after admission, so that the new stream parses nothing from a stranger.
   std::unique_ptr<Stream> upgraded;
   Status refusal{Code::kUnavailable,
                  "the peer asked for a transport that this engine cannot start"};

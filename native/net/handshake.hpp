@@ -24,15 +24,15 @@ class Handshake {
  public:
   Handshake(Wire& wire, const Settings& settings) : wire_(wire), settings_(settings) {}
 
-  // The client's side. Throws unless `welcome()` then admits us.
+  // The client's side of the handshake. Throws unless `welcome()` then admits us.
   Coroutine greet(Target target);
   const Welcome& welcome() const { return welcome_; }
 
-  // The server's side. Throws for a peer without the key; `answer` the others.
+  // The server's side. Throws for a peer without the key. Otherwise call `answer` next.
   Coroutine challenge();
   const Hello& hello() const { return hello_; }
   const std::string& peer_address() const { return peer_address_; }
-  // As the kernel gives it. Empty unless `challenge` has begun.
+  // The peer's host as the kernel reports it. Empty until `challenge` has begun.
   const std::string& peer_host() const { return peer_host_; }
   // Throws if the peer asked for a stream that it cannot have.
   void answer(Welcome welcome);

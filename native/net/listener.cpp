@@ -22,7 +22,6 @@ void refuse_for_want_of_descriptors(const UniqueFd& socket) {
 
 }  // namespace
 
-// One listening socket.
 class Listener::Acceptor final : public Pollable {
  public:
   Acceptor(Listener& listener, const StreamType& type, UniqueFd socket, Reactor& reactor)

@@ -16,7 +16,7 @@ class Listener {
   Listener() = default;
   Listener(const Listener&) = delete;
 
-  // If it throws, call `close`.
+  // If `open` throws, call `close`.
   void open(Network& network, const Endpoint& endpoint, Adopt adopt);
   const Token& id() const { return id_; }
   uint16_t port() const { return port_; }

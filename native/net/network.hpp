@@ -26,7 +26,7 @@ struct Network {
   explicit Network(Settings settings)
       : settings(std::move(settings)), reactors(std::clamp(core_count(), 2u, 4u)) {}
 
-  // In turn, so that the connections of one peer get a thread each.
+  // Round-robin, so that the connections of one peer get a thread each.
   Reactor& next_reactor() { return reactors[reactor_turn++ % reactors.size()]; }
 
   const Settings settings;

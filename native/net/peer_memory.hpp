@@ -21,7 +21,7 @@ class ExportedMemory {
   // Whether a peer's copy of `nbytes` in so many blocks of the layout beats sending them.
   static bool pays(const Layout& layout, uint64_t nbytes, size_t blocks);
 
-  // By the best of the allowed back ends that can export it. Call it under a pin.
+  // Exports by the best allowed back end that can take the layout. Call it under a pin.
   std::optional<Offer> offer(const Layout& layout, TransportSet allowed,
                              Reasons* passed_over = nullptr);
   // The offer with all the spans of its layout.

@@ -6,8 +6,8 @@
 
 namespace ferry {
 
-// While one lives, a user's thread does a connection's work in place of its reactor, which spares
-// two wake-ups for each round trip.
+// While a guard lives, a user's thread does a connection's work in place of its reactor, which
+// spares two wake-ups for each round trip.
 class ProgressGuard {
  public:
   // `goal` is the operation to poll for, and `nbytes` its size.
@@ -19,10 +19,10 @@ class ProgressGuard {
 
   // Takes one turn, and says whether any bytes moved.
   bool turn() { return connection_.try_poll(); }
-  // Polls until all their goals are done, for as long as that beats sleeping.
+  // Polls until the goals of all the guards are done, for as long as that beats sleeping.
   static void poll(std::span<ProgressGuard> all, Instant deadline);
 
-  // Up to here, a message is waited for as long as a slow copy of it would take.
+  // For a message up to this size, polling lasts as long as a slow copy of it would take.
   static constexpr uint64_t kPolledBytes = 4 * MiB;
 
  private:

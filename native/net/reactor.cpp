@@ -64,7 +64,7 @@ void Reactor::collect_events() {
       for (auto& pollable : posted_.take()) heat(std::move(pollable), false);
       continue;
     }
-    // A number that was reused meanwhile costs its new holder one needless poll.
+    // A descriptor number that was reused meanwhile costs its new holder one needless poll.
     std::lock_guard lock(mutex_);
     if (auto found = by_fd_.find(fd); found != by_fd_.end()) heat(found->second, true);
   }

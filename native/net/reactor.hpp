@@ -28,7 +28,7 @@ class Pollable : public std::enable_shared_from_this<Pollable> {
  private:
   friend class Reactor;
 
-  // The reactor's thread alone uses these.
+  // Only the reactor's thread uses these members.
   bool hot_ = false;
   bool signalled_ = false;
   Instant hot_until_;
@@ -43,9 +43,9 @@ class Reactor {
 
   void add(int fd, uint32_t events, std::shared_ptr<Pollable> pollable);
   void listen_for(int fd, uint32_t events);
-  // Must come before the descriptor is closed.
+  // Call it before the descriptor is closed.
   void remove(int fd);
-  // Has it polled soon.
+  // Has the reactor poll `pollable` soon.
   void post(std::shared_ptr<Pollable> pollable) { posted_.post(std::move(pollable)); }
   void stop();
 

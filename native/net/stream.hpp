@@ -21,7 +21,7 @@ struct Wants {
 // The same flow of bytes as its stream's, through buffers that are in device memory.
 class DeviceCarrier {
  public:
-  // Both are empty where the stream would block. What has arrived may be on the host after all.
+  // An empty span means that the stream would block. Bytes that arrive may still be on the host.
   virtual Span room_on_device() = 0;
   virtual Span arrived_anywhere() = 0;
   virtual void send_from_room(size_t nbytes) = 0;
@@ -38,7 +38,7 @@ struct SharedWords {
   // A sender that withdraws a message and a receiver that pulls it each store their own number
   // before they load the other's, so at least one of them notices.
   alignas(64) std::atomic<uint64_t> withdrawn;       // How many offers this end has withdrawn.
-  alignas(64) std::atomic<uint64_t> highest_pulled;  // Of the peer's offers that it has pulled.
+  alignas(64) std::atomic<uint64_t> highest_pulled;  // The highest of the peer's offers pulled.
 
   // What this end has read of the peer's regions by each copy back end, which the peer cannot see.
   struct Reads {
@@ -52,13 +52,13 @@ struct SharedWords {
 class SameHost {
  public:
   virtual const LocalPeer& peer() const = 0;
-  // Asks the kernel.
+  // Asks the kernel whether the peer is still connected.
   virtual bool peer_is_connected() = 0;
-  // Send one before the frame that needs it, so that it is there when that frame is read.
+  // Send a descriptor before the frame that needs it, so that it is there when that frame is read.
   virtual bool send_descriptor(const UniqueFd& descriptor) = 0;
-  // The oldest that has arrived. It is empty if we had no room for it.
+  // The oldest descriptor that has arrived. The `UniqueFd` is empty if we had no room for it.
   virtual std::optional<UniqueFd> take_descriptor() = 0;
-  // Both results keep the words mapped.
+  // The returned pointers keep the shared words mapped.
   virtual std::shared_ptr<SharedWords> own_words() const = 0;
   virtual std::shared_ptr<SharedWords> peer_words() const = 0;
 
@@ -77,7 +77,7 @@ class Stream {
     std::string unread;
   };
 
-  // In place of a count: the first byte is unmapped.
+  // Returned in place of a byte count when the first byte is unmapped.
   static constexpr size_t kUnmapped = SIZE_MAX;
 
   Stream(const StreamType& type, UniqueFd socket) : type_(type), socket_(std::move(socket)) {}
@@ -90,8 +90,8 @@ class Stream {
   virtual SameHost* same_host() { return nullptr; }
   virtual void take_over(Handover) {}
 
-  // Both return the bytes moved: 0 if the call would block. `send` copies the bytes that it takes,
-  // so that nothing stored there later can reach the peer. `raw`: the addresses may be unmapped.
+  // `send` and `receive` return the bytes moved, or 0 if they would block. `send` copies what it
+  // takes, so later stores cannot reach the peer. `raw`: the addresses may be unmapped.
   virtual size_t send(std::span<const iovec> runs) = 0;
   virtual size_t receive(std::span<const iovec> runs, bool raw) = 0;
   // How many bytes the next `send` is likely to take whole.

@@ -38,7 +38,7 @@ class StreamType {
   enum class Reach {
     kThisHost,  // It finds a listener by its id.
     kAddress,   // It finds a listener by its address, and every listener takes it.
-    kUpgrade,   // It replaces a stream of that kind after the handshake.
+    kUpgrade,   // It replaces a `kAddress` stream after the handshake.
   };
 
   // A transfer of `bulk_bytes` or more is worth several connections.
@@ -69,9 +69,9 @@ class Export {
  public:
   virtual ~Export() = default;
   virtual std::string descriptor() { return {}; }
-  // A peer must be passed these before it can import.
+  // The segments that a peer must be passed before it can import.
   virtual std::vector<std::shared_ptr<Segment>> segments() const { return {}; }
-  // Comes before the memory may be freed. No peer can delay it.
+  // Called before the memory may be freed. No peer can delay the call.
   virtual void revoke() {}
 };
 
@@ -111,14 +111,14 @@ class CopyBackend {
   const bool for_devices;
 };
 
-// Both return true, for the initialiser of a static variable.
+// Registration returns true, so that it can initialise a static variable.
 bool add_transport(const StreamType* stream);
 bool add_transport(const CopyBackend* backend);
 
 // Highest priority first. The back ends are those for host memory.
 const std::vector<const StreamType*>& stream_types();
 const std::vector<const CopyBackend*>& copy_backends();
-// Null if there is none.
+// Null if this build has no back end for device memory.
 const CopyBackend* device_backend();
 const StreamType* stream_type_with(int bit);
 const CopyBackend* copy_backend_with(int bit);

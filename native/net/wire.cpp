@@ -12,7 +12,7 @@ constexpr size_t kInputBytes = 32 * KiB;
 constexpr size_t kQueueBytes = 64 * KiB;
 constexpr int64_t kTurnBytes = 2 * MiB;
 constexpr int64_t kCallCost = 16 * KiB;
-// Up to here, copying a payload in with its frames is cheaper than a call of its own.
+// Up to this size, copying a payload in with its frames is cheaper than a call of its own.
 constexpr uint64_t kSmallPayload = 8 * KiB;
 constexpr size_t kReadAheadBytes = 4 * KiB;
 constexpr size_t kMaxRuns = 512;

@@ -15,8 +15,8 @@ namespace ferry {
 // finish without the user's memory, so no byte that it sends is made up or stored after a cancel.
 struct Payload {
   using Length = uint32_t;
-  // Of our own memory. Once that is lost, a sender cuts the payload short and a receiver drops the
-  // rest.
+  // The state of the local memory. Once that memory is lost, a sender cuts the payload short and a
+  // receiver drops the rest.
   enum Fate { kIntact, kWithdrawn, kUnmapped };
   struct Outflow;
 
@@ -76,7 +76,7 @@ class Wire {
   // A turn moves a bounded amount each way, so that one peer cannot keep a thread.
   void begin_turn();
   void end_turn() { in_budget_ = out_budget_ = 0; }
-  // What this turn stopped for.
+  // The I/O that this turn stopped to wait for.
   Wants wants() const { return wants_; }
   uint64_t bytes_received() const { return received_; }
   uint64_t bytes_sent() const { return sent_; }
@@ -98,7 +98,7 @@ class Wire {
   bool send_fragment(Payload& payload);
   void cut_short(Payload& payload);
   void queue_staged(Payload& payload);
-  // These four also return true when the payload has failed, for the caller to go on with.
+  // The staged and carried calls also return true for a failed payload, which the caller handles.
   bool read_staged(Payload& payload);
   bool write_staged(Payload& payload);
   bool read_carried(Payload& payload, DeviceCarrier& carrier);
