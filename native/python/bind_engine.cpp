@@ -11,7 +11,7 @@ namespace {
 
 using Self = const Handle<TransferEngine>&;
 
-// Python's handle on a region, with the memory that it lends.
+// Python's handle on a region, which keeps the region's memory alive.
 class Registration {
  public:
   Registration(Self engine, nb::handle buffers, bool writable, nb::bytes description)
@@ -76,7 +76,7 @@ nb::dict stats(Self self) {
 
 nb::list take_notifications(Self self) {
   nb::list taken;
-  // Bounded, since peers may add more meanwhile.
+  // The loop is bounded, since peers may add notifications meanwhile.
   auto& queue = self->server->notifications();
   for (size_t left = queue.size(); left > 0; --left) {
     if (auto each = queue.take())

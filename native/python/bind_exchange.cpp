@@ -10,7 +10,7 @@ class Exchange {
  public:
   Exchange(MatchKey key, nb::handle timeout) : key_(key), timeout_(timeout) {}
   Exchange(const Exchange&) = delete;
-  // If a later one could not be added, these never started, and their channels still count them.
+  // If adding an operation failed, the earlier ones never started, yet their channels count them.
   ~Exchange() {
     if (started_) return;
     for (const auto& op : ops_) op->finish({Code::kCancelled, "it never started"});
@@ -22,7 +22,7 @@ class Exchange {
     });
   }
 
-  // Has the terms name a private copy of their bytes.
+  // Points `params` at a private copy of its bytes.
   void stage(MessageOp::Params& params) {
     without_gil([&] { staged_ = copy_of_bytes(params.layout); });
     Layout source = std::exchange(params.layout, {});

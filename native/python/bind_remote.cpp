@@ -8,8 +8,8 @@
 namespace ferry::python {
 namespace {
 
-// Up to the first, a local read is over before another thread could have used the GIL. Up to the
-// second, it is not worth a `Transfer`.
+// A local read up to `kKeepGilBytes` is over before another thread could have used the GIL. A read
+// up to `kDirectReadBytes` is not worth a `Transfer`.
 constexpr uint64_t kKeepGilBytes = 32 * KiB;
 constexpr uint64_t kDirectReadBytes = 512 * KiB;
 

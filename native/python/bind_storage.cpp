@@ -208,7 +208,7 @@ void bind_addresses(nb::module_& module) {
         return arrays;
       },
       "sizes"_a);
-  // Both stop short at an unmapped address.
+  // `peek` and `poke` stop short at an unmapped address.
   module.def(
       "peek",
       [](uintptr_t address, size_t nbytes) {

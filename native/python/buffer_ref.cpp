@@ -22,7 +22,7 @@ struct NumpyArray {
   bool owns_data() const { return flags & 4; }
 };
 
-// Never released.
+// These Python references are never released.
 struct {
   PyObject* view_of = nullptr;
   PyObject* type_name = nullptr;

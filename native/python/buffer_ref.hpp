@@ -21,8 +21,8 @@ class BufferRef {
     std::shared_ptr<Operation>* ready = nullptr;
   };
 
-  // It turns what the buffer protocol cannot describe into a `View`.
-  // `type_name` names a NumPy dtype or a view's, and gives None for plain bytes.
+  // `view_of` turns what the buffer protocol cannot describe into a `View`. `type_name` names a
+  // NumPy dtype or a view's, and gives None for plain bytes.
   static void set_viewer(nb::object view_of, nb::object type_name);
   // The object that the memory of an array or a memoryview belongs to. Null if that memory is known
   // to stay for as long as the array does.
@@ -48,20 +48,20 @@ class BufferRef {
   // Notes that a send or a receive uses `layout`. Throws if one of the other kind overlaps it.
   void use_for_message(const Layout& layout, bool receives);
 
-  // What the handle of a background operation needs of its reference until its user has seen it
-  // end.
+  // What a background operation's handle needs of its `BufferRef` until the user has seen the
+  // operation end.
   struct Destination {
-    // Set as the reference ends, if a resize may have left some of the written bytes behind.
+    // Set as the `BufferRef` is released, if a resize may have left some written bytes behind.
     bool lost_writes = false;
     // A send from here is refused even if the message came early, so that timing does not decide
     // whether it carries the old values or the new.
     std::optional<MessageBuffer> received;
   };
-  // Null if nothing is written that needs one.
+  // Null if no written buffer needs a `Destination`.
   std::shared_ptr<Destination> share_destination();
 
-  // Ends the reference when the gate is done, at the next call of `collect` after that. Resetting
-  // the result ends it sooner.
+  // Releases the `BufferRef` at the first `collect` after the gate is done. Resetting the result
+  // releases it sooner.
   using Shared = std::shared_ptr<std::unique_ptr<BufferRef>>;
   static Shared end_after(Gate& gate, std::unique_ptr<BufferRef> buffer_ref);
   static void collect();
@@ -80,7 +80,7 @@ class BufferRef {
   std::forward_list<MessageBuffer> further_messages_;
   bool writes_tensors_ = false;
   std::shared_ptr<Destination> destination_;
-  std::set<UserStream> user_streams_;  // Of the buffers being borrowed.
+  std::set<UserStream> user_streams_;  // The streams of the buffers being borrowed.
 };
 
 }  // namespace ferry::python

@@ -49,7 +49,7 @@ class PendingMessageOp : public Pending {
   bool spent_ = false;
 };
 
-// Hangs up when Python drops it.
+// Starts closing the channel when Python drops the handle.
 struct ChannelHandle : Handle<Channel> {
   using Handle::Handle;
   ChannelHandle(ChannelHandle&& other) : Handle(std::move(other)) {}

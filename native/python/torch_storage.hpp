@@ -44,7 +44,7 @@ class StorageHold {
     unsigned holds = 0;
     bool written = false;
     bool lost_writes = false;
-    bool released = false;  // By torch, so the last hold frees it.
+    bool released = false;  // torch has released the block, so the last hold frees it.
     std::atomic<bool> moved{false};
     std::vector<std::weak_ptr<std::function<void()>>> listeners;
     size_t prune_at = 16;
