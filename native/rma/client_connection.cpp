@@ -5,7 +5,7 @@
 namespace ferry {
 namespace {
 
-// Enough to keep the wire full, and little enough that cancelled work drains soon.
+// The in-flight limits keep the wire full, yet let cancelled work drain soon.
 constexpr size_t kMinInFlight = 2;
 constexpr size_t kMaxInFlight = 256;
 constexpr size_t kMaxBulkInFlight = 3;
@@ -156,7 +156,7 @@ void ClientConnection::on_closing(const Status&) {
 }
 
 void ClientConnection::on_closed(const Status& why) {
-  // The peer gets by without a bulk connection that it never had.
+  // A bulk connection that was never established can fail without closing its `Peer`.
   if (!bulk_ || established()) peer_->close(why);
 }
 

@@ -8,14 +8,14 @@
 
 namespace ferry {
 
-// A client's end of one connection. It takes requests from its peer, keeps several in flight, and
+// A client's end of one connection. It takes requests from its `Peer`, keeps several in flight, and
 // matches the replies to them by their order.
 class ClientConnection final : public Connection {
  public:
   ClientConnection(std::unique_ptr<Stream> stream, std::shared_ptr<Peer> peer, bool bulk);
 
   bool bulk() const { return bulk_; }
-  // When it last got further, and whether it has been waiting for the owner since.
+  // When the connection last made progress, and whether it has waited for the owner since.
   Instant last_progress() const { return last_progress_; }
   bool waiting() const { return waiting_; }
 
@@ -46,9 +46,9 @@ class ClientConnection final : public Connection {
   Coroutine greeting_, sender_, receiver_;
 
   std::deque<InFlightRequest> in_flight_;
-  size_t sent_ = 0;  // How many of them have been written in full.
+  size_t sent_ = 0;  // How many of the requests in flight have been written in full.
   uint64_t bytes_in_flight_ = 0;
-  std::optional<uint64_t> delivered_;  // When last looked at, if more was on its way.
+  std::optional<uint64_t> delivered_;  // Bytes delivered at the last check, if more were due.
 
   std::atomic<bool> lingers_{false};
   std::atomic<bool> waiting_{false};

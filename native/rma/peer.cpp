@@ -131,7 +131,7 @@ void Peer::release_closed_regions() {
     std::lock_guard lock(remotes_mutex_);
     for (Remote* remote : remotes_) remote->tidy();
   }
-  std::vector<std::shared_ptr<const CopySource>> stale;  // They outlive the lock.
+  std::vector<std::shared_ptr<const CopySource>> stale;  // Freed after the lock is released.
   std::lock_guard lock(mutex_);
   std::erase_if(device_imports_, [&](const auto& entry) {
     if (!closed() && owner_.table->check(entry.second.slot, entry.first).ok()) return false;
@@ -280,12 +280,12 @@ bool Peer::retire(const ClientConnection& connection, const InFlightRequest& sen
   return --op.in_flight_ == 0 && !op.queued_;
 }
 
-// An operation that waits behind others is not stalled while they move, so the clock is the peer's.
+// The stall clock is per `Peer`: an operation is not stalled while those ahead of it move.
 Instant Peer::quiet_since() const {
   Instant latest = other_progress_;
   std::optional<Instant> longest_wait;
   for (const auto& connection : connections_) {
-    // Read in this order, since a connection stores its time first.
+    // `waiting` is read before the time, since a connection stores its time first.
     bool waiting = connection->waiting();
     Instant time = connection->last_progress();
     latest = std::max(latest, time);

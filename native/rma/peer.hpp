@@ -18,14 +18,14 @@ class Remote;
 // host, further ones for bulk. It queues operations for them and times them out. Once closed it
 // stays closed.
 //
-// Lock order: a connection's, then the peer's. No operation is finished under the peer's lock.
+// Lock order: a connection's, then the `Peer`'s. No operation is finished under the latter.
 class Peer : public std::enable_shared_from_this<Peer> {
  public:
   // What the handshake showed.
   struct Owner {
     Token id{};
     std::shared_ptr<PeerMemory> memory;
-    // Only a trusted local owner has these two.
+    // `table` and `own_words` are set only for a trusted local owner.
     std::optional<RegionTable> table;
     std::shared_ptr<SharedWords> own_words;
   };
@@ -44,7 +44,7 @@ class Peer : public std::enable_shared_from_this<Peer> {
   Context& context() const { return *context_; }
   const Target& target() const { return target_; }
   bool local() const { return target_.stream->reach == StreamType::Reach::kThisHost; }
-  // Of its connections.
+  // The stream transport that the connections use.
   Transport transport() const { return &target_.stream->info; }
   // Counts an operation that has ended. A latency of zero has not been measured.
   void count(PeerSeries::Kind kind, Transport transport, Code outcome, uint64_t nbytes,
@@ -54,37 +54,37 @@ class Peer : public std::enable_shared_from_this<Peer> {
   }
   // Valid once any operation has succeeded.
   const Owner& owner() const { return owner_; }
-  // Imports a region's memory. Device memory stays open here until the region or the peer closes.
+  // Imports a region's memory. Device memory stays open until the region or this `Peer` closes.
   std::shared_ptr<const CopySource> import(uint64_t region_id, const Listing& listing);
 
   bool ready() const { return ready_; }
   bool closed() const { return closed_.load(std::memory_order_acquire); }
   // Valid once closed.
   const Status& why_closed() const { return why_closed_; }
-  // Fails every operation.
+  // Fails every pending operation with `why`.
   void close(const Status& why);
 
   // Starts the operation's clock without queueing it.
   bool watch(const std::shared_ptr<RemoteOp>& op);
   void unwatch(RemoteOp& op);
   void submit(const std::shared_ptr<RemoteOp>& op, RemoteOp::Route route, Start start);
-  // For a write that must be done again, before those that were behind it.
+  // Queues a write that must be retried, ahead of the writes that were behind it.
   void resubmit(const std::shared_ptr<RemoteOp>& op, RemoteOp::Route route);
-  // Writes that wait for a stream still land in the order of their starts. A write gets a turn
-  // if it `waits`, or if an earlier one still does. It must finish its turn once it is submitted.
+  // Writes that wait for a device stream still land in start order. A write gets a turn if it
+  // `waits`, or if an earlier write still does. It must finish its turn once it is submitted.
   struct Turn {
     std::shared_ptr<Operation> previous;
     std::shared_ptr<Operation> own;
   };
   Turn take_write_turn(bool waits);
   void progress(RemoteOp& op, Instant deadline);
-  // For work on the peer's behalf that no connection sees.
+  // Resets the stall clock for work that no connection sees.
   void note_progress() { other_progress_ = now(); }
 
-  // The remotes that are open on it.
+  // Each `Remote` is attached for as long as it is open on this `Peer`.
   void attach(Remote& remote);
   void detach(Remote& remote);
-  // Nothing if a remote or an operation uses it.
+  // Empty while a `Remote` or an operation uses this `Peer`.
   std::optional<Instant> idle_since();
   std::vector<std::shared_ptr<Operation>> background_writes();
 
@@ -92,11 +92,11 @@ class Peer : public std::enable_shared_from_this<Peer> {
   void tidy();
   size_t connection_count();
 
-  // For connections.
+  // Called by `ClientConnection`.
   void on_ready(ClientConnection& connection, const Welcome& welcome);
   bool has_queued() const { return queued_ > 0; }
   bool pick(const ClientConnection& connection, InFlightRequest& sent);
-  // Says whether that was the operation's last request.
+  // Returns true if `sent` was its operation's last request.
   bool retire(const ClientConnection& connection, const InFlightRequest& sent);
 
  private:
@@ -119,7 +119,7 @@ class Peer : public std::enable_shared_from_this<Peer> {
   PeerSeries series_{context_->metrics, target_.name};
   std::atomic<Instant> other_progress_{};
 
-  std::mutex remotes_mutex_;  // Comes before a remote's lock.
+  std::mutex remotes_mutex_;  // Locked before a `Remote`'s mutex.
   std::unordered_set<Remote*> remotes_;
   std::atomic<Instant> last_used_{now()};
 
@@ -139,11 +139,11 @@ class Peer : public std::enable_shared_from_this<Peer> {
 
   std::unordered_map<RemoteOp*, std::shared_ptr<RemoteOp>> watched_;
   Queue small_, bulk_;  // Their operations take turns.
-  Queue writes_;        // Only the first is served.
+  Queue writes_;        // Only the write at the front is served.
   std::atomic<size_t> queued_{0};
   unsigned turn_ = 0;
   unsigned writes_in_flight_ = 0;
-  // Those that a later write on the first connection could overtake.
+  // Counts the writes in flight that a later write on the first connection could overtake.
   unsigned unordered_in_flight_ = 0;
 };
 

@@ -2,7 +2,7 @@
 
 namespace ferry {
 
-// A peer that no remote uses is kept for the next one, but not for long and not in great numbers.
+// An unused `Peer` is kept for the next `Remote`, within limits on time and number.
 constexpr Duration kIdlePeerTime = std::chrono::seconds(5);
 constexpr Duration kUnansweredPeerTime = std::chrono::milliseconds(500);
 constexpr size_t kMaxIdlePeers = 8;
@@ -20,7 +20,7 @@ void PeerPool::close_idle_peers() {
   }
   size_t kept = 0;
   for (const auto& [since, peer] : idle) {
-    // A peer that has only just been made looks idle too, until its first request.
+    // A new `Peer` looks idle too, until its first request.
     bool unwanted = peer->ready() ? now() - since > kIdlePeerTime || ++kept > kMaxIdlePeers
                                   : now() - since > kUnansweredPeerTime;
     if (unwanted) peer->close({Code::kPeerLost, "the idle connection was closed"});

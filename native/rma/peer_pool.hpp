@@ -5,7 +5,7 @@
 
 namespace ferry {
 
-// An engine's peers. It runs their clocks, and closes those that have been idle.
+// An engine's `Peer` objects. The pool checks their timeouts and closes the idle ones.
 class PeerPool final : public Service {
  public:
   explicit PeerPool(std::shared_ptr<Context> context) : context_(std::move(context)) {}

@@ -8,7 +8,7 @@
 namespace ferry {
 
 struct RegionTable::Contents {
-  // Robust, so the kernel marks it when its holder dies, before the pid can be reused.
+  // A robust mutex: the kernel marks it when its holder dies, before the pid can be reused.
   alignas(64) pthread_mutex_t alive;
   alignas(64) std::atomic<uint64_t> region_ids[kSlots];
 };

@@ -11,19 +11,19 @@ class RegionTable {
  public:
   static constexpr uint32_t kSlots = 1 << 20;
 
-  // The owner's.
+  // Creates the owner's table.
   RegionTable();
-  // A reader's view.
+  // Maps an owner's table for a reader.
   explicit RegionTable(const UniqueFd& memfd);
 
   const UniqueFd& memfd() const { return memfd_; }
 
-  // The owner lives from the first call to the second, or until the calling thread dies.
+  // The owner counts as alive from `claim` to `abandon`, or until the calling thread dies.
   void claim();
   void abandon();
   void set(uint32_t slot, uint64_t region_id);
 
-  // Orders itself after the reader's earlier loads.
+  // The check is ordered after the reader's earlier loads.
   Status check(uint32_t slot, uint64_t region_id) const;
 
  private:

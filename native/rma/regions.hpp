@@ -57,7 +57,7 @@ class Regions {
   // Once this returns, no peer changes the memory, and no read that sees it change succeeds.
   void close(Region& region);
   void close_all();
-  // Throws unless the key fits.
+  // Throws unless `key` matches an open region.
   std::shared_ptr<Region> find(const RegionKey& key);
   size_t count();
 

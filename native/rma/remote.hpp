@@ -16,7 +16,7 @@ using Await = std::function<void(Operation&)>;
 Response call(const std::shared_ptr<Peer>& peer, Request request, Duration timeout,
               const Await& await);
 
-// A peer's region, as seen through one peer.
+// A region of another engine, opened through one `Peer`.
 class Remote : public std::enable_shared_from_this<Remote> {
  public:
   struct Path {
@@ -24,7 +24,7 @@ class Remote : public std::enable_shared_from_this<Remote> {
     std::shared_ptr<const CopySource> source;  // Null if the owner sends the bytes.
   };
 
-  // Opens the region and picks the fastest transport that this peer offers for reading it.
+  // Opens the region and picks the fastest transport that `peer` offers for reading it.
   Remote(std::shared_ptr<Peer> peer, const RegionKey& key, Duration timeout, const Await& await);
   ~Remote() { peer_->detach(*this); }
 
@@ -32,16 +32,16 @@ class Remote : public std::enable_shared_from_this<Remote> {
   const RegionKey& key() const { return key_; }
   const Listing& listing() const { return listing_; }
 
-  // Null if no transport of this peer can read the region.
+  // Null if no transport of the `Peer` can read the region.
   Transport transport();
   Reasons passed_over();
 
   // Throws if these blocks mix two element types, or overwrite their own source.
   void check_blocks(Direction direction, const Layout& local,
                     std::span<const Plan::Block> blocks) const;
-  // Throws if the remote or its peer is closed.
+  // Throws if this `Remote` or its `Peer` is closed.
   Path read_path();
-  // Whether what was copied from the `CopySource` up to now was the region's.
+  // Fails unless the bytes copied from the `CopySource` so far were still the region's.
   Status check_source();
   // Unmaps the region if it has closed.
   void tidy();
@@ -56,13 +56,13 @@ class Remote : public std::enable_shared_from_this<Remote> {
   }
   void note_pull_refused(Transport backend) { refused_pulls_ |= 1u << backend->bit; }
 
-  // Transfers are pending from `track` to `untrack`. One that `follows` is told which to wait for.
+  // A transfer is pending from `track` to `untrack`. With `follows`, returns those it must await.
   std::vector<std::shared_ptr<Transfer>> track(const std::shared_ptr<Transfer>& transfer,
                                                bool follows);
   void untrack(const Transfer& transfer, bool stopped_following);
-  // Of its background writes and notifications.
+  // The unseen failures of this remote's background writes and notifications.
   const std::shared_ptr<UnseenFailures>& failures() const { return failures_; }
-  // For a remote that replaces one whose peer has ended, before its first transfer.
+  // Inherits the failures of a `Remote` whose `Peer` has closed. Call it before any transfer.
   void succeed(const Remote& earlier) { failures_ = earlier.failures_; }
   std::vector<std::shared_ptr<Operation>> background_writes();
   // Returns when no transfer touches its buffer any more.
@@ -70,7 +70,7 @@ class Remote : public std::enable_shared_from_this<Remote> {
 
  private:
   void fetch_listing(uint16_t flags, Duration timeout, const Await& await);
-  // Both return why not, unless they have set the path.
+  // Each `try_` method sets the path, or returns the reason why it could not.
   std::string try_backend(const CopyBackend& backend, Duration timeout, const Await& await);
   std::string try_stream();
 
@@ -86,7 +86,8 @@ class Remote : public std::enable_shared_from_this<Remote> {
   std::optional<Path> path_;
   Reasons passed_over_;
   std::unordered_map<const Transfer*, std::shared_ptr<Transfer>> pending_;
-  // Following the last follower is as good as following all that it follows, unless it gave up.
+  // The transfers that the next follower must await. The previous follower stands in for all that
+  // it awaits, unless it gave up, which sets `follow_all_`.
   decltype(pending_) unfollowed_;
   bool follow_all_ = false;
   bool closed_ = false;

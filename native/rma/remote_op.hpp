@@ -17,11 +17,11 @@ struct InFlightRequest {
   std::shared_ptr<RemoteOp> op;
   Request request;
   std::string body;
-  // Our side of a read or write: `request.argument` bytes in all.
+  // The local memory of a read or write: `request.argument` bytes in all.
   const Layout* layout = nullptr;
   std::vector<Extent> extents;
   uint64_t nbytes = 0;
-  // The owner needs these mapped first.
+  // Segments that the owner must map before it handles the request.
   std::vector<std::shared_ptr<Segment>> segments;
 };
 
@@ -32,7 +32,7 @@ struct Response {
   uint16_t flags = 0;
 };
 
-// Work that a peer carries to an owner, as one request or many.
+// An operation that a `Peer` sends to an owner, as one request or many.
 class RemoteOp : public Operation, public std::enable_shared_from_this<RemoteOp> {
  public:
   struct Route {
@@ -46,7 +46,7 @@ class RemoteOp : public Operation, public std::enable_shared_from_this<RemoteOp>
 
   void progress(Instant deadline) override;
 
-  // Fills in the next request, and says whether more follow. Runs under the peer's lock.
+  // Fills in the next request, and says whether more follow. Runs under the `Peer`'s lock.
   virtual bool next(InFlightRequest& sent, bool on_bulk_connection) = 0;
   virtual void on_response(Response& response);
   // Every request has been answered. The operation finishes here, or is submitted again.
@@ -61,7 +61,7 @@ class RemoteOp : public Operation, public std::enable_shared_from_this<RemoteOp>
  private:
   friend class Peer;
 
-  // The peer's lock guards these.
+  // The `Peer`'s lock guards the members below.
   const Duration timeout_;
   Instant since_;
   Route route_;

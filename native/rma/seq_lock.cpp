@@ -39,7 +39,7 @@ void SeqLock::hold(uint64_t reader) {
   std::lock_guard lock(mutex_);
   if (!holds_.contains(reader)) {
     drop_expired();
-    // Without a hold the reader is still safe. It only has to race.
+    // A reader that gets no hold is still safe. It only has to race with updates.
     if (holds_.size() == kMaxHolds) return;
     holds_[reader].number = holds_so_far_++;
   }

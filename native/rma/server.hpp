@@ -15,7 +15,7 @@ struct Notification {
   std::string payload;
 };
 
-// An engine's regions, its port, and the connections that came through that.
+// An engine's regions, its port, and the connections accepted on that port.
 class Server final : public Service, public std::enable_shared_from_this<Server> {
  public:
   explicit Server(std::shared_ptr<Context> context) : context_(std::move(context)) {}
@@ -25,13 +25,13 @@ class Server final : public Service, public std::enable_shared_from_this<Server>
   const Token& id() const { return listener_.id(); }
   uint16_t port() const { return listener_.port(); }
   Regions& regions() { return regions_; }
-  // Those that the owner has not collected yet.
+  // The notifications that the owner has not collected yet.
   ArrivalQueue<Notification>& notifications() { return notifications_; }
   size_t connection_count() { return connections().size(); }
 
   void count_local_reads();
 
-  // Ends the connections of the link's earlier epochs, so that their writes cannot land later.
+  // Closes connections with the same `hello.link` and an older epoch, so no old write lands later.
   void admit(ServerConnection& connection, const Hello& hello);
   void forget(ServerConnection& connection);
 

@@ -13,7 +13,7 @@ class ServerConnection final : public Connection {
  public:
   ServerConnection(std::unique_ptr<Stream> stream, std::shared_ptr<Server> server);
 
-  // Takes over what a local peer has counted of its own reads. Any thread may call it.
+  // Adds a local peer's counts of its own reads to our metrics. Any thread may call it.
   void count_local_reads();
 
   Duration linger() const override { return lingers_ ? kSpin : Duration{}; }
@@ -26,7 +26,7 @@ class ServerConnection final : public Connection {
 
   Coroutine serve();
   void admit();
-  // Sets `payload_` if one follows the request or its reply.
+  // Handles the request, and sets `payload_` if a payload follows the request or its reply.
   void handle();
   // Returns the size of `extents_`.
   uint64_t check_access(Direction direction) const;
@@ -49,7 +49,7 @@ class ServerConnection final : public Connection {
   std::shared_ptr<SharedWords> peer_words_;
   std::map<Transport, std::array<uint64_t, 2>> counted_reads_;
 
-  // Of the request in hand.
+  // The state of the request being served.
   Instant started_;
   Transport transport_ = nullptr;
   uint64_t nbytes_ = 0;

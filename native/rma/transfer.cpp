@@ -6,7 +6,7 @@ namespace {
 constexpr uint64_t kBulkBytes = 4 * MiB;
 constexpr uint64_t kMinPieceBytes = 512 * KiB;
 constexpr uint64_t kMaxPieceBytes = 4 * MiB;
-// The owner's threads meet after each piece of a pull, so those are larger.
+// The owner's threads synchronise after each piece of a pull, so pulls use larger pieces.
 constexpr uint64_t kPullPieceBytes = 64 * MiB;
 constexpr uint64_t kDevicePullPieceBytes = 1024 * MiB;
 
@@ -116,7 +116,7 @@ void Transfer::follow(const std::vector<std::shared_ptr<Transfer>>& earlier) {
 
 void Transfer::copy_from(std::shared_ptr<const CopySource> source) {
   timings_.begin();
-  // A source is null only once this fails.
+  // The source is null only when `check_source` fails.
   if (Status status = remote_->check_source(); !status.ok()) throw Error(std::move(status));
   auto copy = std::make_shared<ParallelCopy>(
       ParallelCopy::Params{
@@ -263,7 +263,7 @@ void Transfer::data_landed() {
 }
 
 void Transfer::settle() {
-  // First, since that takes the peer's lock, after which `next` is not called again.
+  // Settle the base first: that takes the `Peer`'s lock, after which `next` is not called again.
   RemoteOp::settle();
   if (uint64_t number = pull_number_)
     peer_->owner().own_words->wanted_pull.compare_exchange_strong(number, 0);

@@ -13,7 +13,7 @@ class Transfer final : public RemoteOp {
   struct Options {
     std::optional<std::string> notification;
     Duration timeout;
-    bool blocking = false;             // The caller goes on to wait, and helps.
+    bool blocking = false;             // The caller will wait, and makes progress inline.
     std::shared_ptr<Operation> ready;  // The device work that must run first, if any.
   };
 
@@ -63,9 +63,9 @@ class Transfer final : public RemoteOp {
   Stage stage_ = Stage::kData;
   std::atomic<size_t> waiting_for_{0};
 
-  std::shared_ptr<ParallelCopy> inline_copy_;  // It lets go of us when it ends.
+  std::shared_ptr<ParallelCopy> inline_copy_;  // Releases this transfer when the copy ends.
   ExportedMemory exported_;
-  std::optional<ExportedMemory::Offer> offer_;  // Of a write that the owner pulls.
+  std::optional<ExportedMemory::Offer> offer_;  // Set for a write that the owner pulls.
   uint64_t pull_number_ = 0;
   bool pull_refused_ = false;
   Reasons refusals_;
