@@ -20,7 +20,7 @@ class Batch : public std::enable_shared_from_this<Batch> {
   void add(int64_t cookie, const std::shared_ptr<FileTransfer>& transfer);
   // For an entry that could not be started.
   void add_failure(int64_t cookie, Status outcome);
-  // Those that are running, or have ended and not been taken.
+  // Counts the entries that are running, or have ended and not been taken.
   size_t size();
 
   // Waits until `count` can be taken or none is running, and says whether it came to that.

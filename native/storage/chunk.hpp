@@ -31,7 +31,7 @@ class Chunk {
   int fd() const { return direct_ ? params_->inode->direct() : params_->inode->cached(); }
   std::span<const iovec> runs() const { return runs_; }
   uint64_t start() const { return offset_ - lead_; }
-  // Makes the call here, and returns a count or a negated errno.
+  // Makes the system call on this thread, and returns a count or a negated errno.
   int64_t call();
 
   bool direct() const { return direct_; }

@@ -19,7 +19,7 @@ class Disk {
     auto operator<=>(const Limits&) const = default;
   };
 
-  // What bounds a transfer's speed, and so who had best carry it.
+  // What bounds a transfer's speed, which decides its `Carrier`.
   enum class Load { kCopying, kWaiting };
 
   static std::shared_ptr<Disk> shared(const Limits& limits);
@@ -30,7 +30,7 @@ class Disk {
 
   std::optional<std::string> why_no_ring();
 
-  // Who is to carry a transfer. Until `Launch` is called, nothing moves.
+  // Starts a transfer on the carrier chosen for it. Nothing moves until the `Launch` is called.
   using Launch = std::function<void()>;
   Launch route(const std::shared_ptr<FileTransfer>& transfer, Inode& inode, bool direct, Load load);
 

@@ -10,19 +10,19 @@ namespace ferry {
 // An open file with its unfinished work. Any thread may use it. It must be closed before it ends.
 class File final : private Gate, public std::enable_shared_from_this<File> {
  public:
-  // `direct` is nothing where each request is to take the faster way, or the direct one for as long
-  // as that works if `fd` has O_DIRECT.
+  // With `direct` empty, each request takes the faster way or, if `fd` has O_DIRECT, direct I/O for
+  // as long as that works.
   File(int fd, std::optional<bool> direct, const Disk::Limits& limits);
 
   using Gate::closed;
   uint64_t size();
-  // Of the request started last.
+  // The route of the request started last.
   std::optional<Route> last_route();
   std::optional<std::string> why_not_direct();
   std::optional<std::string> why_no_ring();
   std::optional<std::string> why_no_gpu_direct() { return inode_.gpu_direct().why_not(); }
 
-  // These check a request, and throw if it is bad.
+  // The `request_` methods validate a request, and throw if it is bad.
   TransferRequest request_range(Direction direction, Layout local, int64_t offset,
                                 bool may_end_early);
   TransferRequest request_blocks(Direction direction, Layout local,
@@ -30,15 +30,15 @@ class File final : private Gate, public std::enable_shared_from_this<File> {
 
   // A write waits for the earlier ones that it may overlap.
   std::shared_ptr<FileTransfer> start(TransferRequest request, FileTransfer::Options options);
-  // Makes durable all that was written or started before, and fails if any of that has and the user
-  // does not know. It lends no memory, so it can be given up at any time.
+  // Makes durable all that was written or started before, and fails if any of that failed unseen by
+  // the user. A sync uses no user memory, so it can be given up at any time.
   std::shared_ptr<Operation> start_sync();
   std::vector<std::shared_ptr<Operation>> pending_writes();
   UnseenFailures& failures() { return *failures_; }
   // Cancels the transfers and waits for their chunks in flight.
   void close();
 
-  // Call it before the first transfer. Otherwise the process counts them.
+  // Call it before the first transfer, or transfers count in the process-wide metrics.
   void count_in(std::shared_ptr<Metrics> metrics) {
     series_ = std::make_shared<PeerSeries>(std::move(metrics), "");
   }

@@ -21,8 +21,8 @@ struct Route {
   std::string name() const;
 };
 
-// One request to a file, handed out in chunks to whoever asks. Its file stays open until it is
-// done.
+// One request to a file, split into chunks that any thread may take. The file stays open until the
+// transfer is done.
 class FileTransfer final : public Operation,
                            public Job,
                            public std::enable_shared_from_this<FileTransfer> {
@@ -35,7 +35,7 @@ class FileTransfer final : public Operation,
     bool may_go_unseen = false;  // Its user may never ask for its outcome.
   };
 
-  // A chunk that has been handed. It keeps the transfer from being done.
+  // A chunk that a thread has taken. It keeps the transfer from being done.
   struct Share {
     Chunk chunk;
     std::shared_ptr<FileTransfer> transfer;
@@ -49,15 +49,15 @@ class FileTransfer final : public Operation,
   std::span<const Extent> file_ranges() const { return writes() ? blocks_.to : blocks_.from; }
   // The stretch of the file from its first byte to its last.
   Extent span() const { return {low_, high_ - low_}; }
-  // Once done, what was moved.
+  // The bytes moved. Valid once the transfer is done.
   uint64_t nbytes() const;
   Route route() const { return {direct_, carrier_, gpu_direct_}; }
   const Layout& local() const { return local_; }
 
-  // Comes before any chunk is handed.
+  // Call it before the first `next_chunk`.
   void set_route(Route route, Inode& inode, Bounces& bounces, uint64_t chunk_bytes,
                  std::atomic<uint64_t>& progress);
-  // Lets the thread that attends it, if any, begin to take chunks.
+  // Lets the caller that runs the transfer inline, if any, begin to take chunks.
   void open_to_caller() { turn_.finish({}); }
 
   bool exhausted() const { return exhausted_ || closed(); }

@@ -26,7 +26,7 @@ class Cufile {
     if (properties.supported_storage == 0) fail(describe.name(), "no storage here supports it");
   }
 
-  // Throws the same each time, if it cannot be had.
+  // If libcufile is unavailable, every call throws the same error.
   static const Cufile& instance() {
     struct Once {
       std::once_flag flag;

@@ -13,16 +13,16 @@ namespace ferry {
 // kernel's half of GPUDirect Storage that library hangs or only stages, so it is never loaded then.
 class GpuDirect {
  public:
-  // Of offsets and lengths. For others the library reads, changes and writes whole pages.
+  // Offsets and lengths need this alignment, or libcufile reads, changes and writes whole pages.
   static constexpr uint64_t kAlignment = 4 * KiB;
 
-  // Says whether it can be tried. `fd` has O_DIRECT, and stays open until `close`.
+  // Says whether GPUDirect can be tried. `fd` has O_DIRECT, and stays open until `close`.
   bool open(int fd, Device device);
   bool usable() const { return usable_; }
-  // Nothing while it works, and before it has been tried.
+  // Empty while GPUDirect works, and before it has been tried.
   std::optional<std::string> why_not();
 
-  // Says whether all of it was moved. After an error it is no longer usable.
+  // Says whether all the bytes were moved. After an error, GPUDirect is no longer used.
   bool move(bool writes, Device device, void* memory, uint64_t nbytes, uint64_t offset);
   void close();
 

@@ -113,7 +113,7 @@ std::optional<std::string> Inode::why_not_direct() {
 
 void Inode::reserve(uint64_t offset, uint64_t length) const {
   uint64_t start = std::max(offset, size()), end = offset + length;
-  // If it fails, the write that follows gives the reason.
+  // If fallocate fails, the write that follows gives the reason.
   if (start < end && !block_device_) std::ignore = fallocate(cached(), 0, start, end - start);
 }
 

@@ -15,7 +15,7 @@ namespace {
 
 constexpr uint64_t kSamples = 16;
 
-// Evenly spread. They differ from call to call, since probing by reading caches the page probed.
+// The samples are evenly spread, and vary by call, since probing by reading caches the page.
 std::vector<uint64_t> sample_offsets(std::span<const Extent> ranges, uint64_t nbytes) {
   uint64_t step = std::max<uint64_t>(nbytes / kSamples, 1);
   uint64_t next = now().time_since_epoch().count() * 0x9E3779B97F4A7C15 % step;

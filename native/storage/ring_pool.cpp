@@ -4,7 +4,7 @@
 
 namespace ferry {
 
-// For each ring. Enough to keep a disk busy, and little to wait for in a cancel.
+// The limit for each ring: enough to keep a disk busy, and little to wait for in a cancel.
 constexpr uint64_t kMaxBytesInFlight = 8 * MiB;
 // After copying this much, a thread gives the disk new work before it copies more.
 constexpr uint64_t kCopyBetweenFills = 512 * KiB;

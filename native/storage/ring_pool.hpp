@@ -18,7 +18,7 @@ class RingPool {
 
   // Nothing if io_uring works here.
   std::optional<std::string> why_unavailable();
-  // Only if it does. More than one hand pays where chunks have to be copied.
+  // Call it only if io_uring works. More than one thread pays where chunks have to be copied.
   void submit(std::shared_ptr<FileTransfer> transfer, unsigned threads_wanted);
 
  private:
@@ -30,7 +30,7 @@ class RingPool {
     std::vector<FileTransfer::Share*> idle;
     uint64_t bytes_in_flight = 0;
     Waker<bool> wakeup;
-    bool hungry = false;  // It found no work, and waits for the bell. The pool's lock guards this.
+    bool hungry = false;  // Found no work, and waits for a wakeup. The pool's lock guards this.
     std::thread thread;
   };
 
