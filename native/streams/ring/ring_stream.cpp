@@ -16,7 +16,7 @@ namespace {
 constexpr uint64_t kHeaderBytes = 4 * KiB;
 constexpr uint64_t kRingBytes = 512 * KiB;
 constexpr uint64_t kSharedBytes = kHeaderBytes + 2 * kRingBytes;
-// Published this often, so that the two sides copy at the same time.
+// The position is published this often, so that the two sides copy at the same time.
 constexpr uint64_t kStepBytes = 64 * KiB;
 // An idle ring keeps this much of the memory that it has touched.
 constexpr uint64_t kIdleBytes = 32 * KiB;
@@ -50,7 +50,7 @@ struct Ring {
   std::atomic<uint32_t> writer_sleeping;
 };
 
-// Both are indexed by the side that writes.
+// The arrays are indexed by the side that writes.
 struct Header {
   Ring rings[2];
   SharedWords words[2];
@@ -184,7 +184,7 @@ size_t RingStream::receive(std::span<const iovec> runs, bool raw) {
 
 std::optional<uint32_t> RingStream::prepare_to_sleep(Wants wants) {
   if (!shared_) return EPOLLIN;
-  // Stored before the positions are read, as the peer stores a position before it reads these.
+  // The flags are stored before the positions are read; the peer does it the other way round.
   ring_from(other()).reader_sleeping.store(wants.input);
   ring_from(side_).writer_sleeping.store(wants.output);
   if ((wants.input && readable() > 0) || (wants.output && writable() > 0)) return std::nullopt;

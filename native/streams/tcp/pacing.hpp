@@ -7,9 +7,9 @@ namespace ferry {
 // once it has begun, so our sockets start without BBR, and return to it if the peer is far away.
 // Any other choice of the system's stands.
 
-// Before connecting or listening.
+// Call it before connecting or listening.
 void start_without_pacing(int socket);
-// Once bytes have arrived, so that the round trip is known.
+// Call it once bytes have arrived, so that the round trip is known.
 void resume_pacing_if_far(int socket);
 
 }  // namespace ferry

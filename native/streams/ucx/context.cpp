@@ -72,8 +72,8 @@ void configure(void* config, bool loopback) {
   Choice choice;
   library().config_modify(config, "TLS", choice.without_unnamed_posix().c_str());
   if (choice.names_posix()) open_posix_by_name(config);
-  // Without it, UCX passes over shared memory for endpoints that must survive their peer.
-  // With it and no shared memory, older versions warn.
+  // Without this setting, UCX skips shared memory for endpoints that must survive their peer. With
+  // the setting and no shared memory, older versions warn.
   if (choice.names_posix() || choice.allows({"sm", "shm", "mm", "sysv"}))
     set_default("MM_ERROR_HANDLING", "y");
   if (loopback && choice.allows({"tcp"})) set_default("NET_DEVICES", "lo");

@@ -8,7 +8,7 @@ namespace ferry::ucx {
 // sockets there too, unless UCX_NET_DEVICES says otherwise.
 std::shared_ptr<void> context(bool loopback);
 
-// Throws unless there are enough left for a context and a worker. UCX aborts when they run out.
+// Throws unless enough descriptors are left for a context and a worker, as UCX aborts without.
 void require_spare_descriptors();
 
 }  // namespace ferry::ucx

@@ -39,7 +39,7 @@ class UcxStream final : public Stream, private DeviceCarrier {
   void progress();
   void throw_if_lost() const;
 
-  // Before the worker, so that the peer sees the socket close only when UCX has.
+  // Declared before the worker, so that the peer sees the socket close only after UCX has.
   Handover socket_;
   ucx::Worker worker_;
   UniqueFd timer_;

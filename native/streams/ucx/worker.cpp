@@ -170,7 +170,7 @@ void Worker::shut_down() {
   if (device_memory_) attempt([&] { selected.emplace(device_); });
   ucp_.closing = true;
   Instant deadline = now() + kCloseTime;
-  // By force, which needs nothing from the peer.
+  // The close is forced, which needs nothing from the peer.
   RequestParams params{.mask = RequestParams::kHasFlags, .flags = RequestParams::kForceClose};
   void* closing = connected() ? ucp_->ep_close_nbx(endpoint_, &params) : nullptr;
   if (result_of(closing) == kInProgress) {

@@ -44,7 +44,7 @@ class Worker {
 
   // Empty while every buffer is in use.
   Span next_to_fill(bool on_device = false);
-  // From what `next_to_fill` gave last.
+  // Sends from the buffer that `next_to_fill` returned last.
   void send(size_t nbytes);
   uint64_t undelivered();
 
