@@ -8,7 +8,7 @@
 
 namespace ferry {
 
-// Up to here a message is sent unasked, while the window has room.
+// A message up to this size is sent eagerly, while the window has room.
 inline constexpr uint64_t kMaxEagerBytes = 64 * KiB;
 inline constexpr uint64_t kEagerWindow = 4 * MiB;
 // Other messages are offered, and their bytes stay with the sender until they are wanted.
@@ -20,9 +20,9 @@ inline constexpr uint64_t kMaxGoodbyeBytes = 512;
 
 // Messages match receives with the same key, in order.
 struct MatchKey {
-  // Its messages go to the matcher that the pooled channels of an engine have in common.
+  // Messages in this space go to the matcher that an engine's pooled channels share.
   static constexpr uint8_t kPooled = 255;
-  // A pooled channel fetches its large messages without waiting for a receive, within a budget.
+  // In this space, a pooled channel fetches large messages before any receive, within a budget.
   static constexpr uint8_t kActive = 254;
 
   uint8_t space = 0;
@@ -42,7 +42,7 @@ struct ChannelFrame {
     kOffer,
     kWithdraw,
     kChunk,
-    // From its receiver.
+    // From the receiver of a message.
     kCredit,
     kFetch,
     kPulling,
@@ -63,7 +63,7 @@ struct ChannelFrame {
   uint8_t space = 0;
   uint8_t form = 0;  // How the layer above reads the note. 0: there is none.
   uint32_t body_bytes = 0;
-  uint64_t id = 0;   // Of an offer.
+  uint64_t id = 0;   // The id of an offer.
   uint64_t tag = 0;  // In frames about a fetch, the number that the receiver gave it.
   uint64_t nbytes = 0;
 };

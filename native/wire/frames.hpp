@@ -50,7 +50,7 @@ enum class Purpose : uint32_t {
 struct Hello {
   Token owner;  // All zeros: whoever has published regions on this port.
   Token nonce;
-  // A later epoch of a link ends the connections of its earlier ones.
+  // A hello with the same `link` and a later `epoch` closes the connections of earlier epochs.
   uint64_t link;
   uint64_t epoch;
   Purpose purpose;

@@ -21,11 +21,11 @@ struct Listing {
 
   uint64_t nbytes = 0;
   bool writable = false;
-  uint32_t slot = 0;      // In the region table.
-  uint64_t sequence = 0;  // At which `description` was current.
+  uint32_t slot = 0;      // The region's slot in the region table.
+  uint64_t sequence = 0;  // The sequence number at which `description` was current.
   std::string description;
   std::vector<TypedRange> types;  // In order. Plain bytes have none.
-  // The rest is only for trusted peers.
+  // The fields below are only for trusted peers.
   bool on_device = false;
   std::vector<std::pair<uint8_t, std::string>> passed_over;  // By the bit of each transport.
   std::string memory;  // For `PeerMemory::import`. Empty if no back end can export the region.
