@@ -58,7 +58,7 @@ def tensor_exported_by(torch: Any, source: Any) -> Any:
     """The tensor that a wrapper hands out through DLPack, or None."""
     try:
         capsule = source.__dlpack__()
-    except Exception:  # It exports only once, or only with a version.
+    except Exception:  # The object may export only once, or only with a version.
         return None
     return tensor_behind(torch, capsule)
 

@@ -11,7 +11,7 @@ from tensorferry import _native
 from tensorferry._buffers import emulated
 from tensorferry._errors import InvalidArgumentError, UnavailableError
 
-# As DLPack numbers them.
+# The device kinds, as DLPack numbers them.
 KINDS = {"cuda": 2, "npu": 12}
 DEFAULT_STREAM = 0
 
@@ -32,7 +32,7 @@ class DevicePlacement(NamedTuple):
 
 
 def checked_name(device: object) -> str:
-    """From text or a ``torch.device``."""
+    """Return the checked name of a device given as text or a ``torch.device``."""
     match = _NAME.fullmatch(str(device))
     if match is None:
         raise InvalidArgumentError(f"a device is 'cpu', 'cuda:N' or 'npu:N', not {device!r}")
@@ -77,7 +77,7 @@ def any_holds(addresses: NDArray[np.uint64]) -> bool:
 
 
 def stream_handle(stream: object) -> int:
-    """From a number, or a stream of torch, torch_npu, CuPy, cuda.core or cuda.bindings."""
+    """Convert a number, or a stream of torch, torch_npu, CuPy, cuda.core or cuda.bindings."""
     for attribute in ("cuda_stream", "npu_stream", "ptr"):
         if hasattr(stream, attribute):
             stream = getattr(stream, attribute)

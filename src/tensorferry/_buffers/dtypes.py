@@ -70,7 +70,7 @@ def name_of_dlpack(code: int, bits: int, lanes: int) -> str:
 
 
 def to_dlpack(dtype: np.dtype[Any]) -> tuple[int, int]:
-    """Its type code and bits."""
+    """Return DLPack's type code and bit width for an element type."""
     bits = 8 * dtype.itemsize
     names = {f"{kind}{bits}": code for code, kind in _DLPACK_KINDS.items()}
     names |= {name: code for code, name in _DLPACK_BYTES.items()}

@@ -38,7 +38,7 @@ class Spec:
 
     @classmethod
     def of(cls, shape: int | Iterable[int], dtype: Any, device: object = "cpu") -> Self:
-        """From the arguments of an ``empty`` call."""
+        """Build a spec from the arguments of an ``empty`` call."""
         try:
             sizes: tuple[int, ...] = (operator.index(shape),)  # type: ignore[arg-type]
         except TypeError:

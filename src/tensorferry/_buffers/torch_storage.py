@@ -17,7 +17,7 @@ def hold(torch: Any, tensor: Any) -> _native.StorageHold:
     _require_known_layout(torch)
     try:
         storage = tensor.untyped_storage()
-        storage.data_ptr()  # It raises for a wrapper, and gives a lazy clone memory of its own.
+        storage.data_ptr()  # This call raises for a wrapper, and gives a lazy clone its own memory.
     except RuntimeError:
         raise InvalidArgumentError(
             f"a {type(tensor).__name__} has no memory of its own: pass the tensor that it wraps"

@@ -227,7 +227,7 @@ def _view_of_torch(torch: Any, tensor: Any) -> View:
 def _layout_of_torch(
     shape: tuple[int, ...], steps: tuple[int, ...], dtype: Any, device: str
 ) -> tuple[Spec, tuple[int, ...], int]:
-    """With how far it reaches. Working this out is most of the cost of a small transfer."""
+    """Return the spec, byte strides and reach, which are most of the cost of a small transfer."""
     spec = Spec(tuple(shape), dtypes.name_of_torch(dtype), dtype.itemsize, True, device)
     strides = tuple([step * spec.itemsize for step in steps])
     return spec, strides, View(spec, 0, strides, None).reach()[1]
@@ -238,7 +238,7 @@ def _view_of_dlpack(source: Any) -> View:
     if kind not in _DLPACK_HOST_DEVICES and kind not in _DLPACK_DEVICES:
         raise devices.unsupported(f"{int(kind)}:{index} (as DLPack numbers them)")
     if kind in _DLPACK_DEVICES and hasattr(source, "__cuda_array_interface__"):
-        # It names the stream, where DLPack would make the default one wait for that.
+        # The CUDA array interface names its stream; DLPack would make the default one wait for it.
         return _view_of_cuda_array(source)
     address, shape, steps, (code, bits, lanes), readonly, keeper = _native.import_dlpack(source)
     spec = Spec(shape, dtypes.name_of_dlpack(code, bits, lanes), bits // 8)
