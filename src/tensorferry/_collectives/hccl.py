@@ -13,7 +13,7 @@ from tensorferry._errors import UnavailableError
 ROOT_INFO_BYTES = 4108
 
 OPERATIONS = {"sum": 0, "product": 1, "max": 2, "min": 3}
-# Those that every reducing call of the library takes.
+# The element types that every reducing call of libhccl takes.
 REDUCIBLE = {"int8": 0, "int32": 2, "float16": 3, "float32": 4, "bfloat16": 11}
 BYTES = 7
 

@@ -27,7 +27,7 @@ class HcclGroup(Group):
         self, rank: int, size: int, directory: Directory, host: str, timeout: float
     ) -> None:
         super().__init__(rank, size, directory, host, timeout)
-        # By the ranks in them and the device of each.
+        # Keyed by the member ranks and the device of each.
         self._communicators: dict[tuple[tuple[int, int], ...], hccl.Communicator] = {}
 
     def close(self) -> None:

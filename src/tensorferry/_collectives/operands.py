@@ -58,7 +58,7 @@ class Operand:
             self._stage(len(self.memory), reads)
 
     def reaches(self, lengths: list[int]) -> list[Reach]:
-        """Of consecutive stretches of ``memory``. They are empty unless it is the tensor's own."""
+        """Return the address ranges of consecutive parts of ``memory``, empty if it is staged."""
         if self._staged:
             return [(0, 0)] * len(lengths)
         return list(itertools.pairwise(itertools.accumulate(lengths, initial=self._view.address)))

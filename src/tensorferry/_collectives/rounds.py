@@ -76,7 +76,7 @@ class Rounds:
         return InvalidArgumentError(f"the ranks disagree: {cause}")
 
     def transfer(self, sends: Messages, receives: Messages) -> None:
-        """Those between two ranks match in order. An empty part needs no message."""
+        """Exchange messages, which match in order between two ranks. Empty parts are skipped."""
         sends, receives = ([each for each in side if len(each[1])] for side in (sends, receives))
         if not (sends or receives):
             return
