@@ -19,7 +19,7 @@ _MAX_REPLY_BYTES = 64 << 10
 
 @dataclass(slots=True)
 class Directory:
-    """It holds no connection. Each call raises ``UnavailableError`` if no member answers."""
+    """A client that holds no connection. Calls raise ``UnavailableError`` if no member answers."""
 
     members: list[Address]
     timeout: float = 3.0

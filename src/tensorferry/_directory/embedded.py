@@ -26,8 +26,8 @@ class _Table:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._leases: dict[int, tuple[int, float]] = {}  # Its seconds, and its end.
-        self._entries: dict[str, tuple[str, int]] = {}  # Its value, and its lease.
+        self._leases: dict[int, tuple[int, float]] = {}  # A lease's seconds and expiry time.
+        self._entries: dict[str, tuple[str, int]] = {}  # A key's value and lease.
         self._verbs: dict[str, Callable[[Any], dict[str, Any]]] = {
             "/v3/kv/range": self._get,
             "/v3/kv/put": self._put,
@@ -44,7 +44,7 @@ class _Table:
         return lease in self._leases and time.monotonic() < self._leases[lease][1]
 
     def _make_room_in(self, table: dict[Any, Any], lease_of: Callable[[Any], int]) -> None:
-        """What has run out is dropped only now, so that a request does not cost a search."""
+        """Drop expired entries only when the table is full, so that a request costs no search."""
         if len(table) >= _MAX_ENTRIES:
             for key in [key for key in table if not self._is_live(lease_of(key))]:
                 del table[key]
