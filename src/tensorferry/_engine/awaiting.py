@@ -20,7 +20,7 @@ class _Bridge:
         loop.add_reader(self._waker.fileno(), self._wake)
 
     def future_of(self, pending: _native.Pending) -> asyncio.Future[None]:
-        """Its result comes when that is done, which it will be at the latest when cancelled."""
+        """Return a future that resolves when ``pending`` is done, at the latest when cancelled."""
         token = next(self._tokens)
         self._waker.watch(pending, token)
         future = self._waiting[token] = self._loop.create_future()
@@ -33,7 +33,7 @@ class _Bridge:
                 future.set_result(None)
 
 
-# By the id of the loop, which its bridge keeps alive.
+# Keyed by the id of the event loop, which the bridge keeps alive.
 _bridges: weakref.WeakValueDictionary[int, _Bridge] = weakref.WeakValueDictionary()
 
 

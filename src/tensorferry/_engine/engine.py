@@ -178,7 +178,7 @@ class CoreEngine(ClosingWriter):
 
     async def notifications_async(self, timeout: float | None = None) -> list[Notification]:
         """Like ``notifications``, without blocking the event loop. Cancelling it loses none."""
-        import asyncio  # It takes a while to import, and a caller of this has done so.
+        import asyncio  # Imported late because it is slow; an async caller has it already.
 
         from tensorferry._engine.awaiting import ended
 
@@ -244,7 +244,7 @@ class CoreEngine(ClosingWriter):
     def _adopt(self, closable: Closing) -> None:
         """Close it before the engine, if it is still there by then."""
         self._adopted.add(closable)
-        if self._closed:  # By another thread, just now.
+        if self._closed:  # Another thread has just closed the engine.
             closable.close()
 
     def _register(self, buffers: object, writable: bool, contents: bytes) -> Region:
@@ -252,7 +252,7 @@ class CoreEngine(ClosingWriter):
         region = Region(self, _native.Region(self._native, buffers, writable, contents), writable)
         self._regions[region._ticket._region] = region
         _serving.add(self)
-        if self._closed:  # By another thread, just now.
+        if self._closed:  # Another thread has just closed the engine.
             region.close()
         return region
 

@@ -11,7 +11,7 @@ os.register_at_fork(after_in_child=_callbacks.clear)
 
 
 def at_child_exit(callback: Callable[[], object]) -> None:
-    """In such a child, call it once its threads have ended. Elsewhere this does nothing."""
+    """In a forked ``multiprocessing`` child only, run ``callback`` once its threads have ended."""
     multiprocessing = sys.modules.get("multiprocessing")
     if multiprocessing is None or multiprocessing.parent_process() is None:
         return

@@ -139,7 +139,7 @@ def _identity(view: View) -> object:
 
 
 def _outermost_contiguous(views: list[View]) -> list[View]:
-    """By address, those that no other contiguous view contains."""
+    """Return the contiguous views that no other contiguous view contains, sorted by address."""
     candidates = [view for view in views if view.contiguous and view.spec.nbytes and not view.raw]
     hosts: list[View] = []
     for view in sorted(candidates, key=lambda view: (view.address, -view.spec.nbytes)):

@@ -1,4 +1,4 @@
-"""An engine's links to the owners that it has met, and the choice among them."""
+"""An engine's `Peer` for each route to an owner, and the choice among those routes."""
 
 import contextlib
 import hashlib
@@ -47,7 +47,7 @@ class Peers:
         self._epoch = 0
 
     def open(self, ticket: Ticket, timeout: float | None) -> tuple[_native.Remote, dict[str, str]]:
-        """Return the region on its fastest transport, and why those of faster links lost."""
+        """Return the region on its fastest transport, and why faster ones were passed over."""
 
         def open_on(stream: Transport) -> _native.Remote:
             route = _Route(stream, ticket._owner, ticket._address)
@@ -93,7 +93,7 @@ class Peers:
 
     def _use(self, route: _Route, use: Callable[[_native.Peer], T], timeout: float | None) -> T:
         if link := self._live_link(route):
-            # It may have died unnoticed, with its owner alive or restarted since.
+            # The cached `Peer` may have died unnoticed, with its owner alive or restarted since.
             with contextlib.suppress(PeerLostError):
                 return use(link)
         if route.stream.local:
@@ -113,7 +113,7 @@ class Peers:
             if link := self._live_link(route):
                 return link
             # A route keeps its number and gets a higher epoch each time, which makes the owner
-            # drop the writes that an earlier link left in flight.
+            # drop the writes that an earlier `Peer` left in flight.
             number = int.from_bytes(hashlib.sha256(self._salt + repr(route).encode()).digest()[:8])
             self._epoch += 1
             target = _native.Target(

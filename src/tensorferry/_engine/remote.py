@@ -61,7 +61,7 @@ class Remote(ClosingWriter):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of the registered array. A list of buffers counts as its bytes."""
+        """The shape of the registered array. A list of buffers counts as its bytes."""
         return self._contents.shape if isinstance(self._contents, Spec) else (self.nbytes,)
 
     @property

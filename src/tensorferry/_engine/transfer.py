@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 class Timings(NamedTuple):
-    """Of a transfer, in seconds."""
+    """The timings of a transfer, in seconds."""
 
     queued: float
     """From its start until it began to move: behind other transfers, or a device's stream."""
@@ -77,7 +77,7 @@ class Transfer(Handle[T]):
 
     @property
     def timings(self) -> Timings | None:
-        """None until it is done, and for a file's sync."""
+        """The transfer's timings. None until it is done, and for a file's sync."""
         seconds = _native.timings_of(self._pending)
         return None if seconds is None else Timings(*seconds)
 
