@@ -35,7 +35,7 @@ class PendingMessage(Handle[int]):
     ) -> None:
         self._channel = channel  # A channel that nothing refers to closes itself.
         self._pending = posted
-        self._dst = dst  # Of a receive, until the user has seen it end.
+        self._dst = dst  # A receive's destination, until the user has seen the receive end.
         self._returned = False
 
     def done(self) -> bool:
@@ -171,7 +171,7 @@ class BaseChannel:
                 destination = make_destination(claim, self.peer)
                 buffers = on_stream(destination.buffers, stream)
                 yield from self._receive_claimed(claim, buffers, FILL, timeout, completion)
-            except StaleTicketError:  # Its sender has withdrawn it.
+            except StaleTicketError:  # The sender has withdrawn the message.
                 continue
             except BaseException:
                 claim.undo(None)

@@ -110,7 +110,7 @@ class Channel(BaseChannel, ClosingInLoop):
 
     def __exit__(self, *exception: object) -> None:
         if self._native.begin_close() and exception[0] is None:
-            self._native.stopped().ends_within(math.inf)  # It does not depend on the peer.
+            self._native.stopped().ends_within(math.inf)  # Stopping never waits for the peer.
             self._native.raise_unseen(True)
 
     async def __aexit__(self, *exception: object) -> None:

@@ -79,7 +79,7 @@ def pack_many(buffers: Sequence[Any]) -> PackedMessage:
 
 
 def _kind_of(buffer: object) -> int | list[Any]:
-    """Its size or, if it is on a device, the spec of as many bytes there."""
+    """Return a buffer's size or, if it is on a device, the spec of as many bytes there."""
     if type(buffer) is bytes or type(buffer) is bytearray:
         return len(buffer)
     spec = view_of(buffer).spec

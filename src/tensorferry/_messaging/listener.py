@@ -159,7 +159,7 @@ class Handlers:
 
 def serve(engine: object, port: Port, handler: Callable[[Channel], object]) -> Listener:
     """Listen in the running loop, whose exception handler gets the errors of ``handler``."""
-    import asyncio  # It takes a while to import, and a caller of this has done so.
+    import asyncio  # Imported late because it is slow; an async caller has it already.
 
     def report(error: Exception) -> None:
         message = f"the handler of the listener at {port.address} failed"

@@ -62,7 +62,7 @@ class ChannelManager(Closing):
         return run_blocking(self._connect(target, target.resolve(timeout), timeout, limit))
 
     async def connect(self, address: str, timeout: float | None, limit: int) -> Opened:
-        import asyncio  # It takes a while to import, and a caller of this has done so.
+        import asyncio  # Imported late because it is slow; an async caller has it already.
 
         target, timeout = Address.parse(address), checked_timeout(timeout, self._timeout)
         ips = [target.host] if target.is_ip else await asyncio.to_thread(target.resolve, timeout)

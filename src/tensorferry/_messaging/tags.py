@@ -1,4 +1,4 @@
-"""A user's tag as the label that the native matcher compares."""
+"""Turns a user's tag into the `MatchKey` that the native `TagMatcher` compares."""
 
 import functools
 import hashlib
