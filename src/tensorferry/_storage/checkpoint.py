@@ -76,7 +76,7 @@ class Checkpoint(Closing):
         return list(dict.fromkeys(chosen))
 
     def _below(self, prefix: str) -> list[str]:
-        """In the checkpoint's order."""
+        """Return the names under ``prefix``, in the checkpoint's order."""
         # The slash is the character after the dot.
         start, end = (bisect.bisect_left(self._by_name, (prefix + mark,)) for mark in "./")
         return [name for name, _ in sorted(self._by_name[start:end], key=lambda each: each[1])]
@@ -185,7 +185,7 @@ def _choose_in_folder(folder: str) -> str:
 
 
 def _looks_like_an_index(path: str, start: bytes) -> bool:
-    """By its contents too, since a resolved link into a cache has lost its suffix."""
+    """Judge by contents as well as name, since a resolved link into a cache has no suffix."""
     if path.lower().endswith(".json"):
         return True
     is_text = b"\0" not in start and len(start) > header.LENGTH_BYTES

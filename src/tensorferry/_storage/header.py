@@ -13,7 +13,7 @@ from tensorferry._storage.element_types import ElementType
 
 LENGTH_BYTES = 8
 MAX_BYTES = 100_000_000
-# One request moves them all, and its list of buffers has a limit a little above this.
+# One request moves all the tensors, and its buffer list has a limit a little above this.
 MAX_TENSORS = 1_000_000
 METADATA = "__metadata__"
 # Enough of a file's start to tell what else it is.

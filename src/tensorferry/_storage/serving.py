@@ -19,7 +19,7 @@ from tensorferry._storage.loading import stored_spec
 from tensorferry._storage.paths import PathLike
 from tensorferry._storage.replacing import replacing
 
-# One is written while the next is fetched.
+# One piece is written while the next is fetched.
 _PIECE_BYTES = 32 << 20
 
 
