@@ -23,7 +23,7 @@ def check_room(action: str, nbytes: int, room: int) -> None:
 
 
 class Message(Request):
-    """Its bytes wait in UCX, or with the sender, until they are fetched into its ``memory``."""
+    """A message whose bytes wait in UCX, or with the sender, until fetched into ``memory``."""
 
     def __init__(self, worker: Worker, claim: int, nbytes: int) -> None:
         super().__init__("receiving")
@@ -137,7 +137,7 @@ class TagMatcher:
 
 
 class Receive:
-    """A place in a tag's line. Leaving it consumes what was read, unless it was cancelled."""
+    """A place in a tag's queue. Leaving it consumes what was read, unless it was cancelled."""
 
     def __init__(
         self, matcher: TagMatcher, tag: int, endpoint: Endpoint | None = None, private: bool = False

@@ -43,7 +43,7 @@ def _unpack(layout: struct.Struct, part: bytes) -> tuple[Any, ...]:
 
 
 def check_worker_address(address: bytes) -> None:
-    # It starts with the number of its format. UCX trusts the rest, and aborts on a bad number.
+    # An address starts with its format number. UCX trusts the rest, and aborts on a bad number.
     if len(address) < 4 or address[0] & 0xF > 1:
         raise InvalidArgumentError("this is not the address of a UCX worker")
 
@@ -74,7 +74,7 @@ def length_in(head: bytes) -> int:
 
 
 def headers(sizes: Sequence[int]) -> list[bytes]:
-    """They all come before the first frame."""
+    """Pack the headers for frames of these sizes. All headers are sent before the first frame."""
     packed = []
     for start in range(0, len(sizes), _FRAMES):
         part = sizes[start : start + _FRAMES]

@@ -59,7 +59,7 @@ class Event:
 
 
 class Request(Event):
-    """It may be done for its caller before UCX is done with ``memory``, which it keeps alive."""
+    """A request keeps ``memory`` alive, as it may be done for its caller before UCX is done."""
 
     def __init__(self, action: str, memory: Any = None) -> None:
         super().__init__()
