@@ -68,7 +68,7 @@ def _own(checkpoint: str | None) -> Iterator[tuple[ferry.Ticket, dict[str, bytes
 
 
 def _load(path: str, engine: ferry.Engine) -> Weights:
-    """As plain bytes, since NumPy alone lacks the dtypes of most models."""
+    """Load the weights as plain bytes, since NumPy alone lacks the dtypes of most models."""
     with Checkpoint(path) as checkpoint:
         sizes = {name: checkpoint.find(name)[1].nbytes for name in checkpoint.names}
         weights = {name: engine.empty(size, np.uint8) for name, size in sizes.items()}
