@@ -11,7 +11,7 @@ CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 
 
 def host_storage(storage: Any) -> Any:
-    """It borrows the memory, so ``storage`` must outlive it."""
+    """Return a CPU storage over the same memory, so ``storage`` must outlive the result."""
     # One for all views of a storage, so that the CPU's kernels still notice when they overlap.
     if not hasattr(storage, "_host"):
         storage._host = torch._C._construct_storage_from_data_pointer(
@@ -21,7 +21,7 @@ def host_storage(storage: Any) -> Any:
 
 
 def on_host(tensor: Any) -> Any:
-    """It borrows the memory, so ``tensor`` must outlive it. An empty one can grow."""
+    """Return a CPU alias of ``tensor``, which must outlive it. An empty result can grow."""
     if tensor.numel() == 0:
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=_CPU)
     alias = torch.empty(0, dtype=tensor.dtype, device=_CPU)
@@ -32,7 +32,7 @@ def on_host(tensor: Any) -> Any:
 
 
 def on_npu(tensor: Any, index: int) -> Any:
-    """It keeps the memory alive."""
+    """Return an NPU alias of ``tensor`` that keeps its memory alive."""
     if tensor.layout is not torch.strided or tensor.is_quantized:
         raise NotImplementedError("the emulated NPU has no sparse or quantized tensors")
     whole = torch.empty(0, dtype=tensor.dtype, device=_CPU).set_(tensor.untyped_storage())

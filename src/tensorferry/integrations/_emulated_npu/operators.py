@@ -13,7 +13,7 @@ aten = torch.ops.aten
 # Registrations last for as long as their library.
 _libraries: list[Any] = []
 
-# They take CPU tensors, such as indices or lengths, beside those of a device.
+# These operators take CPU tensors, such as indices or lengths, beside those of a device.
 _MIXING = ("aten::index", "aten::_index_put_impl", "aten::_ctc_loss", "aten::_pack_padded")
 
 # On any device but the CPU they call fused kernels, which the CPU lacks.

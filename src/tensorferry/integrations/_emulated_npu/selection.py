@@ -26,7 +26,7 @@ def set_device(device: Any) -> None:
 
 
 def index_of(device: Any) -> int:
-    """Of a device given as a number, a name, a ``torch.device``, or None for the current one."""
+    """Return the index of a device: a number, a name, a ``torch.device``, or None for current."""
     if isinstance(device, str | torch.device):
         if (parsed := torch.device(device)).type != "npu":
             raise ValueError(f"expected an npu device, not {device}")
@@ -42,7 +42,7 @@ def index_of(device: Any) -> int:
 
 @functools.cache
 def _teach_conversions() -> None:
-    """These ask torch's C++ for the current device, and there it is always the first."""
+    """Patch the conversions that ask torch's C++ for the current device, always the first there."""
     _device_constructors()  # It caches them for `set_default_device`, which needs the originals.
     torch.Tensor.to = _with_index(torch.Tensor.to)
     for name in ("tensor", "as_tensor", "asarray"):

@@ -162,7 +162,7 @@ def _overlapping(reaches: list[_Reach]) -> Iterator[list[_Reach]]:
 
 
 def _span_of(group: list[_Reach]) -> tuple[Tensor, int | None]:
-    """Also says where the span starts in the storage, or None if it is one tensor in C order."""
+    """Return a group's span and its start in the storage, or None for one tensor in C order."""
     low, high, _, tensor = group[0]
     if len(group) == 1 and (tensor.is_contiguous() or high - low > tensor.nbytes):
         return tensor, None

@@ -31,7 +31,7 @@ _MAX_TAKEN_SLABS = 1 << 14
 
 @dataclass(slots=True)
 class Limits:
-    """Of what this process's pools keep."""
+    """Limits on what this process's pools keep."""
 
     nbytes: int = 2 << 30
     seconds: float = 30.0
@@ -115,7 +115,7 @@ class Pool:
         return sum(slab.capacity for slab in list(self._spares))
 
     def take(self, nbytes: int) -> Slab | None:
-        """None once slabs hold half of the descriptors, since Ray dies if it gets none."""
+        """Return a slab, or None once slabs hold half the descriptors: Ray dies without any."""
         descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         if len(self._taken) >= min(descriptors // 2, _MAX_TAKEN_SLABS):
             return None

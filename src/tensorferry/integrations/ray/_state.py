@@ -43,7 +43,7 @@ class _Offer:
 
 
 class TransportState:
-    """It lasts for as long as this process's connection to Ray. Any thread may use it."""
+    """State that lasts as long as this process's connection to Ray. Any thread may use it."""
 
     _open: ClassVar[dict[type, Any]] = {}
     _opening: ClassVar = threading.Lock()

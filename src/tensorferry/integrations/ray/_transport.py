@@ -33,7 +33,7 @@ class _Attempt(CommunicatorMetadata):  # type: ignore[misc]
 
 @dataclass
 class _Fetch:
-    """Ray only hands it back. Its own `FetchRequest` came after 2.55, which "YR" has to run on."""
+    """A fetch, opaque to Ray. Ray's `FetchRequest` came after 2.55, which "YR" has to run on."""
 
     obj_id: str
     incoming: IncomingObject

@@ -98,7 +98,7 @@ def _wait_until_all_refuse(store: Any, size: int) -> None:
 
 
 def _network() -> str:
-    """The same for processes that share a loopback interface."""
+    """Return an id that is the same for processes that share a loopback interface."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{boot}/{os.stat('/proc/self/ns/net').st_ino}"
@@ -131,5 +131,5 @@ def _addresses_towards(ips: list[str]) -> Iterator[str]:
 def _address_towards(ip: str) -> str:
     family = socket.AF_INET6 if ":" in ip else socket.AF_INET
     with socket.socket(family, socket.SOCK_DGRAM) as probe:
-        probe.connect((ip, 9))  # It chooses a route, and sends nothing.
+        probe.connect((ip, 9))  # Connecting chooses a route, and sends nothing.
         return str(probe.getsockname()[0])

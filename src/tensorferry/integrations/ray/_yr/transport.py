@@ -17,7 +17,7 @@ from tensorferry.integrations.ray._yr.coordinator import NAMESPACE, Backend
 
 
 class YrTransportState(TransportState):
-    """It also ends with the coordinator, which frees its memory and its port."""
+    """State that also ends with the coordinator, which frees its memory and its port."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -21,7 +21,7 @@ _LEASE_SECONDS = 5
 
 
 class NodeWorker:
-    """It holds a snapshot only while a consumer pulls it."""
+    """A node's worker, which holds a snapshot only while a consumer pulls it."""
 
     def __init__(self, settings: Settings, directory: Directory, key: str, name: str) -> None:
         self._address = Address(ray.util.get_node_ip_address(), settings.worker_port)
@@ -48,7 +48,7 @@ class NodeWorker:
 
     def lend(self, source: Source, seconds: float) -> Ticket:
         """Serve a snapshot here until the consumer's notification, or for `seconds`."""
-        assert self._engine is not None  # It is listed only once it listens.
+        assert self._engine is not None  # A worker is listed only once it listens.
         memory = None
         if source.slab is not None:
             with contextlib.suppress(UnavailableError):
