@@ -231,7 +231,7 @@ def test_a_claimed_message_outlasts_a_cancelled_receive(run):
 def test_closing_frees_the_messages_that_no_other_endpoint_could_receive(run):
     async def test(_):
         async with pair() as (client, server):
-            lines = server._connection._mailbox.lines
+            lines = server._connection._matcher.lines
             before = set(lines)
             waiting = asyncio.ensure_future(server.recv(bytearray(8), tag=1))
             await client.send(data(8))

@@ -42,7 +42,7 @@ class Peers:
         self._transports = transports
         self._timeout = timeout
         self._lock = threading.Lock()
-        self._links: dict[_Route, _native.Peer] = {}
+        self._known: dict[_Route, _native.Peer] = {}
         self._salt = secrets.token_bytes(16)
         self._epoch = 0
 
@@ -52,7 +52,7 @@ class Peers:
         def open_on(stream: Transport) -> _native.Remote:
             route = _Route(stream, ticket._owner, ticket._address)
             return self._use(
-                route, lambda link: link.open(ticket._region, ticket._secret, timeout), timeout
+                route, lambda peer: peer.open(ticket._region, ticket._secret, timeout), timeout
             )
 
         choice = StreamChoice(self._transports)
@@ -81,7 +81,7 @@ class Peers:
         try:
             start, nbytes, owner, region, secret = self._use(
                 _Route(PORT_STREAM, _ANY_OWNER, address),
-                lambda link: link.look_up(position, None),
+                lambda peer: peer.look_up(position, None),
                 None,
             )
         except OutOfRangeError:
@@ -89,29 +89,29 @@ class Peers:
         return Published(start, nbytes, Ticket._make(address, owner, region, secret))
 
     def clear(self) -> None:
-        self._links = {}
+        self._known = {}
 
     def _use(self, route: _Route, use: Callable[[_native.Peer], T], timeout: float | None) -> T:
-        if link := self._live_link(route):
+        if peer := self._live_peer(route):
             # The cached `Peer` may have died unnoticed, with its owner alive or restarted since.
             with contextlib.suppress(PeerLostError):
-                return use(link)
+                return use(peer)
         if route.stream.local:
-            return use(self._link(route, ("", 0)))
+            return use(self._peer(route, ("", 0)))
         *others, last = route.address.resolve(checked_timeout(timeout, self._timeout))
         for ip in others:
             with contextlib.suppress(PeerLostError):
-                return use(self._link(route, (ip, route.address.port)))
-        return use(self._link(route, (last, route.address.port)))
+                return use(self._peer(route, (ip, route.address.port)))
+        return use(self._peer(route, (last, route.address.port)))
 
-    def _live_link(self, route: _Route) -> _native.Peer | None:
-        link = self._links.get(route)
-        return link if link and not link.closed else None
+    def _live_peer(self, route: _Route) -> _native.Peer | None:
+        peer = self._known.get(route)
+        return peer if peer and not peer.closed else None
 
-    def _link(self, route: _Route, endpoint: tuple[str, int]) -> _native.Peer:
+    def _peer(self, route: _Route, endpoint: tuple[str, int]) -> _native.Peer:
         with self._lock:
-            if link := self._live_link(route):
-                return link
+            if peer := self._live_peer(route):
+                return peer
             # A route keeps its number and gets a higher epoch each time, which makes the owner
             # drop the writes that an earlier `Peer` left in flight.
             number = int.from_bytes(hashlib.sha256(self._salt + repr(route).encode()).digest()[:8])
@@ -119,11 +119,11 @@ class Peers:
             target = _native.Target(
                 route.stream.bit, endpoint, route.owner, self._address, str(route.address)
             )
-            link = self._native.connect(target, number, self._epoch)
-            if link is None:
+            peer = self._native.connect(target, number, self._epoch)
+            if peer is None:
                 raise UnavailableError(
                     "the owner is on another host or network namespace, or has no local transport"
                 )
-            self._links = {key: kept for key, kept in self._links.items() if not kept.closed}
-            self._links[route] = link
-            return link
+            self._known = {key: kept for key, kept in self._known.items() if not kept.closed}
+            self._known[route] = peer
+            return peer

@@ -78,9 +78,9 @@ class Connection:
             raise InvalidArgumentError(
                 f"a multi has 1 to {protocol.MAX_FRAMES} buffers, not {len(buffers)}"
             )
-        loans = [StagedBuffer(buffer) for buffer in buffers]
-        headers = protocol.headers([staged.nbytes for staged in loans])
-        return self._send([*map(StagedBuffer, headers), *loans], tag, force_tag)
+        frames = [StagedBuffer(buffer) for buffer in buffers]
+        headers = protocol.headers([staged.nbytes for staged in frames])
+        return self._send([*map(StagedBuffer, headers), *frames], tag, force_tag)
 
     async def recv_multi(self, tag: Hashable, force_tag: bool) -> list[Any]:
         sizes: list[int] = []
@@ -162,10 +162,10 @@ class Connection:
             raise endpoint.error(action)
         return endpoint.start(Request(action, memory), function, endpoint.handle, *arguments)
 
-    async def _send(self, loans: list[StagedBuffer], tag: Hashable, force_tag: bool) -> None:
+    async def _send(self, frames: list[StagedBuffer], tag: Hashable, force_tag: bool) -> None:
         """Starts them together, so that no other task's message and no cancelling comes between."""
         tail = protocol.wire_tag(self._peers_tag, tag, force_tag), self._worker.plain
-        stages = [staged.stage() for staged in loans]
+        stages = [staged.stage() for staged in frames]
         with self._worker as ucp:
             requests = [
                 self._start(
