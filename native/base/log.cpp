@@ -32,7 +32,6 @@ struct LogQueue {
   bool draining = false;
   Instant second_began;
   size_t in_this_second = 0;
-  size_t dropped = 0;
 };
 
 std::atomic<LogSink> log_sink{nullptr};
@@ -48,11 +47,10 @@ void log(Level level, std::string message) {
     queue.second_began = now();
     queue.in_this_second = queue.records.size();
   }
-  if (++queue.in_this_second > kMaxRecordsPerSecond) return void(++queue.dropped);
-  if (size_t dropped = std::exchange(queue.dropped, 0))
-    queue.records.emplace_back(Level::kWarning,
-                               std::to_string(dropped) + " log records were dropped");
+  if (++queue.in_this_second > kMaxRecordsPerSecond) return;
   queue.records.emplace_back(level, std::move(message));
+  if (queue.in_this_second == kMaxRecordsPerSecond)
+    queue.records.emplace_back(Level::kWarning, "further log records of this second are dropped");
   if (queue.draining) return;
   queue.draining = attempt([&] {
                      start_thread("ferry-log", [&queue, sink] { queue.drain(sink); }).detach();

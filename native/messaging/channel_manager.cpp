@@ -80,7 +80,7 @@ void ChannelManager::tick(bool tidies) {
     channel->tick(tidies);
     if (!tidies) continue;
     channel->tidy();
-    if (channel->established()) channel->stripes()->tidy();
+    if (channel->opened()->done() && channel->stripes()) channel->stripes()->tidy();
   }
   if (!tidies) return;
   for (const auto& listener : open_listeners()) listener->listener().tidy();

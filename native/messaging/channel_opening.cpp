@@ -10,7 +10,7 @@ static Token stripe_key_in(const Hello& hello) {
 }
 
 bool Channel::owns_stripe(const Hello& hello) const {
-  return established() && stripe_key_ != Token{} && same_secret(stripe_key_, stripe_key_in(hello));
+  return accepted_ && stripe_key_ != Token{} && same_secret(stripe_key_, stripe_key_in(hello));
 }
 
 void Channel::connect(Target target, Duration timeout) {
@@ -61,7 +61,10 @@ Coroutine Channel::admit(std::shared_ptr<ChannelListener> listener) {
     welcome.code = Code::kStale;
   }
   handshake().answer(welcome);
-  if (stripes) hand_over([stripes](Wire wire) { stripes->adopt(std::move(wire)); });
+  if (stripes) {
+    establish();
+    hand_over([stripes](Wire wire) { stripes->adopt(std::move(wire)); });
+  }
   if (purpose != Purpose::kChannel) throw Error(Code::kClosed, "the peer wants no channel");
 
   peer_.name = handshake().peer_address();

@@ -105,8 +105,7 @@ void StripeConnection::on_tidy() {
 }
 
 void StripeConnection::on_closing(const Status& why) {
-  if (why.code != Code::kCancelled && (!established() || !requested_.empty()))
-    log(Level::kInfo, "a channel goes without one of its further connections: " + why.cause);
+  if (why.code != Code::kCancelled && (!established() || !requested_.empty())) stripes_->log_loss();
   greeting_ = {};
   reader_ = {};
   writer_ = {};

@@ -94,6 +94,12 @@ void Stripes::note_progress() {
   if (auto channel = channel_.lock()) channel->note_progress();
 }
 
+void Stripes::log_loss() {
+  if (auto channel = channel_.lock())
+    log(Level::kInfo,
+        "the channel to " + channel->peer().name + " goes without a further connection");
+}
+
 void Stripes::forget(StripeConnection& connection) {
   std::unique_lock lock(mutex_);
   std::erase_if(connections_, [&](const auto& each) { return each.get() == &connection; });

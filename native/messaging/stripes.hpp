@@ -53,6 +53,7 @@ class Stripes : public std::enable_shared_from_this<Stripes> {
   // `landed` is how many bytes at the start of the piece have been written.
   void end_piece(const Piece& piece, uint64_t landed, Status status);
   void note_progress();
+  void log_loss();
   void forget(StripeConnection& connection);
 
  private:

@@ -114,12 +114,16 @@ Coroutine Handshake::challenge() {
   peer_host_ = peer_host_of(wire_.stream().fd());
   Preamble preamble;
   while (!hear(preamble)) co_await Pause{};
-  check_magic(preamble);
+  if (preamble.magic != kMagic)
+    throw Error(Code::kInvalid, "the peer does not speak tensorferry's protocol");
   if (preamble.version != kWireVersion) say(Preamble{});
   check_version(preamble);
   while (!hear(hello_)) co_await Pause{};
   say(Preamble{});
   say(Challenge{random_token(), settings_.key.has_value()});
+  // The client sees the same mismatch in the challenge, and goes no further.
+  if (hello_.keyed && !settings_.key) throw_denied("the peer has a key and this engine has none");
+  if (!hello_.keyed && settings_.key) throw_denied("the peer has no key");
 
   Proof proof;
   while (!wire_.read(proof)) co_await Pause{};

@@ -261,7 +261,8 @@ def test_each_rank_counts_its_collectives(spawn, tmp_path):
         group.allreduce(np.ones(1 << 20, np.uint8))
         with pytest.raises(ferry.InvalidArgumentError):
             group.allreduce(np.ones(1 + group.rank))
-        (row,) = [row for row in ferry.operation_stats() if row["operation"] == "allreduce"]
+        rows = group._mesh.engine.stats()["operations"]
+        (row,) = [row for row in rows if row["operation"] == "allreduce"]
         assert (row["transport"], row["count"], row["errors"]) == ("ring", 1, {"invalid": 1})
-        assert 1 << 20 <= row["bytes"] < 2 << 20
+        assert row["bytes"] == 1 << 20
         assert row["latency"]["count"] == 1

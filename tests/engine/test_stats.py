@@ -1,8 +1,12 @@
 """What an operator sees: counters at both ends, timings, the log and the collector."""
 
+import contextlib
 import gc
+import io
 import logging
 import math
+import socket
+import time
 
 import numpy as np
 import pytest
@@ -12,6 +16,7 @@ import tensorferry as ferry
 from tensorferry.integrations.prometheus import FerryCollector
 from tests.support import KiB, MiB, eventually
 from tests.support.channels import connected, connected_to
+from tests.support.relay import split_address
 
 TRANSPORTS = ["mapped", "cma", "ring", "tcp"]
 
@@ -120,18 +125,51 @@ def test_a_lost_peer_and_a_fall_back_are_logged(here, spawn, caplog):
     logged(caplog, f"lost the channel to {channel.peer}")
 
 
-def test_nothing_is_printed_unless_logging_is_configured(spawn, capfd):
+def test_nothing_is_printed_unless_logging_is_configured(spawn):
     def refuse(site):
-        with (
-            ferry.Engine(key="one") as owner,
-            ferry.Engine(key="two") as peer,
-            pytest.raises(ferry.AccessDeniedError),
-        ):
-            peer.open(owner.register(b"data").ticket)
-        ferry._native.stop_log()  # It waits for the record.
+        with ferry.Engine(key="one") as owner, contextlib.redirect_stderr(io.StringIO()) as printed:
+            with pytest.raises(ferry.AccessDeniedError):
+                site.engine.open(owner.register(b"data").ticket)
+            eventually(lambda: rows(owner, "accept"))
+            ferry._native.stop_log()  # It waits for the record.
+        return printed.getvalue()
 
-    spawn(fresh=True).call(refuse)
-    assert "refused" not in capfd.readouterr().err
+    assert spawn(fresh=True).call(refuse) == ""
+
+
+def test_a_missing_key_and_a_stranger_are_counted_and_a_flood_is_thinned_out(caplog):
+    with ferry.Engine(key="the key", transports=["tcp"]) as owner, ferry.Engine() as peer:
+        with pytest.raises(ferry.AccessDeniedError):
+            peer.open(owner.register(b"data").ticket)
+        logged(caplog, "the peer has no key")
+        for _ in range(300):
+            with socket.create_connection(split_address(owner.address)) as stranger:
+                stranger.sendall(b"GET / HTTP/1.1")
+        eventually(lambda: rows(owner, "accept")[0]["errors"] == {"denied": 1, "invalid": 300})
+        logged(caplog, "further log records of this second are dropped")
+        assert len(caplog.records) < 300
+    time.sleep(1)  # The next test's records are not to be dropped.
+
+
+def test_a_fetch_counts_as_one_operation(new_site, engine):
+    reader = new_site().engine
+    share = engine.share({"a": np.zeros(KiB, np.uint8), "b": np.zeros(7, np.uint8)})
+    reader.fetch(share.ticket)
+    with pytest.raises(ferry.TransferTimeoutError):
+        reader.fetch(share.ticket, min_version=5, timeout=0.05)
+    assert (total(reader, "fetch", "count"), total(reader, "fetch")) == (1, KiB + 7)
+    assert {"timeout": 1} in [row["errors"] for row in rows(reader, "fetch")]
+
+
+def test_reads_from_an_owner_that_has_died_count_as_failed_reads(here, owner, caplog):
+    remote = here.engine.open(owner.call(lambda site: site.serve()))
+    owner.kill()
+    eventually(lambda: here.engine.stats()["connections"] == 0)
+    for _ in range(3):
+        with pytest.raises(ferry.PeerLostError):
+            remote.read()
+    assert [row["errors"] for row in rows(here.engine, "read")] == [{"peer_lost": 3}]
+    logged(caplog, f"lost the peer {remote.peer}")
 
 
 def test_files_count_in_their_engine_and_checkpoints_in_the_process(engine, tmp_path):
@@ -182,6 +220,14 @@ def test_the_collector_keeps_counting_what_a_closed_engine_did():
     del engine
     gc.collect()
     assert bytes_read() == before + KiB
+    (summed,) = [
+        row
+        for row in ferry.operation_stats(by_peer=False)
+        if (row["operation"], row["transport"]) == ("read", "cma")
+    ]
+    assert summed["bytes"] == sum(
+        row["bytes"] for row in rows(None, "read") if row["transport"] == "cma"
+    )
     assert b'tensorferry_latency_seconds_bucket{le="+Inf",operation="read"' in generate_latest(
         registry
     )

@@ -40,7 +40,9 @@ def collective(method: Callable[Concatenate[G, P], R]) -> Callable[Concatenate[G
                 rounds.recover(error)
                 raise
             finally:
-                self._mesh.count(method.__name__, code, time.perf_counter() - started)
+                self._mesh.count(
+                    method.__name__, code, rounds.received, time.perf_counter() - started
+                )
 
     return call
 

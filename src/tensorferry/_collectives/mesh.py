@@ -66,7 +66,6 @@ class Mesh:
         self._complete = size == 1
         self._obstacles: dict[int, str] = {}
         self._series: dict[str, _native.Series] = {}
-        self._received = 0
         self.engine = Engine(str(Address(host, 0)))
         try:
             self._listener = self.engine.listen_blocking(str(Address(host, 0)))
@@ -101,21 +100,18 @@ class Mesh:
         """Move them all at once, and return the sizes received. A failure cancels the rest."""
         failed: list[int] = []
         try:
-            sizes = _native.exchange_all(
+            return _native.exchange_all(
                 self._natives, sends, receives, _SPACE, tag, self.timeout, failed
             )
         except FerryError as error:
             raise (self.blame(failed[0], verb, error) if failed else error) from None
-        self._received += sum(sizes)
-        return sizes
 
-    def count(self, verb: str, code: int, seconds: float) -> None:
-        """Count a collective call, with the bytes that have been received since the last one."""
+    def count(self, verb: str, code: int, nbytes: int, seconds: float) -> None:
+        """Count a collective call."""
         if (series := self._series.get(verb)) is None:
             streams = "+".join(sorted({each.stream for each in self._natives.values()}))
             series = self._series[verb] = self.engine._native.metrics.series((verb, streams, ""))
-        series.record(code, self._received, seconds)
-        self._received = 0
+        series.record(code, nbytes, seconds)
 
     def blame(self, peer: int, verb: str, error: FerryError) -> FerryError:
         """The error of a channel, in terms of ranks."""

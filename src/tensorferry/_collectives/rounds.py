@@ -40,12 +40,14 @@ class Rounds:
         share = _INLINE_BYTES_FOR_ALL // mesh.size
         self.inline_bytes = min(max(share, _MIN_INLINE_BYTES, 16 * mesh.size), _MAX_INLINE_BYTES)
         self._inboxes = [(peer, self._new_inbox()) for peer in mesh.peers]
+        self.received = 0  # The payload bytes of the current call.
         self._verb = ""
         self._opened = False
         self._in_step = True
 
     def begin(self, verb: str) -> None:
         self._verb, self._opened, self._in_step = verb, False, True
+        self.received = 0
 
     def open(
         self, header: bytes, payloads: Sequence[memoryview], expected: Sequence[int]
@@ -68,6 +70,7 @@ class Rounds:
             if size != _HEADER_BYTES + expected[peer]:
                 raise self._mesh.wrong_size(peer, self._verb, size, _HEADER_BYTES + expected[peer])
             received[peer] = inbox[_HEADER_BYTES:size]
+            self.received += expected[peer]
         return received
 
     def disagreement(self, cause: str) -> InvalidArgumentError:
@@ -84,6 +87,7 @@ class Rounds:
         for (peer, room), size in zip(receives, sizes, strict=True):
             if size != len(room):
                 raise self._mesh.wrong_size(peer, self._verb, size, len(room))
+        self.received += sum(sizes)
 
     def recover(self, error: BaseException) -> None:
         """See to it that no other rank waits for the call that raised ``error``."""

@@ -232,6 +232,12 @@ class CoreEngine(ClosingWriter):
     def __repr__(self) -> str:
         return f"<Engine at {self.address}{', closed' if self._closed else ''}>"
 
+    def _count(
+        self, labels: tuple[str, str, str], code: int, nbytes: int = 0, seconds: float = 0
+    ) -> None:
+        """Count an operation that native code does not see as one."""
+        self._native.metrics.series(labels).record(code, nbytes, seconds)
+
     def _require_not_inherited(self) -> None:
         if self._native.inherited:
             raise ClosedError("this engine was inherited through fork: make a new one in the child")

@@ -10,6 +10,7 @@ from tensorferry._engine import description
 from tensorferry._engine.fetch_plan import FetchPlan
 from tensorferry._engine.manifest import Manifest
 from tensorferry._engine.remote import Remote
+from tensorferry._engine.stats import code_of
 from tensorferry._engine.ticket import Ticket
 from tensorferry._errors import (
     InvalidArgumentError,
@@ -39,8 +40,23 @@ class Fetch:
         self._timeout = timeout
         self._reader = secrets.randbits(64)
         self._holding = False
+        self._transport = ""
+        self._nbytes = 0
 
     def run(
+        self, into: Any, names: Iterable[str] | None, min_version: int, stream: object
+    ) -> tuple[Any, int]:
+        started, code = time.perf_counter(), 0
+        try:
+            return self._run(into, names, min_version, stream)
+        except BaseException as error:
+            code = code_of(error)
+            raise
+        finally:
+            labels = "fetch", self._transport, self._ticket.address
+            self._engine._count(labels, code, self._nbytes, time.perf_counter() - started)
+
+    def _run(
         self, into: Any, names: Iterable[str] | None, min_version: int, stream: object
     ) -> tuple[Any, int]:
         min_version = operator.index(min_version)
@@ -85,10 +101,12 @@ class Fetch:
         return head._native.check(self._timeout) == sequence
 
     def _read(self, head: Remote, data: Remote, plan: FetchPlan) -> None:
+        blocks = plan.blocks()
+        self._transport, self._nbytes = data.transport, sum(blocks[-1])
         if not self._holding:
-            data.read_blocks(*plan.blocks(), timeout=self._timeout)
+            data.read_blocks(*blocks, timeout=self._timeout)
             return
-        transfer = data.start_read_blocks(*plan.blocks(), timeout=self._timeout)
+        transfer = data.start_read_blocks(*blocks, timeout=self._timeout)
         while not transfer._pending.ends_within(_RENEW_HOLD_SECONDS):
             head._native.hold(self._reader, self._timeout)
         transfer.wait()

@@ -13,11 +13,11 @@ def log_choice(subject: str, transport: str | None, passed_over: dict[str, str])
     logger.info("%s use %s%s", subject, transport, reasons)
 
 
-def _log_native(level: int, message: bytes) -> None:
+def log(level: int, message: str) -> None:
     # Without a handler, logging would print to stderr, which any stranger could then fill.
     if logger.hasHandlers():
-        logger.log(level, "%s", message.decode(errors="replace"))
+        logger.log(level, "%s", message)
 
 
-_native.start_log(_log_native)
+_native.start_log(lambda level, message: log(level, message.decode(errors="replace")))
 atexit.register(_native.stop_log)

@@ -1,6 +1,7 @@
 """A peer's region, and the verbs that move its bytes."""
 
 import functools
+import logging
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from tensorferry import _native
@@ -9,9 +10,11 @@ from tensorferry._buffers.arrays import new_array
 from tensorferry._engine import blocks, description
 from tensorferry._engine.blocks import Offsets
 from tensorferry._engine.closing import ClosingWriter
+from tensorferry._engine.log import log
+from tensorferry._engine.stats import code_of
 from tensorferry._engine.ticket import Ticket
 from tensorferry._engine.transfer import Transfer
-from tensorferry._errors import ClosedError, InvalidArgumentError, LinkDownError
+from tensorferry._errors import ClosedError, FerryError, InvalidArgumentError, LinkDownError
 
 if TYPE_CHECKING:
     from tensorferry._engine.engine import CoreEngine
@@ -40,7 +43,7 @@ class Remote(ClosingWriter):
     @property
     def transport(self) -> str:
         """The transport of reads: "mapped", "cma", "ring", "ucx" or "tcp"."""
-        return self._native.transport or self._reconnect(None).transport or ""
+        return self._native.transport or self._reconnect("request", None).transport or ""
 
     @property
     def passed_over(self) -> dict[str, str]:
@@ -112,7 +115,7 @@ class Remote(ClosingWriter):
         try:
             self._native.move(False, to, offset, notify, timeout, None)
         except LinkDownError:
-            self._reconnect(timeout).move(False, to, offset, notify, timeout, None)
+            self._reconnect("read", timeout).move(False, to, offset, notify, timeout, None)
         return dst
 
     def write(
@@ -267,12 +270,18 @@ class Remote(ClosingWriter):
         try:
             return getattr(self._native, verb)(*arguments, timeout, keeper)
         except LinkDownError:
-            return getattr(self._reconnect(timeout), verb)(*arguments, timeout, keeper)
+            operation = verb if verb == "notify" else "write" if arguments[0] else "read"
+            return getattr(self._reconnect(operation, timeout), verb)(*arguments, timeout, keeper)
 
-    def _reconnect(self, timeout: float | None) -> _native.Remote:
+    def _reconnect(self, operation: str, timeout: float | None) -> _native.Remote:
         self._engine._require_open()
         broken = self._native
-        native, reasons = self._engine._peers.open(self._ticket, timeout)
+        try:
+            native, reasons = self._engine._peers.open(self._ticket, timeout)
+        except FerryError as error:
+            self._engine._count((operation, broken.transport or "", self.peer), code_of(error))
+            log(logging.WARNING, f"lost the peer {self.peer}: {error}")
+            raise
         native.succeed(broken)
         if self._native is broken:  # Another thread may have been quicker.
             self._native, self._reasons = native, reasons

@@ -32,12 +32,18 @@ _KIND_BY_CODE = [
 ]
 
 
-def operation_stats() -> list[dict[str, Any]]:
+def operation_stats(*, by_peer: bool = True) -> list[dict[str, Any]]:
     """The ``operations`` of ``Engine.stats()``, summed over all that this process has done.
 
     It includes closed engines, groups of ranks, ``load`` and ``save``.
+    Without ``by_peer``, the rows of all peers are summed.
     """
-    return _operations(_native.all_metric_rows())
+    rows: dict[tuple[str, ...], list[int]] = {}
+    for (operation, transport, peer), values in _native.all_metric_rows():
+        labels = operation, transport, peer if by_peer else ""
+        earlier = rows.get(labels, [0] * len(values))
+        rows[labels] = [one + other for one, other in zip(earlier, values, strict=True)]
+    return _operations(rows.items())
 
 
 def engine_stats(engine: _native.Engine) -> dict[str, Any]:
@@ -49,6 +55,8 @@ def engine_stats(engine: _native.Engine) -> dict[str, Any]:
     }
     failed = 0
     for row in operations:
+        if row["transport"] not in totals:
+            continue
         if keys := {"read": ("reads", "bytes_read"), "write": ("writes", "bytes_written")}.get(
             row["operation"]
         ):

@@ -13,6 +13,10 @@ _LABELS = ["operation", "transport", "peer"]
 class FerryCollector(Collector):
     """Reports ``operation_stats()``. Register one for each process."""
 
+    def __init__(self, *, by_peer: bool = True) -> None:
+        """Without ``by_peer`` the label ``peer`` is empty, which suits peers that come and go."""
+        self._by_peer = by_peer
+
     def collect(self) -> Iterator[Metric]:
         operations = CounterMetricFamily(
             "tensorferry_operations", "Operations that succeeded", labels=_LABELS
@@ -26,7 +30,7 @@ class FerryCollector(Collector):
             "Latency of the successes that were timed",
             labels=_LABELS,
         )
-        for row in operation_stats():
+        for row in operation_stats(by_peer=self._by_peer):
             labels = [row[name] for name in _LABELS]
             operations.add_metric(labels, row["count"])
             nbytes.add_metric(labels, row["bytes"])
