@@ -139,7 +139,7 @@ void StorageHold::follow(nb::handle source) {
 
 bool StorageHold::anonymous() const {
   const torch_abi::Block& block = block_->original;
-  return block.context == block.data || block.deleter == free_adopted;
+  return known_anonymous_ || block.context == block.data || block.deleter == free_adopted;
 }
 
 void StorageHold::on_move(const std::shared_ptr<std::function<void()>>& listener) {
@@ -165,6 +165,7 @@ void bind_torch(nb::module_& module) {
       .def_prop_ro("nbytes", &StorageHold::nbytes)
       .def_prop_ro("anonymous", &StorageHold::anonymous)
       .def_prop_ro("origin", &StorageHold::origin)
+      .def("note_anonymous", &StorageHold::note_anonymous)
       .def("follow", &StorageHold::follow, "source"_a)
       .def(
           "begin_write",

@@ -22,6 +22,7 @@ class StorageHold {
   uint64_t nbytes() const { return block_->nbytes; }
   // Whether the memory is known to be no part of a file.
   bool anonymous() const;
+  void note_anonymous() { known_anonymous_ = true; }
   // Set once the storage has left this memory.
   const std::atomic<bool>& moved() const { return block_->moved; }
   // True if the storage has new memory that may lack the last bytes written to the old.
@@ -57,6 +58,7 @@ class StorageHold {
   nb::object keeper_;
   torch_abi::Storage* const storage_;
   Block* block_;
+  bool known_anonymous_ = false;
   bool locks_ = false;
   nb::object source_keeper_;
   StorageHold* source_ = nullptr;

@@ -33,12 +33,16 @@ _capsule_of = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)(
 )
 
 
+# Takes the hold of a borrowing storage and the address of its capture, and returns the lender.
+_Follow = Callable[[_native.StorageHold, int], Any]
+
+
 class _Known(NamedTuple):
     # For each deleter of torch's DLPack exports, how to get from the context to the TensorImpl.
     exports: dict[int, Callable[[int], int]]
     # For the deleter and invoker of each kind of borrowing storage, how to get from its capture to
     # the lender.
-    imports: dict[tuple[int, int], Callable[[int], Any]]
+    imports: dict[tuple[int, int], _Follow]
     import_deleters: set[int]
 
 
@@ -64,13 +68,16 @@ def tensor_exported_by(torch: Any, source: Any) -> Any:
 
 
 def lender_of(torch: Any, hold: _native.StorageHold) -> Any:
-    """The tensor from which ``from_numpy`` or ``from_dlpack`` has borrowed this memory, or None."""
+    """The tensor from which ``from_numpy`` or ``from_dlpack`` has borrowed this memory, or None.
+
+    It marks the hold as anonymous if the memory is a NumPy array's own.
+    """
     known = _known(torch)
     deleter, context = hold.origin
     if deleter not in known.import_deleters or not context:
         return None
     follow = known.imports.get((deleter, _word(context, _INVOKER_AT)))
-    return follow(_word(context, _CAPTURE_AT)) if follow else None
+    return follow(hold, context + _CAPTURE_AT * _WORD) if follow else None
 
 
 def _word(address: int, index: int = 0) -> int:
@@ -85,8 +92,16 @@ def _exported(torch: Any, versioned: bool, managed: int) -> Any:
     return torch._C._wrap_tensor_impl(_capsule_of(follow(_word(managed, place)), None, None))
 
 
-def _behind_array(torch: Any, address: int) -> Any:
-    return tensor_behind(torch, _native.memory_owner(ctypes.cast(address, ctypes.py_object).value))
+def _behind_array(torch: Any, hold: _native.StorageHold, capture: int) -> Any:
+    owner = _native.memory_owner(ctypes.py_object.from_address(capture).value)
+    if owner is None:
+        hold.note_anonymous()
+        return None
+    return tensor_behind(torch, owner)
+
+
+def _behind_import(torch: Any, versioned: bool, hold: _native.StorageHold, capture: int) -> Any:
+    return _exported(torch, versioned, _word(capture))
 
 
 def _probe(address: int, index: int = 0) -> int:
@@ -98,7 +113,7 @@ def _probe(address: int, index: int = 0) -> int:
 def _known(torch: Any) -> _Known:
     known = _Known({}, {}, set())
 
-    def learn_import(alias: Any, captured: int, follow: Callable[[int], Any]) -> None:
+    def learn_import(alias: Any, captured: int, follow: _Follow) -> None:
         deleter, context = _native.StorageHold(alias.untyped_storage(), True).origin
         if (_probe(context), _probe(context, _CAPTURE_AT)) == (alias.data_ptr(), captured):
             known.imports[deleter, _probe(context, _INVOKER_AT)] = follow
@@ -120,6 +135,6 @@ def _known(torch: Any) -> _Known:
                     known.exports[_word(managed, place + 1)] = int
                 elif _probe(_probe(context), 2) == storage:
                     known.exports[_word(managed, place + 1)] = _word
-                follow = functools.partial(_exported, torch, versioned)
+                follow = functools.partial(_behind_import, torch, versioned)
                 learn_import(torch.from_dlpack(capsule), managed, follow)
     return known
