@@ -21,14 +21,15 @@ Coroutine Channel::read_frames() {
     ChannelFrame frame;
     while (!wire().read(frame)) co_await Pause{};
     if (frame.body_bytes > max_body_of(frame.kind)) throw_malformed("a frame is too long");
-    if (state_.outbox.size() > kMaxOutboxBytes) throw_malformed("it does not read its replies");
+    if (state_.outbox.size() > kMaxOutboxBytes)
+      throw_malformed("it has left over 64 MiB of replies unread");
     std::string body;
     while (!wire().read(body, frame.body_bytes)) co_await Pause{};
 
     if (frame.kind == ChannelFrame::kEager) {
       uint64_t charge = kMessageCharge + body.size() + frame.nbytes;
       if (frame.nbytes > kMaxEagerBytes || (eager_held_ += charge) > kEagerWindow) {
-        throw_malformed("it sent more than the window holds");
+        throw_malformed("it sent an eager message of over 64 KiB, or over 4 MiB of them");
       }
       std::shared_ptr<Message> message = message_for(frame);
       message->note = std::move(body);

@@ -15,9 +15,9 @@ constexpr uint64_t kMaxAbsorbedBytes = 256 * MiB;
 void Inbound::add_offer(std::shared_ptr<Message> message, uint64_t body_bytes) {
   uint64_t id = message->offer, charge = kMessageCharge + body_bytes;
   state_.stripes->note_offer(message->nbytes);
-  if (charge > offer_room_) throw_malformed("it offered more than the window holds");
+  if (charge > offer_room_) throw_malformed("its pending offers passed the limit of 16 MiB");
   if (id == 0 || !offers_.emplace(id, Offer{std::move(message), charge}).second) {
-    throw_malformed("an offer has no number of its own");
+    throw_malformed("it gave an offer the number 0, or that of another");
   }
   offer_room_ -= charge;
 }
@@ -135,7 +135,8 @@ void Inbound::pull(Fetch& fetch) {
     return stream(fetch);
   }
   receive->note_backend(&PeerMemory::backend_of(message->memory).info);
-  if (params.from->layout.nbytes() != message->nbytes) throw_malformed("an offer does not add up");
+  if (params.from->layout.nbytes() != message->nbytes)
+    throw_malformed("the memory that it offered differs in size from its message");
 
   fetch.pulling = true;
   receive->note_touched(message->nbytes);

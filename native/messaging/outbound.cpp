@@ -98,7 +98,8 @@ void Outbound::withdraw(uint64_t id, std::shared_ptr<Send> copy) {
 
 void Outbound::hear(const ChannelFrame& frame) {
   if (frame.kind == ChannelFrame::kCredit) {
-    if (frame.nbytes > kEagerWindow - eager_room_) throw_malformed("it gave too much credit");
+    if (frame.nbytes > kEagerWindow - eager_room_)
+      throw_malformed("it freed more of the eager window than was in use");
     eager_room_ += frame.nbytes;
     return;
   }
@@ -115,7 +116,7 @@ void Outbound::hear(const ChannelFrame& frame) {
     if (offer.streamed > offer.send->nbytes()) throw_malformed("it fetches past a message's end");
     if (offer.fetch != 0) streams_.emplace_back(frame.id, offer.fetch);
     if (streams_.size() > 2 * kOfferWindow / kMessageCharge)
-      throw_malformed("it has too many fetches pending");
+      throw_malformed("it has more fetches pending than the window has room for offers");
   }
 }
 

@@ -10,7 +10,8 @@ namespace {
 
 // Only the part that is asked for gets memory.
 auto first_bytes(const Handle<Segment>& segment, uint64_t nbytes) {
-  if (nbytes > segment->nbytes()) throw Error(Code::kOutOfRange, "the segment is smaller");
+  if (nbytes > segment->nbytes())
+    throw Error(Code::kOutOfRange, "the segment is smaller than the requested size");
   without_gil([&] { segment->prepare({0, nbytes}); });
   return bytes_held_by(segment.shared(), segment->data(), nbytes);
 }

@@ -86,7 +86,8 @@ std::string Remote::try_backend(const CopyBackend& backend, Duration timeout, co
     return status.cause;
   }
   if (!status.ok()) throw Error(std::move(status));
-  if (source->layout.nbytes() != listing_.nbytes) throw_malformed("the spans do not add up");
+  if (source->layout.nbytes() != listing_.nbytes)
+    throw_malformed("the memory that it listed differs in size from its region");
   if (source->foreign && source->layout.has_short_runs() &&
       owner.memory->why_not_allowed(peer_->transport()).empty())
     return "the region is so finely strided that the owner packs it faster";

@@ -140,7 +140,7 @@ void ServerConnection::handle() {
       return pull();
     case Op::kNotify:
       if (body_.size() > kMaxNotificationBytes)
-        throw Error(Code::kInvalid, "the payload is too long");
+        throw Error(Code::kInvalid, "a notification holds at most 64 KiB");
       if (!server_->notifications().put({request_.region.id, handshake().peer_address(), body_},
                                         body_.size())) {
         throw Error(Code::kUnavailable,
@@ -164,7 +164,8 @@ uint64_t ServerConnection::check_access(Direction direction) const {
   if (direction == Direction::kWrite && !region_->writable()) {
     throw Error(Code::kDenied, "the region is read-only");
   }
-  if (extents_.size() > kMaxRequestBlocks) throw Error(Code::kInvalid, "too many blocks");
+  if (extents_.size() > kMaxRequestBlocks)
+    throw Error(Code::kInvalid, "a request lists at most 4096 blocks");
   uint64_t size = region_->layout().nbytes(), total = 0;
   for (const Extent& extent : extents_) {
     if (extent.offset > size || extent.length > size - extent.offset ||
@@ -252,7 +253,7 @@ void ServerConnection::pull() {
 
 void ServerConnection::reply(uint64_t value, std::string_view body) {
   if (body.size() > kMaxLongBody)
-    throw Error(Code::kUnavailable, "the region is too complex to list");
+    throw Error(Code::kUnavailable, "describing the region takes more than 256 MiB");
   wire().queue(bytes_of(Reply{Code::kOk, 0, static_cast<uint32_t>(body.size()), value}));
   wire().queue(body);
 }

@@ -135,13 +135,13 @@ void RingStream::tidy() {
 
 uint64_t RingStream::readable() const {
   uint64_t filled = shared_ ? ring_from(other()).written.load() - received_ : 0;
-  if (filled > kRingBytes) throw_malformed("the ring's position is impossible");
+  if (filled > kRingBytes) throw_malformed("it stored a position outside the shared ring");
   return filled;
 }
 
 uint64_t RingStream::writable() const {
   uint64_t filled = shared_ ? sent_ - ring_from(side_).read.load() : kRingBytes;
-  if (filled > kRingBytes) throw_malformed("the ring's position is impossible");
+  if (filled > kRingBytes) throw_malformed("it stored a position outside the shared ring");
   return kRingBytes - filled;
 }
 

@@ -53,7 +53,7 @@ void UcxStream::exchange_addresses() {
   if (socket_.unread.size() < sizeof(uint64_t)) return;
   auto length = Decoder(socket_.unread).get<uint64_t>();
   if (length <= sizeof(uint64_t) || length > kMaxAddressBytes)
-    throw_malformed("its UCX address is impossible");
+    throw_malformed("its UCX address has an invalid length");
   if (socket_.unread.size() < sizeof length + length) return;
   worker_.connect(socket_.unread.substr(sizeof length));
   socket_.unread.clear();
