@@ -83,7 +83,7 @@ def test_writes_with_notifications_of_their_own_fail_apart(engine, owner, lose_a
 
 def test_an_unseen_failure_outlasts_a_new_connection(new_site, owner, lose_a_write):
     lose_a_write(remote := new_site(transports=["tcp"]).engine.open(owner.serve(BIG)))
-    remote._reconnect(None)
+    remote._reconnect("read", None)
     with pytest.raises(ferry.TransferTimeoutError, match="unnoticed"):
         remote.notify(b"ready")
 
