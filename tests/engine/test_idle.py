@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import tensorferry as ferry
-from tests.support import BIG, PATIENCE, SMALL, KiB, MiB, eventually, pattern, promptly
+from tests.support import BIG, PATIENCE, SANITIZED, SMALL, KiB, MiB, eventually, pattern, promptly
 from tests.support.resources import descriptors, shared_mappings, status_bytes
 
 
@@ -89,6 +89,7 @@ def test_thousands_of_large_arrays_fit_in_the_usual_limit_and_give_their_memory_
     assert owner.call(free_all_but_a_few) < 100 * MiB
 
 
+@pytest.mark.skipif(SANITIZED, reason="UBSan opens a pipe to check a type, and aborts if it cannot")
 @pytest.mark.parametrize("transports", [None, ["tcp"]], ids=["local", "tcp"])
 @pytest.mark.parametrize("free", [0, 1])
 def test_an_owner_that_is_out_of_descriptors_says_so(new_site, spawn, transports, free):

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import tensorferry as ferry
-from tests.support import BIG, MiB, assert_same, eventually, pattern, settle
+from tests.support import BIG, SANITIZED, MiB, assert_same, eventually, pattern, settle
 from tests.support.channels import connected
 from tests.support.child import ROOT
 
@@ -313,6 +313,7 @@ def test_a_storage_can_be_resized_while_an_error_is_alive(tmp_path):
     assert caught.value.__traceback__
 
 
+@pytest.mark.skipif(SANITIZED, reason="a sanitizer keeps freed memory and its shadow")
 @pytest.mark.parametrize("holder", ["region", "share", "finished handle"])
 def test_a_resize_frees_the_memory_at_once_if_nothing_is_in_flight(engine, holder):
     def resident():
