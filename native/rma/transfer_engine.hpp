@@ -10,8 +10,8 @@ struct TransferEngine : Engine {
   TransferEngine(Settings settings, const Endpoint& endpoint) : Engine(std::move(settings)) {
     add(peers);
     add(server);
+    server->listen(endpoint);  // First, since the timer looks at the listener.
     start();
-    server->listen(endpoint);
   }
 
   const std::shared_ptr<PeerPool> peers = std::make_shared<PeerPool>(context());
