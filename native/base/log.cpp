@@ -58,11 +58,12 @@ void log(Level level, std::string message) {
 }
 
 void set_log_sink(LogSink sink) {
+  log_sink = sink;
+  // The import sets the sink, and must not install the fork handlers that `per_process` needs.
+  if (sink != nullptr) return;
   LogQueue& queue = per_process<LogQueue>();
   std::unique_lock lock(queue.mutex);
-  log_sink = sink;
-  if (sink == nullptr)
-    queue.drained.wait_for(lock, std::chrono::seconds(1), [&] { return !queue.draining; });
+  queue.drained.wait_for(lock, std::chrono::seconds(1), [&] { return !queue.draining; });
 }
 
 }  // namespace ferry
