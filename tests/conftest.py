@@ -5,6 +5,7 @@ import gc
 import os
 import signal
 import sys
+import tempfile
 from unittest import mock
 
 import cloudpickle
@@ -31,8 +32,12 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "slow: takes many seconds or several GiB of memory")
     config.addinivalue_line("markers", "needs(**capabilities): only for cases that declare them")
     # The caller's settings must not reach the engines under test.
-    for name in ("TENSORFERRY_TRANSPORTS", "TENSORFERRY_KEY"):
-        os.environ.pop(name, None)
+    for name in ("TRANSPORTS", "KEY", "SECURITY", "TICKET"):
+        os.environ.pop(f"TENSORFERRY_{name}", None)
+    # Nor may the tests touch the user's key file.
+    folder = tempfile.TemporaryDirectory(prefix="tensorferry-config-")
+    config.add_cleanup(folder.cleanup)
+    os.environ["XDG_CONFIG_HOME"] = folder.name
     # xdist's workers inherit this, so they agree even if a commit is made while they start.
     if not os.environ.get("TEST_SAMPLE"):
         os.environ["TEST_SAMPLE"] = sample_of(config.rootpath)

@@ -2,7 +2,6 @@
 
 #include <array>
 #include <cstdint>
-#include <string_view>
 
 namespace ferry {
 
@@ -10,10 +9,6 @@ using Token = std::array<uint8_t, 16>;
 using Digest = std::array<uint8_t, 32>;
 
 Token random_token();
-
-// HMAC-SHA-256. The handshake runs without the GIL, so it cannot use Python's, and linking OpenSSL
-// would tie the wheel to one of its versions.
-Digest hmac(std::string_view key, std::string_view message);
 
 // Compares in constant time, wherever the inputs differ.
 template <size_t N>

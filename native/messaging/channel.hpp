@@ -16,6 +16,8 @@ struct ChannelParams {
   uint64_t max_message_bytes = 0;
   bool pooled = false;       // Honours the `kPooled` and `kActive` key spaces.
   bool auto_accept = false;  // No user accepts the channel, so it lasts until the peer closes.
+  // A listener with a secret admits those who know it, in place of those who know the key.
+  std::optional<RegionKey> secret;
 };
 
 // Tagged messages, both ways, over one connection and its `Stripes`. Any thread may call the public
@@ -27,6 +29,7 @@ class Channel final : public Connection {
     std::string name;
     Token listener{};
     TransportSet transports;
+    bool encrypted = false;
   };
 
   Channel(std::unique_ptr<Stream> stream, std::shared_ptr<ChannelManager> manager,
@@ -106,6 +109,7 @@ class Channel final : public Connection {
 
   // Defined in channel_opening.cpp.
   Coroutine greet(Target target);
+  Token find_secret(const Hello& hello) const;
   Coroutine admit(std::shared_ptr<ChannelListener> listener);
   Coroutine read_opening();
   void note_established(Token stripe_key = {});

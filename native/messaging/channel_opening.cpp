@@ -30,9 +30,8 @@ Coroutine Channel::greet(Target target) {
   Coroutine greeting = handshake().greet(target);
   for (bool greeted = false; !greeted;) {
     Status status = attempt([&] { greeted = greeting.step(); });
-    if (handshake().welcome().code == Code::kStale && status.code != Code::kDenied) {
-      throw Error(Code::kPeerLost, "this is an engine's own port, and not one of its listeners");
-    }
+    // Something else has the address, and a channel has no ticket that could be stale.
+    if (status.code == Code::kStale) status.code = Code::kPeerLost;
     if (!status.ok()) throw Error(status);
     if (!greeted) co_await Pause{};
   }
@@ -50,17 +49,27 @@ Coroutine Channel::greet(Target target) {
   for (Coroutine reading = read_opening(); !reading.step();) co_await Pause{};
 }
 
-Coroutine Channel::admit(std::shared_ptr<ChannelListener> listener) {
-  for (Coroutine challenge = handshake().challenge(); !challenge.step();) co_await Pause{};
-  Purpose purpose = handshake().hello().purpose;
-  Welcome welcome{};
-  auto stripes = purpose == Purpose::kStripe ? manager_->stripes_for(handshake().hello()) : nullptr;
-  if (purpose == Purpose::kChannel || purpose == Purpose::kInquiry || stripes) {
-    welcome.owner = listener->listener().id();
-  } else {
-    welcome.code = Code::kStale;
+Token Channel::find_secret(const Hello& hello) const {
+  if (hello.purpose == Purpose::kTransfers || hello.purpose > Purpose::kStripe)
+    throw wrong_owner(hello);
+  const std::optional<RegionKey>& own = params_.secret;
+  if (hello.credential == Credential::kNone) {
+    if (own) throw Error(Code::kDenied, "the listener admits only the members of its group");
+    return {};
   }
-  handshake().answer(welcome);
+  if (!own || hello.credential != Credential::kTicket || hello.credential_id != own->id)
+    throw Error(Code::kStale, "the listener is gone, and another has its address");
+  return own->secret;
+}
+
+Coroutine Channel::admit(std::shared_ptr<ChannelListener> listener) {
+  Coroutine challenge =
+      handshake().challenge([this](const Hello& hello, bool) { return find_secret(hello); });
+  while (!challenge.step()) co_await Pause{};
+  Purpose purpose = handshake().hello().purpose;
+  auto stripes = purpose == Purpose::kStripe ? manager_->stripes_for(handshake().hello()) : nullptr;
+  Coroutine answer = handshake().answer({.owner = listener->listener().id()});
+  while (!answer.step()) co_await Pause{};
   if (stripes) {
     establish();
     hand_over([stripes](Wire wire) { stripes->adopt(std::move(wire)); });
@@ -89,6 +98,7 @@ Coroutine Channel::admit(std::shared_ptr<ChannelListener> listener) {
 void Channel::note_established(Token stripe_key) {
   const StreamType& type = wire().stream().type();
   stream_ = &type.info;
+  peer_.encrypted = handshake().encrypted();
   series_.emplace(context_.metrics, peer_.name);
   stripe_key_ = stripe_key;
   state_.stripes = stripes_ = std::make_shared<Stripes>(context_, self(), type.bulk_bytes);

@@ -8,7 +8,7 @@ Connection::Connection(Wire wire, Network& network)
     : network_(network),
       reactor_(network.next_reactor()),
       wire_(std::move(wire)),
-      handshake_(*wire_, network.settings),
+      handshake_(*wire_, network),
       fd_(wire_->stream().fd()),
       events_(EPOLLIN) {}
 

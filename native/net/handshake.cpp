@@ -1,5 +1,7 @@
 #include "net/handshake.hpp"
 
+#include "net/openssl.hpp"
+
 namespace ferry {
 namespace {
 
@@ -14,13 +16,17 @@ void check_version(const Preamble& theirs) {
   if (theirs.version != kWireVersion) {
     throw Error(Code::kUnavailable,
                 "the peer speaks wire version " + std::to_string(theirs.version) +
-                    " and this tensorferry speaks " + std::to_string(kWireVersion));
+                    " and this tensorferry speaks " + std::to_string(kWireVersion) +
+                    ": install the same release at both ends");
   }
 }
 
-[[noreturn]] void throw_denied(const char* cause) {
-  throw Error(Code::kDenied,
-              std::string(cause) + ": give both ends the same key= or TENSORFERRY_KEY");
+void check_refusal(const Challenge& refusal) {
+  Code code = refusal.code;
+  if ((code != Code::kStale && code != Code::kDenied && code != Code::kUnavailable) ||
+      refusal.cause_bytes > kMaxRefusalBytes) {
+    throw_malformed("its refusal has an unknown code, or is too long");
+  }
 }
 
 struct ProbeToken {
@@ -28,6 +34,12 @@ struct ProbeToken {
 };
 
 }  // namespace
+
+Error wrong_owner(const Hello& hello) {
+  if (hello.owner == Token{}) return {Code::kUnavailable, "the engine there publishes nothing"};
+  return {Code::kStale,
+          "the ticket is stale: its owner is gone, and another engine has its address"};
+}
 
 std::unique_ptr<Stream> Target::connect() const {
   auto first = std::ranges::find(stream_types(), StreamType::Reach::kAddress, &StreamType::reach);
@@ -48,11 +60,27 @@ bool Handshake::hear(Frame& frame) {
   return true;
 }
 
+void Handshake::derive_root(const Token& secret) {
+  bool keyed = terms_ & Challenge::kKeyed;
+  if (trusted() && !keyed) return;
+  // This is HKDF's extraction, with the transcript as its salt.
+  std::string material(bytes_of(trusted() ? Token{} : secret));
+  root_ = hmac(transcript_, keyed ? material + network_.security.key().value() : material);
+}
+
 template <class Frame>
 Digest Handshake::sign(std::string_view role, Frame frame) const {
   frame.mac = {};
-  const Key& key = settings_.key;
-  return key ? hmac(*key, std::string(role).append(transcript_).append(bytes_of(frame))) : Digest{};
+  return root_ ? hmac(bytes_of(*root_), std::string(role).append(bytes_of(frame))) : Digest{};
+}
+
+Error Handshake::wrong_secret() const {
+  if (terms_ & Challenge::kKeyed) return key_refusal("the two ends have different keys");
+  return {Code::kDenied, "the ticket's secret is wrong, or the traffic was changed on its way"};
+}
+
+bool Handshake::proved_key() const {
+  return terms_ & Challenge::kKeyed || trusted() || network_.security.admits_anyone();
 }
 
 PeerInfo Handshake::peer() const {
@@ -61,20 +89,55 @@ PeerInfo Handshake::peer() const {
 }
 
 Capabilities Handshake::own_capabilities() const {
-  if (!peer().process.same_user) return {settings_.transports};
+  TransportSet transports = network_.settings.transports;
+  if (!peer().process.same_user) return {transports};
   const Token& token = per_process<ProbeToken>().token;
-  return {settings_.transports, 0, reinterpret_cast<uintptr_t>(&token), token};
+  return {transports, 0, reinterpret_cast<uintptr_t>(&token), token};
+}
+
+Hello Handshake::hello_for(const Target& target) const {
+  const SecurityPolicy& policy = network_.security;
+  const StreamType& stream = *target.stream;
+  bool same_user = peer().process.same_user;
+  Hello hello = target.hello;
+  hello.nonce = random_token();
+  hello.upgrade = stream.reach == StreamType::Reach::kUpgrade ? stream.info.bit + 1 : 0;
+  hello.security = policy.level();
+  hello.flags = (same_user ? Hello::kSameUser : 0) | (policy.key() ? Hello::kHasKey : 0) |
+                (policy.demands_key(hello.credential, same_user) ? Hello::kDemandsKey : 0);
+  if (!wire_.stream().same_host())
+    hello.ends = ends_seen_by_client(wire_.stream().fd(), target.endpoint);
+  return hello;
+}
+
+// An impostor could offer weaker terms than the client's hello asked for.
+void Handshake::check_terms() const {
+  bool keyed = terms_ & Challenge::kKeyed, local = wire_.stream().same_host();
+  bool may_encrypt = hello_.security == Security::kEncrypt && !local && can_encrypt(hello_);
+  bool must_encrypt = may_encrypt && hello_.ends == HostEnds{};
+  if ((trusted() && !(hello_.flags & Hello::kSameUser)) ||
+      (keyed ? !(hello_.flags & Hello::kHasKey) : hello_.flags & Hello::kDemandsKey) ||
+      (encrypted() ? !may_encrypt : must_encrypt)) {
+    throw Error(Code::kDenied, "the peer offers less security than this engine demands");
+  }
+}
+
+Coroutine Handshake::secure(Role role) {
+  if (trusted()) co_return;
+  std::optional<Digest> secret = hmac(bytes_of(*root_), "session");
+  if (encrypted()) {
+    std::unique_ptr<EncryptedStream> made = wire_.stream().encrypt(role, *secret);
+    EncryptedStream& stream = *made;
+    wire_.change_to(std::move(made));
+    while (!(secret = stream.negotiate())) co_await Pause{};
+  }
+  keys_ = SessionKeys(*secret);
 }
 
 Coroutine Handshake::greet(Target target) {
-  const Key& key = settings_.key;
-  const StreamType& stream = *target.stream;
-  Hello hello = target.hello;
-  hello.nonce = random_token();
-  hello.keyed = key.has_value();
-  hello.upgrade = stream.reach == StreamType::Reach::kUpgrade ? stream.info.bit + 1 : 0;
+  hello_ = hello_for(target);
   say(Preamble{});
-  say(hello);
+  say(hello_);
 
   Preamble preamble;
   while (!hear(preamble)) co_await Pause{};
@@ -82,8 +145,15 @@ Coroutine Handshake::greet(Target target) {
   check_version(preamble);
   Challenge challenge;
   while (!hear(challenge)) co_await Pause{};
-  if (challenge.keyed && !key) throw_denied("the owner asks for a key and this engine has none");
-  if (!challenge.keyed && key) throw_denied("this engine has a key and the owner has none");
+  if (challenge.code != Code::kOk) {
+    check_refusal(challenge);
+    std::string cause;
+    while (!wire_.read(cause, challenge.cause_bytes)) co_await Pause{};
+    throw Error(challenge.code, printable(cause));
+  }
+  terms_ = challenge.terms;
+  check_terms();
+  derive_root(target.secret);
 
   Proof proof{};
   target.own_address.copy(proof.address.data(), proof.address.size() - 1);
@@ -92,26 +162,21 @@ Coroutine Handshake::greet(Target target) {
   wire_.queue(bytes_of(proof));
 
   while (!wire_.read(welcome_)) co_await Pause{};
-  if (welcome_.code == Code::kDenied) throw_denied("the owner refused the key");
-  if (!same_secret(welcome_.mac, sign("owner", welcome_)))
-    throw_denied("the owner does not know the key");
+  if (welcome_.code == Code::kDenied || !same_secret(welcome_.mac, sign("owner", welcome_)))
+    throw wrong_secret();
   theirs_ = welcome_.capabilities;
-  if (welcome_.code == Code::kUnavailable) {
-    throw Error(Code::kUnavailable, theirs_.transports.has(stream.info.bit)
+  if (welcome_.code != Code::kOk) {
+    throw Error(Code::kUnavailable, theirs_.transports.has(target.stream->info.bit)
                                         ? "the peer could not start this transport"
                                         : "not among the peer's transports");
   }
-  if (welcome_.code != Code::kOk) {
-    if (hello.owner == Token{})
-      throw Error(Code::kUnavailable, "the engine there publishes nothing");
-    throw Error(Code::kStale,
-                "the ticket is stale: its owner is gone, and another engine has its address");
-  }
-  if (hello.upgrade != 0) wire_.change_to(stream.upgrade(wire_.stream()));
+  if (hello_.upgrade != 0) wire_.change_to(target.stream->upgrade(wire_.stream()));
+  for (Coroutine securing = secure(Role::kClient); !securing.step();) co_await Pause{};
 }
 
-Coroutine Handshake::challenge() {
-  peer_host_ = peer_host_of(wire_.stream().fd());
+Coroutine Handshake::challenge(FindSecret find_secret) {
+  int socket = wire_.stream().fd();
+  peer_host_ = peer_host_of(socket);
   Preamble preamble;
   while (!hear(preamble)) co_await Pause{};
   if (preamble.magic != kMagic)
@@ -119,42 +184,59 @@ Coroutine Handshake::challenge() {
   if (preamble.version != kWireVersion) say(Preamble{});
   check_version(preamble);
   while (!hear(hello_)) co_await Pause{};
+  if (hello_.security > Security::kEncrypt || hello_.credential > Credential::kLink)
+    throw Error(Code::kInvalid, "the peer's hello has an unknown security or credential");
   say(Preamble{});
-  say(Challenge{random_token(), settings_.key.has_value()});
-  // The client sees the same mismatch in the challenge, and goes no further.
-  if (hello_.keyed && !settings_.key) throw_denied("the peer has a key and this engine has none");
-  if (!hello_.keyed && settings_.key) throw_denied("the peer has no key");
+
+  Token secret;
+  Status admitted = attempt([&] {
+    // A proxy on this host makes the two views differ, and may lead anywhere.
+    bool direct = wire_.stream().same_host() ||
+                  (hello_.ends != HostEnds{} && hello_.ends == ends_seen_by_server(socket));
+    bool same_user = peer().process.same_user && hello_.flags & Hello::kSameUser;
+    // A peer at the wrong listener must not be told that a key would help.
+    secret = find_secret(hello_, same_user);
+    terms_ = network_.security.terms_for(hello_, same_user, direct);
+    if (trusted() && !(terms_ & Challenge::kKeyed)) return;
+    if (Status loaded = attempt(OpenSsl::get); !loaded.ok())
+      throw Error(Code::kUnavailable, "at the end that listens, " + loaded.cause);
+  });
+  if (!admitted.ok()) {
+    std::string cause = admitted.cause.substr(0, kMaxRefusalBytes);
+    say(Challenge{.code = admitted.code, .cause_bytes = static_cast<uint32_t>(cause.size())});
+    wire_.queue(cause);
+    throw Error(admitted);
+  }
+  say(Challenge{.nonce = random_token(), .terms = terms_});
+  derive_root(secret);
 
   Proof proof;
   while (!wire_.read(proof)) co_await Pause{};
   if (!same_secret(proof.mac, sign("client", proof))) {
     // The refusal is unsigned, so that a stranger gets nothing to guess the key from.
-    Welcome refusal{};
-    refusal.code = Code::kDenied;
-    wire_.queue(bytes_of(refusal));
-    throw_denied("the peer does not know the key");
+    wire_.queue(bytes_of(Welcome{.code = Code::kDenied}));
+    throw wrong_secret();
   }
   theirs_ = proof.capabilities;
   proof.address.back() = '\0';
   peer_address_ = printable(proof.address.data());
 }
 
-void Handshake::answer(Welcome welcome) {
-  // Upgrade only after admission, so that the new stream parses nothing from a stranger.
+Coroutine Handshake::answer(Welcome welcome) {
   std::unique_ptr<Stream> upgraded;
-  Status refusal{Code::kUnavailable,
-                 "the peer asked for a transport that this engine cannot start"};
-  if (welcome.code == Code::kOk && hello_.upgrade != 0) {
+  if (hello_.upgrade != 0) {
     const StreamType* wanted = stream_type_with(hello_.upgrade - 1);
-    if (wanted && settings_.transports.has(wanted->info.bit) && !wire_.stream().same_host())
+    if (wanted && network_.settings.transports.has(wanted->info.bit) && !wire_.stream().same_host())
       attempt([&] { upgraded = wanted->upgrade(wire_.stream()); });
     if (!upgraded) welcome.code = Code::kUnavailable;
   }
-  if (welcome.code != Code::kStale) welcome.capabilities = own_capabilities();
+  welcome.capabilities = own_capabilities();
   welcome.mac = sign("owner", welcome);
   wire_.queue(bytes_of(welcome));
-  if (welcome.code == Code::kUnavailable) throw Error(refusal);
+  if (welcome.code != Code::kOk)
+    throw Error(welcome.code, "the peer asked for a transport that this engine cannot start");
   if (upgraded) wire_.change_to(std::move(upgraded));
+  for (Coroutine securing = secure(Role::kServer); !securing.step();) co_await Pause{};
 }
 
 }  // namespace ferry

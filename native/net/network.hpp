@@ -9,16 +9,16 @@
 #include "base/threads.hpp"
 #include "base/workers.hpp"
 #include "net/reactor.hpp"
+#include "net/security.hpp"
 #include "wire/frames.hpp"
 
 namespace ferry {
 
-using Key = std::optional<std::string>;
-
 struct Settings {
   TransportSet transports;
-  Key key;
   Duration timeout;
+  Security security;
+  std::optional<std::string> key;
 };
 
 // What the connections of one engine share.
@@ -30,6 +30,7 @@ struct Network {
   Reactor& next_reactor() { return reactors[reactor_turn++ % reactors.size()]; }
 
   const Settings settings;
+  SecurityPolicy security{settings.security, settings.key};
   const std::shared_ptr<Metrics> metrics = Metrics::create();
   Workers workers;
   std::vector<Reactor> reactors;

@@ -7,6 +7,7 @@
 #include "base/secrets.hpp"
 #include "base/status.hpp"
 #include "base/unique_fd.hpp"
+#include "wire/frames.hpp"
 
 namespace ferry {
 
@@ -24,12 +25,16 @@ struct SocketAddress {
   sockaddr* get() { return reinterpret_cast<sockaddr*>(&storage); }
 };
 
+SocketAddress address_of(const Endpoint& endpoint);
 UniqueFd socket_for(const SocketAddress& address);
 void listen_on(const UniqueFd& socket, SocketAddress address);
 uint16_t port_of(const UniqueFd& socket);
 // Empty, with errno set, if there is no connection to take.
 UniqueFd accept_from(const UniqueFd& listener);
 
+// The client's socket may still be connecting to `server`.
+HostEnds ends_seen_by_client(int socket, const Endpoint& server);
+HostEnds ends_seen_by_server(int socket);
 bool peer_is_on_loopback(int socket);
 // The peer's IP address, or "local" or "unknown".
 std::string peer_host_of(int socket);

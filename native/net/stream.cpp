@@ -7,6 +7,10 @@
 
 namespace ferry {
 
+std::unique_ptr<EncryptedStream> Stream::encrypt(Role, const Digest&) const {
+  throw Error(Code::kUnavailable, std::string(type_.info.name) + " cannot be encrypted");
+}
+
 size_t Stream::copy_runs(std::span<const iovec> runs, Flow flow, std::span<std::byte> buffer,
                          bool raw) {
   size_t moved = 0;

@@ -66,6 +66,10 @@ class SameHost {
   ~SameHost() = default;
 };
 
+enum class Role { kClient, kServer };
+
+class EncryptedStream;
+
 // An ordered flow of bytes each way. No call blocks, and one thread calls at a time. A stream whose
 // peer is gone throws, once what had arrived has been received.
 class Stream {
@@ -80,15 +84,20 @@ class Stream {
   // Returned in place of a byte count when the first byte is unmapped.
   static constexpr size_t kUnmapped = SIZE_MAX;
 
-  Stream(const StreamType& type, UniqueFd socket) : type_(type), socket_(std::move(socket)) {}
+  Stream(const StreamType& type, UniqueFd socket)
+      : type_(type), socket_(std::move(socket)), fd_(socket_.get()) {}
   // Shuts down, because a child that has just been forked may still hold the socket.
-  virtual ~Stream() { shutdown(fd(), SHUT_RDWR); }
+  virtual ~Stream() {
+    if (socket_) shutdown(fd(), SHUT_RDWR);
+  }
 
-  int fd() const { return socket_.get(); }
+  int fd() const { return fd_; }
   const StreamType& type() const { return type_; }
   // Null unless the stream is local.
   virtual SameHost* same_host() { return nullptr; }
   virtual void take_over(Handover) {}
+  // A stream that will take this one over. Both ends must give the same `key`.
+  virtual std::unique_ptr<EncryptedStream> encrypt(Role role, const Digest& key) const;
 
   // `send` and `receive` return the bytes moved, or 0 if they would block. `send` copies what it
   // takes, so later stores cannot reach the peer. `raw`: the addresses may be unmapped.
@@ -114,6 +123,9 @@ class Stream {
  protected:
   enum Flow { kIntoBuffer, kOutOfBuffer };
 
+  // For a stream that sleeps on the descriptor of the one that it takes over.
+  Stream(const StreamType& type, int fd) : type_(type), fd_(fd) {}
+
   // For streams with a buffer of their own. Returns what `send` and `receive` do.
   static size_t copy_runs(std::span<const iovec> runs, Flow flow, std::span<std::byte> buffer,
                           bool raw = false);
@@ -121,6 +133,18 @@ class Stream {
  private:
   const StreamType& type_;
   UniqueFd socket_;
+  const int fd_;
+};
+
+// A stream whose bytes nobody on their way can read, or change unnoticed.
+class EncryptedStream : public Stream {
+ public:
+  // Call it, and `drain`, until it returns a secret that only the two ends know. Bytes can be sent
+  // and received from then on.
+  virtual std::optional<Digest> negotiate() = 0;
+
+ protected:
+  explicit EncryptedStream(const Stream& base) : Stream(base.type(), base.fd()) {}
 };
 
 }  // namespace ferry

@@ -5,6 +5,7 @@
 #include "messaging/channel_manager.hpp"
 #include "messaging/listener.hpp"
 #include "python/message_ops.hpp"
+#include "python/transports.hpp"
 #include "rma/transfer_engine.hpp"
 
 namespace ferry::python {
@@ -73,10 +74,11 @@ void bind_channel_manager(nb::module_& module) {
       .def(
           "listen",
           [](Manager self, std::string ip, uint16_t port, uint64_t limit, bool pooled,
-             bool auto_accept) {
-            return Handle(self->listen({ip, port}, {limit, pooled, auto_accept}));
+             bool auto_accept, std::optional<nb::bytes> secret) {
+            return Handle(
+                self->listen({ip, port}, {limit, pooled, auto_accept, secret_from(secret)}));
           },
-          "ip"_a, "port"_a, "limit"_a, "pooled"_a, "auto_accept"_a)
+          "ip"_a, "port"_a, "limit"_a, "pooled"_a, "auto_accept"_a, "secret"_a.none())
       .def("connect", connect, "target"_a, "inquiry"_a, "timeout"_a, "limit"_a, "pooled"_a)
       .def("receive_pooled", receive_pooled, "buffers"_a.none(), "tag"_a)
       .def("close", close_manager);

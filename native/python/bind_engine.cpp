@@ -2,6 +2,7 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 
+#include "net/openssl.hpp"
 #include "python/pending.hpp"
 #include "python/transports.hpp"
 #include "rma/transfer_engine.hpp"
@@ -46,9 +47,9 @@ class Registration {
 };
 
 void make_engine(Handle<TransferEngine>* self, std::string ip, uint16_t port, uint32_t transports,
-                 std::optional<nb::bytes> key, nb::handle timeout) {
-  Settings settings{
-      {transports}, key ? Key(as_string(*key)) : Key(), timeout_from(timeout, kForever)};
+                 Security security, std::optional<nb::bytes> key, nb::handle timeout) {
+  Settings settings{{transports}, timeout_from(timeout, kForever), security};
+  if (key) settings.key = as_string(*key);
   new (self) Handle(std::make_shared<TransferEngine>(std::move(settings), Endpoint{ip, port}));
 }
 
@@ -88,19 +89,25 @@ nb::list take_notifications(Self self) {
 }  // namespace
 
 void bind_engine(nb::module_& module) {
-  module.def(
-      "hmac",
-      [](nb::bytes key, nb::bytes message) {
-        return as_bytes(bytes_of(hmac(as_string(key), as_string(message))));
-      },
-      "key"_a, "message"_a);
+  nb::enum_<Security>(module, "Security")
+      .value("none", Security::kNone)
+      .value("authenticate", Security::kAuthenticate)
+      .value("encrypt", Security::kEncrypt);
+  module.def("openssl_version", [] { return OpenSsl::get().OpenSSL_version(0); });
 
   nb::class_<Handle<TransferEngine>>(module, "Engine")
-      .def("__init__", make_engine, "ip"_a, "port"_a, "transports"_a, "key"_a.none(), "timeout"_a)
+      .def("__init__", make_engine, "ip"_a, "port"_a, "transports"_a, "security"_a, "key"_a.none(),
+           "timeout"_a)
       .def_prop_ro("inherited", &Handle<TransferEngine>::inherited)
       .def_prop_ro("port", [](Self self) { return self->server->port(); })
       .def_prop_ro("id", [](Self self) { return as_bytes(bytes_of(self->server->id())); })
       .def("connect", connect_peer, "target"_a, "link"_a, "epoch"_a)
+      .def(
+          "set_default_key",
+          [](Self self, nb::bytes key) {
+            self->context()->security.set_default_key(as_string(key));
+          },
+          "key"_a)
       .def("start_publishing", [](Self self) { self->server->regions().start_publishing(); })
       .def("stats", stats)
       .def_prop_ro("metrics", [](Self self) { return Handle(self->context()->metrics); })

@@ -112,6 +112,7 @@ void bind_messaging(nb::module_& module) {
       .def_prop_ro("peer", [](Self self) { return self->peer().name; })
       .def_prop_ro("listener", [](Self self) { return as_bytes(bytes_of(self->peer().listener)); })
       .def_prop_ro("peer_transports", [](Self self) { return self->peer().transports.bits; })
+      .def_prop_ro("encrypted", [](Self self) { return self->peer().encrypted; })
       .def_prop_ro("stream", [](Self self) { return self->stream()->name; })
       .def("path",
            [](Self self) {

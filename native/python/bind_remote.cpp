@@ -167,6 +167,7 @@ void bind_remote(nb::module_& module) {
 
   nb::class_<Handle<Peer>>(module, "Peer")
       .def_prop_ro("closed", [](const Handle<Peer>& self) { return self->closed(); })
+      .def_prop_ro("ready", [](const Handle<Peer>& self) { return self->ready(); })
       .def("open", open, "region"_a, "secret"_a, "timeout"_a.none())
       .def("look_up", look_up, "position"_a, "timeout"_a.none());
 
@@ -180,6 +181,7 @@ void bind_remote(nb::module_& module) {
                      if (auto transport = self->transport()) return transport->name;
                      return std::nullopt;
                    })
+      .def_prop_ro("encrypted", [](Self self) { return self->peer()->owner().encrypted; })
       .def_prop_ro("passed_over", [](Self self) { return by_name(self->passed_over()); })
       .def("move", move_range, "writes"_a, "buffers"_a.none(), "offset"_a.none(), "notify"_a.none(),
            "timeout"_a.none(), "keeper"_a.none())

@@ -25,7 +25,8 @@ void bind_transports(nb::module_& module) {
       .def(
           "__init__",
           [](Target* self, int stream, std::pair<std::string, uint16_t> endpoint,
-             nb::bytes listener, std::string own_address, std::string name) {
+             nb::bytes listener, std::string own_address, std::string name,
+             std::optional<nb::bytes> secret) {
             Hello hello{.owner = Decoder(as_string(listener)).get<Token>()};
             if (!stream_type_with(stream)) throw Error(Code::kInvalid, "no stream has this bit");
             new (self) Target{stream_type_with(stream),
@@ -33,8 +34,13 @@ void bind_transports(nb::module_& module) {
                               hello,
                               std::move(own_address),
                               std::move(name)};
+            if (std::optional<RegionKey> key = secret_from(secret)) {
+              self->hello.credential = Credential::kTicket;
+              self->hello.credential_id = key->id;
+              self->secret = key->secret;
+            }
           },
-          "stream"_a, "endpoint"_a, "listener"_a, "own_address"_a, "name"_a);
+          "stream"_a, "endpoint"_a, "listener"_a, "own_address"_a, "name"_a, "secret"_a.none());
 }
 
 }  // namespace ferry::python

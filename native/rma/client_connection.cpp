@@ -22,11 +22,11 @@ Payload payload_of(const InFlightRequest& sent) {
 }  // namespace
 
 ClientConnection::ClientConnection(std::unique_ptr<Stream> stream, std::shared_ptr<Peer> peer,
-                                   bool bulk)
+                                   Target target, bool bulk)
     : Connection(std::move(stream), peer->context()),
       peer_(std::move(peer)),
       bulk_(bulk),
-      greeting_(handshake().greet(peer_->target())),
+      greeting_(handshake().greet(std::move(target))),
       sender_(send_requests()),
       receiver_(receive_replies()) {}
 
@@ -37,7 +37,7 @@ void ClientConnection::advance(bool signalled) {
       return;
     }
     establish();
-    peer_->on_ready(*this, handshake().welcome());
+    peer_->on_ready(*this, handshake());
   }
   uint64_t received = wire().bytes_received(), sent = wire().bytes_sent();
   if (signalled || !in_flight_.empty()) receiver_.step();
@@ -76,6 +76,19 @@ bool ClientConnection::has_room() const {
   return in_flight_.size() < kMaxInFlight && bytes_in_flight_ < kMaxBytesInFlight;
 }
 
+void ClientConnection::queue(const InFlightRequest& sent) {
+  SessionKeys& keys = handshake().keys();
+  Request request = sent.request;
+  std::string sealed;
+  if (!moves_data(request.op))
+    keys.seal(request.region.secret, SessionKeys::Body::kRequest, sealed = sent.body);
+  const std::string& body = moves_data(request.op) ? sent.body : sealed;
+  request.region.secret = keys.token_for(request.region.secret);
+  request.body_bytes = body.size();
+  wire().queue(bytes_of(request));
+  wire().queue(body);
+}
+
 Coroutine ClientConnection::send_requests() {
   while (true) {
     while (wire().congested() && !wire().flush()) co_await Pause{};
@@ -86,9 +99,7 @@ Coroutine ClientConnection::send_requests() {
 
     if (pass_segments(std::exchange(sent.segments, {})))
       sent.request.flags |= Request::kWithSegments;
-    sent.request.body_bytes = sent.body.size();
-    wire().queue(bytes_of(sent.request));
-    wire().queue(sent.body);
+    queue(sent);
     if (sent.request.op == Op::kWrite) {
       Payload payload = payload_of(sent);
       while (!wire().write(payload)) co_await Pause{};
@@ -136,6 +147,9 @@ void ClientConnection::complete(const Reply& reply, Response& response, const Pa
     response.status = {reply.code, printable(response.body)};
   } else if (payload.fate == Payload::kUnmapped) {
     response.status = payload.failure;
+  } else {
+    handshake().keys().unseal(in_flight_.front().request.region.secret, SessionKeys::Body::kReply,
+                              response.body);
   }
   if (reply.code == Code::kPathRefused) forget_passed_segments();
 

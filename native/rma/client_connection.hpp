@@ -12,7 +12,8 @@ namespace ferry {
 // matches the replies to them by their order.
 class ClientConnection final : public Connection {
  public:
-  ClientConnection(std::unique_ptr<Stream> stream, std::shared_ptr<Peer> peer, bool bulk);
+  ClientConnection(std::unique_ptr<Stream> stream, std::shared_ptr<Peer> peer, Target target,
+                   bool bulk);
 
   bool bulk() const { return bulk_; }
   // When the connection last made progress, and whether it has waited for the owner since.
@@ -37,6 +38,8 @@ class ClientConnection final : public Connection {
 
   Coroutine send_requests();
   Coroutine receive_replies();
+  // Queues the request, with nothing in it that would give the region's secret away.
+  void queue(const InFlightRequest& sent);
   bool has_room() const;
   void check(const Reply& reply) const;
   void complete(const Reply& reply, Response& response, const Payload& payload);

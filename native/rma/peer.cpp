@@ -26,7 +26,8 @@ std::shared_ptr<Peer> Peer::connect(std::shared_ptr<Context> context, Target tar
   std::unique_ptr<Stream> stream = target.connect();
   if (!stream) return nullptr;
   auto peer = std::make_shared<Peer>(std::move(context), std::move(target));
-  auto connection = std::make_shared<ClientConnection>(std::move(stream), peer, false);
+  auto connection =
+      std::make_shared<ClientConnection>(std::move(stream), peer, peer->target_, false);
   peer->connections_.push_back(connection);
   connection->open();
   return peer;
@@ -35,8 +36,8 @@ std::shared_ptr<Peer> Peer::connect(std::shared_ptr<Context> context, Target tar
 void Peer::add_bulk_connections() {
   for (size_t i = 0; i < context_->reactors.size(); ++i) {
     attempt([this] {
-      auto connection =
-          std::make_shared<ClientConnection>(target_.connect(), shared_from_this(), true);
+      auto connection = std::make_shared<ClientConnection>(further_.connect(), shared_from_this(),
+                                                           further_, true);
       {
         std::lock_guard lock(mutex_);
         if (closed()) return;
@@ -47,9 +48,15 @@ void Peer::add_bulk_connections() {
   }
 }
 
-void Peer::on_ready(ClientConnection& connection, const Welcome& welcome) {
+void Peer::on_ready(ClientConnection& connection, Handshake& handshake) {
+  const Welcome& welcome = handshake.welcome();
   if (!connection.bulk()) {
+    further_ = target_;
+    further_.hello.credential = Credential::kLink;
+    further_.hello.credential_id = welcome.link_id;
+    further_.secret = handshake.keys().link_secret();
     owner_.id = welcome.owner;
+    owner_.encrypted = handshake.encrypted();
     owner_.memory = connection.peer_memory();
   }
   if (SameHost* local = connection.same_host()) {

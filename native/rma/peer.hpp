@@ -24,6 +24,7 @@ class Peer : public std::enable_shared_from_this<Peer> {
   // What the handshake showed.
   struct Owner {
     Token id{};
+    bool encrypted = false;
     std::shared_ptr<PeerMemory> memory;
     // `table` and `own_words` are set only for a trusted local owner.
     std::optional<RegionTable> table;
@@ -93,7 +94,7 @@ class Peer : public std::enable_shared_from_this<Peer> {
   size_t connection_count();
 
   // Called by `ClientConnection`.
-  void on_ready(ClientConnection& connection, const Welcome& welcome);
+  void on_ready(ClientConnection& connection, Handshake& handshake);
   bool has_queued() const { return queued_ > 0; }
   bool pick(const ClientConnection& connection, InFlightRequest& sent);
   // Returns true if `sent` was its operation's last request.
@@ -116,6 +117,7 @@ class Peer : public std::enable_shared_from_this<Peer> {
   const std::shared_ptr<Context> context_;
   const Target target_;
   Owner owner_;
+  Target further_;  // For the connections after the first, whose ticket may be stale by then.
   PeerSeries series_{context_->metrics, target_.name};
   std::atomic<Instant> other_progress_{};
 

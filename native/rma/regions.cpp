@@ -103,13 +103,10 @@ void Regions::close_all() {
   table_.reset();
 }
 
-std::shared_ptr<Region> Regions::find(const RegionKey& key) {
+std::shared_ptr<Region> Regions::find(uint64_t id) {
   std::lock_guard lock(mutex_);
-  auto found = by_id_.find(key.id);
+  auto found = by_id_.find(id);
   if (found == by_id_.end()) throw Error(region_closed());
-  if (!same_secret(found->second->key_.secret, key.secret)) {
-    throw Error(Code::kDenied, "the ticket's secret is wrong");
-  }
   return found->second;
 }
 

@@ -57,12 +57,12 @@ class Regions {
   // Once this returns, no peer changes the memory, and no read that sees it change succeeds.
   void close(Region& region);
   void close_all();
-  // Throws unless `key` matches an open region.
-  std::shared_ptr<Region> find(const RegionKey& key);
+  // Throws unless the region is open. It is for the caller to check the secret.
+  std::shared_ptr<Region> find(uint64_t id);
   size_t count();
 
-  // For APIs that have no tickets: from now on any peer may connect and look up the keys of
-  // published regions, by a position of the owner's choosing.
+  // For APIs that have no tickets: from now on any peer with the engine's key may look up the keys
+  // of published regions, by a position of the owner's choosing.
   void start_publishing() { publishing_ = true; }
   bool publishing() const { return publishing_; }
   void publish(Region& region, uint64_t position);

@@ -50,10 +50,25 @@ void Server::forget(ServerConnection& connection) {
     by_link_.erase({entry.mapped().link, &connection});
 }
 
+void Server::add_link(const std::shared_ptr<Link>& link) {
+  std::lock_guard lock(mutex_);
+  links_[link->id] = link;
+}
+
+std::shared_ptr<Link> Server::find_link(uint64_t id) {
+  std::lock_guard lock(mutex_);
+  auto found = links_.find(id);
+  std::shared_ptr<Link> link = found == links_.end() ? nullptr : found->second.lock();
+  if (!link) throw Error(Code::kStale, "the link of a further connection has ended");
+  return link;
+}
+
 void Server::tick(bool tidies) {
   if (!tidies) return;
   listener_.tidy();
   for (const auto& connection : connections()) connection->tidy();
+  std::lock_guard lock(mutex_);
+  std::erase_if(links_, [](const auto& entry) { return entry.second.expired(); });
 }
 
 void Server::close() {

@@ -15,6 +15,12 @@ struct Notification {
   std::string payload;
 };
 
+// What the connections of one client's `Peer` share. It lasts as long as any of them.
+struct Link {
+  uint64_t id;
+  Token secret;
+};
+
 // An engine's regions, its port, and the connections accepted on that port.
 class Server final : public Service, public std::enable_shared_from_this<Server> {
  public:
@@ -34,6 +40,11 @@ class Server final : public Service, public std::enable_shared_from_this<Server>
   // Closes connections with the same `hello.link` and an older epoch, so no old write lands later.
   void admit(ServerConnection& connection, const Hello& hello);
   void forget(ServerConnection& connection);
+  // A link's id is promised in the welcome, before its secret is known.
+  uint64_t new_link_id() { return ++last_link_id_; }
+  void add_link(const std::shared_ptr<Link>& link);
+  // Throws if the link has ended.
+  std::shared_ptr<Link> find_link(uint64_t id);
 
   // The owner counts as alive for as long as the timer thread is.
   void on_timer_start() override { regions_.table().claim(); }
@@ -57,6 +68,8 @@ class Server final : public Service, public std::enable_shared_from_this<Server>
   std::mutex mutex_;
   std::unordered_map<ServerConnection*, Entry> connections_;
   std::set<std::pair<uint64_t, ServerConnection*>> by_link_;
+  std::atomic<uint64_t> last_link_id_{0};
+  std::unordered_map<uint64_t, std::weak_ptr<Link>> links_;
 };
 
 }  // namespace ferry

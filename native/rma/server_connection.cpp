@@ -35,21 +35,30 @@ void ServerConnection::on_closing(const Status& why) {
 
 void ServerConnection::on_closed(const Status&) { server_->forget(*this); }
 
-void ServerConnection::admit() {
-  const Hello& hello = handshake().hello();
-  Welcome welcome{};
-  bool expected = hello.owner == Token{} ? server_->regions().publishing()
-                                         : same_secret(hello.owner, server_->id());
-  if (!expected || hello.purpose != Purpose::kTransfers) {
-    welcome.code = Code::kStale;
-    handshake().answer(welcome);
-    throw Error(Code::kStale, "the peer expects another owner");
-  }
-  server_->admit(*this, hello);
-  welcome.owner = server_->id();
+Token ServerConnection::find_secret(const Hello& hello, bool trusted) {
+  if (hello.purpose != Purpose::kTransfers)
+    throw Error(Code::kStale, "this is an engine's own port, and not one of its listeners");
+  if (hello.owner == Token{} ? !server_->regions().publishing() : hello.owner != server_->id())
+    throw wrong_owner(hello);
+  if (hello.credential == Credential::kLink)
+    return (link_ = server_->find_link(hello.credential_id))->secret;
+  if (hello.credential == Credential::kNone || trusted) return {};
+  return server_->regions().find(hello.credential_id)->key().secret;
+}
+
+Coroutine ServerConnection::admit() {
+  Coroutine challenge =
+      handshake().challenge(std::bind_front(&ServerConnection::find_secret, this));
+  while (!challenge.step()) co_await Pause{};
+  server_->admit(*this, handshake().hello());
+  Welcome welcome{.link_id = link_ ? link_->id : server_->new_link_id(), .owner = server_->id()};
   welcome.trusted = handshake().peer().process.same_user &&
                     same_host()->send_descriptor(server_->regions().table().memfd());
-  handshake().answer(welcome);
+  for (Coroutine answer = handshake().answer(welcome); !answer.step();) co_await Pause{};
+  if (!link_ && !same_host()) {
+    link_ = std::make_shared<Link>(welcome.link_id, handshake().keys().link_secret());
+    server_->add_link(link_);
+  }
   establish();
   series_.emplace(context_.metrics, handshake().peer_address());
   std::lock_guard lock(reads_mutex_);
@@ -82,15 +91,15 @@ void ServerConnection::count_request() {
 }
 
 Coroutine ServerConnection::serve() {
-  for (Coroutine challenge = handshake().challenge(); !challenge.step();) co_await Pause{};
-  admit();
+  for (Coroutine admission = admit(); !admission.step();) co_await Pause{};
 
   while (true) {
     between_frames_ = true;
     if (!wire().has_input()) wire().flush();
     while (wire().congested() && !wire().flush()) co_await Pause{};
     while (!wire().read(request_)) co_await Pause{};
-    if (request_.body_bytes > (peer_memory()->trusted() ? kMaxLongBody : kMaxRequestBody)) {
+    if (request_.body_bytes >
+        (peer_memory()->trusted() ? kMaxLongBody : kMaxRequestBody + SessionKeys::kSealBytes)) {
       throw_malformed("a request is too long");
     }
     body_.clear();
@@ -123,12 +132,25 @@ Coroutine ServerConnection::serve() {
   }
 }
 
+void ServerConnection::find_region() {
+  std::shared_ptr<Region> region = server_->regions().find(request_.region.id);
+  if (!same_secret(handshake().keys().token_for(region->key().secret), request_.region.secret))
+    throw Error(Code::kDenied, "the ticket's secret is wrong");
+  region_ = std::move(region);
+}
+
 void ServerConnection::handle() {
   if (request_.flags & Request::kWithSegments) receive_segments();
+  if (request_.op != Op::kLookUp) {
+    find_region();
+  } else if (!handshake().proved_key()) {
+    throw Error(Code::kDenied, "only a peer that has proved the key can look a region up");
+  }
+  if (!moves_data(request_.op))
+    handshake().keys().unseal(sealing_secret(), SessionKeys::Body::kRequest, body_);
   if (request_.op == Op::kLookUp) {
     return reply(0, bytes_of(server_->regions().look_up(request_.argument)));
   }
-  region_ = server_->regions().find(request_.region);
   SeqLock& seq_lock = region_->seq_lock();
   switch (request_.op) {
     case Op::kOpen:
@@ -251,7 +273,9 @@ void ServerConnection::pull() {
   wire().end_turn();
 }
 
-void ServerConnection::reply(uint64_t value, std::string_view body) {
+void ServerConnection::reply(uint64_t value, std::string_view text) {
+  std::string body(text);
+  handshake().keys().seal(sealing_secret(), SessionKeys::Body::kReply, body);
   if (body.size() > kMaxLongBody)
     throw Error(Code::kUnavailable, "describing the region takes more than 256 MiB");
   wire().queue(bytes_of(Reply{Code::kOk, 0, static_cast<uint32_t>(body.size()), value}));

@@ -7,6 +7,7 @@
 namespace ferry {
 
 class Server;
+struct Link;
 
 // The owner's end of a connection. It answers one request after another, and trusts none.
 class ServerConnection final : public Connection {
@@ -25,15 +26,20 @@ class ServerConnection final : public Connection {
   void on_closed(const Status& why) override;
 
   Coroutine serve();
-  void admit();
+  Token find_secret(const Hello& hello, bool trusted);
+  Coroutine admit();
   // Handles the request, and sets `payload_` if a payload follows the request or its reply.
   void handle();
+  // Sets `region_` if the request's token is that of an open region.
+  void find_region();
+  // What the request's bodies are sealed with. A request that names no region has zeros.
+  Token sealing_secret() const { return region_ ? region_->key().secret : Token{}; }
   // Returns the size of `extents_`.
   uint64_t check_access(Direction direction) const;
   void prepare_payload();
   void open_region();
   void pull();
-  void reply(uint64_t value = 0, std::string_view body = {});
+  void reply(uint64_t value = 0, std::string_view text = {});
   void refuse(const Status& why, uint16_t flags = 0);
   void report_payload();
   void count_request();
@@ -41,6 +47,7 @@ class ServerConnection final : public Connection {
   const std::shared_ptr<Server> server_;
   Context& context_;
   Coroutine coroutine_;
+  std::shared_ptr<Link> link_;
   bool between_frames_ = false;
   std::atomic<bool> lingers_{true};
 

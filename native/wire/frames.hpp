@@ -25,8 +25,9 @@ struct TransportSet {
 inline constexpr uint32_t kMagic = 0x59524654;  // "TFRY"
 // All that a listener says on a connection for which it has no descriptor to spare.
 inline constexpr uint32_t kMagicNoDescriptors = 0x58524654;  // "TFRX"
-inline constexpr uint32_t kWireVersion = 2;
+inline constexpr uint32_t kWireVersion = 3;
 
+inline constexpr uint32_t kMaxRefusalBytes = 512;
 inline constexpr size_t kMaxRequestBlocks = 4096;
 inline constexpr uint64_t kMaxNotificationBytes = 64 * KiB;
 inline constexpr uint64_t kMaxRequestBody = 64 * KiB;
@@ -47,20 +48,54 @@ enum class Purpose : uint32_t {
   kStripe,   // A further connection of the channel whose hello had the same `link` and `epoch`.
 };
 
+enum class Security : uint8_t { kNone, kAuthenticate, kEncrypt };
+
+// The secret that a client will prove, apart from the key.
+enum class Credential : uint8_t {
+  kNone,
+  kTicket,  // That of a region, or of a listener that has one.
+  kLink,    // That which the first connection of its link has derived.
+};
+
+// The two ends of a socket that has the same IP address at both, and otherwise all zeros.
+struct HostEnds {
+  std::array<uint8_t, 16> ip{};  // An IPv4 address is in its mapped form.
+  uint16_t client_port = 0;
+  uint16_t server_port = 0;
+
+  bool operator==(const HostEnds&) const = default;
+};
+
 struct Hello {
+  static constexpr uint32_t kHasKey = 1;
+  static constexpr uint32_t kDemandsKey = 2;
+  // The kernel has told the client that the server is a local process of the same user.
+  static constexpr uint32_t kSameUser = 4;
+
   Token owner;  // All zeros: whoever has published regions on this port.
   Token nonce;
   // A hello with the same `link` and a later `epoch` closes the connections of earlier epochs.
   uint64_t link;
   uint64_t epoch;
+  uint64_t credential_id;
   Purpose purpose;
-  uint16_t keyed;
+  uint32_t flags;
   uint16_t upgrade;  // One more than the bit of the stream to change to after the welcome, or 0.
+  Security security;
+  Credential credential;
+  HostEnds ends;
 };
 
 struct Challenge {
-  Token nonce;
-  uint64_t keyed;
+  // The terms of the connection.
+  static constexpr uint16_t kKeyed = 1;
+  static constexpr uint16_t kEncrypted = 2;
+  static constexpr uint16_t kTrusted = 4;
+
+  Token nonce{};
+  Code code = Code::kOk;
+  uint16_t terms = 0;
+  uint32_t cause_bytes = 0;  // The cause of a refusal follows the frame.
 };
 
 // What each end of a connection says of itself.
@@ -82,6 +117,7 @@ struct Welcome {
   Code code;
   uint16_t trusted;  // The region table's descriptor has been sent.
   uint32_t reserved;
+  uint64_t link_id;  // The `credential_id` of the link's further connections.
   Token owner;
   Capabilities capabilities;
   Digest mac;
@@ -98,6 +134,10 @@ enum class Op : uint16_t {
   kHold,
   kRelease,
 };
+
+// The bodies of the other requests, and of all replies but refusals, may hold secrets and are
+// sealed.
+inline bool moves_data(Op op) { return op == Op::kRead || op == Op::kWrite || op == Op::kPull; }
 
 struct RegionKey {
   uint64_t id = 0;

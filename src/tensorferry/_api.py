@@ -20,6 +20,10 @@ class Engine(CoreEngine):
         transports: The only ones to use and to serve. Defaults to ``TENSORFERRY_TRANSPORTS``, or
             else all but "ucx".
         key: If set, only engines with the same key can connect. Defaults to ``TENSORFERRY_KEY``.
+            Without either, a ticket needs no key, and all else takes that of the user's key file.
+        security: "encrypt" has peers prove who they are, and encrypts tcp that leaves the host.
+            "authenticate" leaves that tcp in the clear, and "none" also asks for no key. Defaults
+            to ``TENSORFERRY_SECURITY``, or else "encrypt".
         timeout: How many seconds a transfer may go without progress.
         advertise: The ``host`` or ``host:port`` that tickets name, where peers cannot reach
             ``address`` itself. For a wildcard address it defaults to this host's name.
@@ -71,6 +75,18 @@ class Engine(CoreEngine):
     ) -> BlockingChannel:
         """Like ``connect``, for programs with no event loop."""
         opened = self._manager.connect_blocking(address, timeout, max_message_bytes)
+        return BlockingChannel(self, opened)
+
+    def _listen_with_secret(self, address: str, secret: bytes) -> BlockingListener:
+        """A listener for the holders of a ``new_listener_secret()``, who need no common key."""
+        return BlockingListener(
+            self, self._manager.listen(address, MAX_MESSAGE_BYTES, secret=secret)
+        )
+
+    def _connect_with_secret(
+        self, address: str, secret: bytes, timeout: float | None = None
+    ) -> BlockingChannel:
+        opened = self._manager.connect_blocking(address, timeout, MAX_MESSAGE_BYTES, secret)
         return BlockingChannel(self, opened)
 
     @functools.cached_property

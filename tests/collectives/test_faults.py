@@ -265,9 +265,14 @@ def test_a_new_group_gets_past_the_entries_of_a_dead_one(spawn, form, tmp_path):
 
 def test_a_stranger_cannot_join_or_keep_a_rank_out(spawn, form, engine, tmp_path):
     first = form(2, [spawn(engine=False)])
-    address = Folder(tmp_path).lookup(0).split()[0]
-    for greeting in (b'{"secret": "guess", "rank": 1, "size": 2}', b"[" * 1024, b"\xff", b"3"):
-        with engine.connect_blocking(address) as channel:
+    address, secret = Folder(tmp_path).lookup(0).split()
+    secret = bytes.fromhex(secret)
+    with pytest.raises(ferry.AccessDeniedError, match="only the members of its group"):
+        engine.connect_blocking(address)
+    with pytest.raises(ferry.AccessDeniedError, match="secret is wrong"):
+        engine._connect_with_secret(address, secret[:8] + bytes(16))
+    for greeting in (b'{"rank": 0, "size": 2}', b"[" * 1024, b"\xff", b"3"):
+        with engine._connect_with_secret(address, secret) as channel:
             channel.send(greeting, 1 << 32)
             with pytest.raises(ferry.PeerLostError):
                 channel.recv(bytearray(9), 1 << 32)

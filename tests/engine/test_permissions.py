@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import tensorferry as ferry
-from tests.support import AUTOMATIC, BIG, Site, assert_same, pattern
+from tests.fuzz.owner import talk_on_rings
+from tests.support import AUTOMATIC, BIG, Site, assert_same, handshake, pattern
 from tests.support.channels import check_delivery, connected, join
 
 PR_GET_DUMPABLE, PR_SET_DUMPABLE = 3, 4
@@ -160,9 +161,27 @@ def test_another_user_gets_the_ring_and_no_direct_access(unprivileged, ours, the
 
 @pytest.mark.parametrize("at_first", [True, False], ids=["traceable-at-first", "never-traceable"])
 def test_a_channel_needs_no_right_to_trace_and_no_locked_memory(unprivileged, at_first):
-    sender, receiver = unprivileged(dumpable=at_first), unprivileged()
+    # The key file is not their own.
+    sender, receiver = unprivileged(dumpable=at_first, key="key"), unprivileged(key="key")
     join(sender, receiver)
     sender.call(set_dumpable, False)
     assert check_delivery(sender, receiver) != "cma"
     assert "process_vm_readv" in receiver.call(lambda site: site.channel.passed_over["cma"])
     assert not sender.call(is_dumpable)
+
+
+@needs_root
+def test_another_user_of_the_host_gets_a_channel_only_with_the_key(unprivileged):
+    listener = unprivileged(NOBODY, key="key")
+    with pytest.raises(ferry.AccessDeniedError, match="different keys"):
+        join(unprivileged(SOMEBODY, key="guess"), listener)
+    join(friend := unprivileged(SOMEBODY, key="key"), listener)
+    assert check_delivery(friend, listener) == "ring"
+
+
+@needs_root
+def test_another_user_who_claims_to_be_the_same_is_not_trusted_on_the_local_socket(unprivileged):
+    ticket = unprivileged().serve()
+    hello = handshake.hello(ticket._owner, flags=handshake.SAME_USER)
+    challenge = talk_on_rings(ticket._owner, hello + handshake.proof())
+    assert challenge[24:26] == b"\6\0" and b"has no key" in challenge

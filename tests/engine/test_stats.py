@@ -82,7 +82,7 @@ def test_wrong_keys_are_counted_and_logged_without_a_secret(caplog):
             with ferry.Engine(key="a wrong key") as peer, pytest.raises(ferry.AccessDeniedError):
                 peer.open(ticket)
         eventually(lambda: [row["errors"] for row in rows(owner, "accept")] == [{"denied": 3}])
-        logged(caplog, "refused a connection from 127.0.0.1", "does not know the key")
+        logged(caplog, "refused a connection from 127.0.0.1", "different keys")
     assert not any(secret in caplog.text for secret in ("right key", "wrong key", str(ticket)))
 
 
@@ -137,11 +137,14 @@ def test_nothing_is_printed_unless_logging_is_configured(spawn):
     assert spawn(fresh=True).call(refuse) == ""
 
 
-def test_a_missing_key_and_a_stranger_are_counted_and_a_flood_is_thinned_out(caplog):
+def test_a_missing_key_and_a_stranger_are_counted_and_a_flood_is_thinned_out(
+    caplog, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
     with ferry.Engine(key="the key", transports=["tcp"]) as owner, ferry.Engine() as peer:
         with pytest.raises(ferry.AccessDeniedError):
             peer.open(owner.register(b"data").ticket)
-        logged(caplog, "the peer has no key")
+        logged(caplog, "the end that connects has no key")
         for _ in range(300):
             with socket.create_connection(split_address(owner.address)) as stranger:
                 stranger.sendall(b"GET / HTTP/1.1")

@@ -13,6 +13,8 @@ import numpy as np
 import pytest
 
 import tensorferry as ferry
+from tests.fuzz.frames import NOTIFY, READ, WRITE, fragment, request, words
+from tests.fuzz.owner import connected, drain
 from tests.support import (
     BIG,
     BRIEF,
@@ -23,6 +25,7 @@ from tests.support import (
     MiB,
     assert_marked,
     eventually,
+    handshake,
     listening_ports,
     pattern,
     promptly,
@@ -116,37 +119,51 @@ def record_a_conversation(here, relay, ticket):
     return bytes(relay.links[0].from_client)
 
 
-def test_a_cut_off_or_damaged_conversation_stays_inside_its_region(here, relay, behind_relay):
+def say_with(ticket, change=lambda said: said):
+    """Sends a client's writes and reads by hand, without the checks that our client makes."""
+    with connected(split_address(ticket.address)) as client:
+        keys = handshake.greet(client, ticket=ticket)
+        region = ticket._credential[:8] + keys.token(ticket._secret)
+        note = keys.seal(ticket._secret, handshake.REQUEST_BODY, b"note")
+        said = b"".join(
+            [
+                request(WRITE, region, 100, words(50, 100)) + fragment(pattern(100).tobytes()),
+                request(NOTIFY, region, 0, note),
+                request(READ, region, 100, words(700, 50, 10, 50)),
+                request(WRITE, region, 20, words(700, 10, 15, 10)) + fragment(bytes(20)),
+            ]
+        )
+        drain(client, change(said))
+    return said
+
+
+def test_a_cut_off_or_damaged_conversation_stays_inside_its_region(here, owner):
     def serve_between_guards(site):
         site.served = site.blank(3 * SMALL)
         return site.engine.register(site.served[SMALL:-SMALL], writable=True).ticket
 
-    owner = behind_relay()
+    def changes(at):
+        yield lambda said: said[:at]
+        yield lambda said: said[:at] + bytes([said[at] ^ 0x01]) + said[at + 1 :]
+        yield lambda said: said[:at] + bytes([said[at] ^ 0xFF]) + said[at + 1 :]
+
     ticket = owner.call(serve_between_guards)
-    said = record_a_conversation(here, relay, ticket)
-    for at in range(len(said)):
-        send_and_drain(relay.target, said[:at])
-        for damage in (0x01, 0xFF):
-            send_and_drain(relay.target, said[:at] + bytes([said[at] ^ damage]) + said[at + 1 :])
+    for at in range(len(say_with(ticket))):
+        for change in changes(at):
+            say_with(ticket, change)
     assert_marked(owner.contents().reshape(3, SMALL)[::2])
     here.check_round_trip(here.engine.open(ticket))
 
 
 @pytest.mark.parametrize("target", ["writable", "read_only", "too_small"])
-def test_the_owner_checks_permission_and_range_itself(here, relay, behind_relay, target):
+def test_the_owner_checks_permission_and_range_itself(owner, target):
     def serve_target(site):
         site.served = site.blank(SMALL)
         part = site.served[:20] if target == "too_small" else site.served
         return site.engine.register(part, writable=target != "read_only").ticket
 
-    def on_the_wire(ticket):
-        return ticket._region.to_bytes(8, "little") + ticket._secret
-
-    owner = behind_relay()
-    first, second = owner.serve(), owner.call(serve_target)
-    said = record_a_conversation(here, relay, first)
-    send_and_drain(relay.target, said.replace(on_the_wire(first), on_the_wire(second)))
-    # The writable target shows that the redirected writes do arrive.
+    say_with(owner.call(serve_target))
+    # The writable target shows that the writes do arrive.
     assert (owner.contents() != MARK).any() == (target == "writable")
 
 

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import io
+import os
 import random
 import subprocess
 import sys
@@ -24,7 +25,9 @@ def fuzz(name, seconds):
     corpus, scratch = WORK / "corpus" / name, WORK / "scratch"
     for folder in (corpus, scratch):
         folder.mkdir(parents=True, exist_ok=True)
-    target = TARGETS[name](Path(tempfile.mkdtemp(dir=scratch)))
+    folder = Path(tempfile.mkdtemp(dir=scratch)).absolute()
+    os.environ["XDG_CONFIG_HOME"] = str(folder)  # The user's key file stays out of it.
+    target = TARGETS[name](folder)
     for number, seed in enumerate(target.seeds):
         (corpus / f"seed-{number}").write_bytes(seed)
 

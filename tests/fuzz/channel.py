@@ -8,11 +8,10 @@ import numpy as np
 
 import tensorferry as ferry
 from tensorferry._messaging import contents
-from tests.fuzz import frames
 from tests.fuzz.frames import TURN, fragment, words
 from tests.fuzz.owner import connected, drain
 from tests.fuzz.target import Target
-from tests.support import MARK, PATIENCE, KiB, marked, pattern
+from tests.support import MARK, PATIENCE, KiB, handshake, marked, pattern
 from tests.support.relay import split_address
 
 OPEN, GOODBYE, PING, _, EAGER, OFFER, WITHDRAW, CHUNK, CREDIT, FETCH, _, PAUSE, DONE = range(13)
@@ -27,9 +26,9 @@ def eager(tag, payload, note=b""):
     return frame(EAGER, 0, tag, len(payload), note, form=tag) + payload
 
 
-OPENING = frames.greeting(b"", purpose=1) + frame(OPEN)
-# The handshake, the opening and the offer.
-OPENED_BYTES = frames.CHALLENGE_BYTES + frames.WELCOME_BYTES + 32 + 40
+KEY = b"key"
+# The opening and the offer.
+OPENED_BYTES = 32 + 40
 GREETED = eager(PLAIN, b"hello")
 OFFERED = frame(OFFER, 5, PLAIN, 12, words(0)) + TURN
 CUT_SHORT = frame(CHUNK, 5, 2, 12) + fragment(b"four") + fragment(b"")
@@ -55,7 +54,7 @@ class Frames(Target):
 
     def __init__(self, folder):
         super().__init__(folder)
-        self.engine = self.enter_context(ferry.Engine(timeout=PATIENCE))
+        self.engine = self.enter_context(ferry.Engine(key=KEY, timeout=PATIENCE))
         self.listener = self.engine.listen_blocking()
         self.source = marked(65 * KiB + 32)
         self.source[16:-16] = pattern(65 * KiB)
@@ -63,7 +62,8 @@ class Frames(Target):
     def feed(self, data):
         memory = marked(48)
         with connected(split_address(self.listener.address)) as peer:
-            peer.sendall(OPENING)
+            handshake.greet(peer, key=KEY, purpose=1)
+            peer.sendall(frame(OPEN))
             channel = self.listener.accept(PATIENCE)
             calls = [channel.start_recv(memory[16:32]), channel.start_send(self.source[16:-16])]
             with peer.makefile("rb") as opened:

@@ -13,9 +13,9 @@ from tensorferry._buffers import Spec
 from tensorferry._engine import description
 from tensorferry._engine.address import Address
 from tests.fuzz import frames
-from tests.fuzz.frames import TURN, reply
+from tests.fuzz.frames import MAC, TURN, reply
 from tests.fuzz.target import Target
-from tests.support import PATIENCE, assert_marked, marked
+from tests.support import PATIENCE, assert_marked, handshake, marked
 
 OWNER = b"O" * 16
 DESCRIPTION = description.encode(arrays=[Spec.of((4, 4), "uint8").to_json()], list=False)
@@ -23,8 +23,18 @@ MEMORY = frames.memory(frames.CMA, b"", frames.span(1 << 20, 2, [(2, 64), (4, 8)
 
 
 def script(listing, *rest):
-    handshake = [frames.PREAMBLE + bytes(24), frames.welcome(OWNER)]
-    return TURN.join([*handshake, reply(listing), reply() + frames.fragment(bytes(16)), *rest])
+    opening = [handshake.challenge(), handshake.welcome(OWNER, MAC), reply(listing)]
+    return TURN.join([*opening, reply() + frames.fragment(bytes(16)), *rest])
+
+
+def secured(parts, hello):
+    """With the welcome signed and the listing sealed, so that damage gets past those checks."""
+    challenge, welcome, opened, *rest = *parts, b"", b""
+    keys = handshake.Keys(hello + challenge[: handshake.CHALLENGE_BYTES])
+    welcome = welcome.replace(MAC, keys.mac(b"owner", welcome.replace(MAC, bytes(32))))
+    if opened == reply(opened[16:]):
+        opened = reply(keys.seal(bytes(16), handshake.REPLY_BODY, opened[16:]))
+    return [challenge, welcome, opened, *rest][: len(parts)]
 
 
 class Replies(Target):
@@ -65,6 +75,9 @@ class Replies(Target):
             with self.listener.accept()[0] as client, contextlib.suppress(ConnectionError):
                 client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
                 client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                if parts:
+                    parts = secured(parts, handshake.receive(client, handshake.HELLO_BYTES))
+                    client.sendall(parts.pop(0))
                 while parts:
                     if client in select.select([client, ended], [], [], self.patience)[0]:
                         client.recv(1 << 16)

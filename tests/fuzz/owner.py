@@ -2,7 +2,6 @@
 
 import contextlib
 import fcntl
-import hmac
 import mmap
 import os
 import select
@@ -13,14 +12,17 @@ import time
 import numpy as np
 
 import tensorferry as ferry
+from tensorferry._engine import key_file
 from tests.fuzz import frames
-from tests.fuzz.frames import fragment, request, words
+from tests.fuzz.frames import MAC, fragment, request, words
 from tests.fuzz.target import RefusedError, Target
-from tests.support import MARK, PATIENCE, KiB, pattern
+from tests.support import MARK, PATIENCE, KiB, handshake, pattern
 from tests.support.relay import split_address
 
 # Ids and secrets are random, so inputs hold these in their place.
 OWNER, WRITABLE, STRIDED, READ_ONLY = b"O" * 16, b"W" * 24, b"S" * 24, b"R" * 24
+REGION_ID, ENDS = b"I" * 8, b"E" * 20
+SEALED = b"a notification".ljust(30, b".")  # Two bytes, sealed for the strided region.
 SIZE = 40 * KiB
 
 CONVERSATIONS = [
@@ -33,7 +35,7 @@ CONVERSATIONS = [
     + request(frames.WRITE, STRIDED, 9, words(3, 9))
     + fragment(b"some")
     + fragment(b""),
-    request(frames.READ, STRIDED, 100, words(7, 100)) + request(frames.NOTIFY, STRIDED, 0, b"hi"),
+    request(frames.READ, STRIDED, 100, words(7, 100)) + request(frames.NOTIFY, STRIDED, 0, SEALED),
     request(frames.HOLD, READ_ONLY, 9) + request(frames.RELEASE, READ_ONLY, 9),
 ]
 
@@ -61,8 +63,6 @@ def drain(client, data):
 class Owner(Target):
     """Whatever it is sent, an owner survives, and shows or changes only what it has opened."""
 
-    FIRST_REPLY_AT = frames.CHALLENGE_BYTES + frames.WELCOME_BYTES
-
     def __init__(self, folder):
         super().__init__(folder)
         self.engine = self.enter_context(ferry.Engine())
@@ -82,34 +82,120 @@ class Owner(Target):
         }
         self.engine._publish(regions[READ_ONLY], 0)
         self.id = regions[READ_ONLY].ticket._owner
-        self.secrets = {name: frames.key_of(region.ticket) for name, region in regions.items()}
+        self.tickets = {name: region.ticket for name, region in regions.items()}
+        self.key = key_file.read()
 
     def feed(self, data):
-        for name, secret in {**self.secrets, OWNER: self.id}.items():
-            data = data.replace(name, secret)
-        answer = self.send(data)
+        replies = self.send(data)
         self.engine.notifications()
         assert all(part.tobytes() == contents for part, contents in self.fixed)
-        first_reply = answer[self.FIRST_REPLY_AT :]
-        if first_reply[:2] != bytes(2):
+        if replies[:2] != bytes(2):
             raise RefusedError
 
     def send(self, data):
-        with connected(split_address(self.engine.address)) as client:
-            answer = drain(client, data)
+        """Returns what the owner says after its handshake."""
+        raise NotImplementedError
+
+    def converse(self, client, keys, data):
+        """Sends requests over tcp, with the tokens of this connection."""
+        for name, ticket in self.tickets.items():
+            data = data.replace(name, ticket._credential[:8] + keys.token(ticket._secret))
+        sealed = keys.seal(self.tickets[STRIDED]._secret, handshake.REQUEST_BODY, b"hi")
+        answer = drain(client, data.replace(SEALED, sealed))
         assert MARK in data or bytes([MARK] * 4) not in answer, "a guard's bytes were sent"
         return answer
 
 
 class Handshakes(Owner):
-    seeds = (frames.greeting(OWNER) + CONVERSATIONS[0], frames.greeting(b"") + CONVERSATIONS[1])
+    """The proof is signed where it holds `MAC`, so that damage gets past that check too."""
+
+    seeds = tuple(
+        handshake.hello(**fields, ends=ENDS) + handshake.proof(MAC) + conversation
+        for conversation, fields in zip(
+            CONVERSATIONS,
+            [
+                {"flags": handshake.HAS_KEY},
+                {"owner": OWNER, "credential": handshake.TICKET, "id": REGION_ID},
+                {"flags": handshake.HAS_KEY | handshake.DEMANDS_KEY, "security": handshake.NONE},
+            ],
+            strict=False,
+        )
+    )
+
+    def send(self, data):
+        hello, rest = data[: handshake.HELLO_BYTES], data[handshake.HELLO_BYTES :]
+        ticket = self.tickets[READ_ONLY]
+        secret = ticket._secret if REGION_ID in hello else bytes(16)
+        with connected(split_address(self.engine.address)) as client:
+            hello = hello.replace(OWNER, self.id).replace(REGION_ID, ticket._credential[:8])
+            hello = hello.replace(ENDS, handshake.ends_of(client))
+            challenge = b""
+            if rest:
+                with contextlib.suppress(ConnectionError):
+                    client.sendall(hello)
+                    challenge = handshake.receive(client, handshake.CHALLENGE_BYTES)
+            if len(challenge) < handshake.CHALLENGE_BYTES:
+                drain(client, hello)
+                raise RefusedError
+            keyed = handshake.terms_of(challenge) & handshake.KEYED
+            keys = handshake.Keys(hello + challenge, secret, self.key if keyed else b"")
+            if signed := rest.startswith(MAC):
+                unsigned = bytes(32) + rest[32 : handshake.PROOF_BYTES]
+                rest = keys.mac(b"client", unsigned) + rest[32:]
+            answer = self.converse(client, keys, rest)
+        welcomed = challenge[24:26] == answer[:2] == bytes(2)
+        assert not welcomed or (signed and (keyed or any(secret))), "a stranger was let in"
+        return answer[handshake.WELCOME_BYTES :] if welcomed else b""
 
 
 class Requests(Owner):
     seeds = CONVERSATIONS
 
     def send(self, data):
-        return super().send(frames.greeting(self.id) + data)
+        with connected(split_address(self.engine.address)) as client:
+            return self.converse(client, handshake.greet(client, key=self.key), data)
+
+
+RING, RING_HEADER = 512 * KiB, 4 * KiB
+# Places in the rings' header.
+OWNER_WROTE, CLIENT_WROTE, OWNER_READ, OWNER_SLEEPS, WANTED_PULL = 0, 192, 256, 320, 1088
+
+
+def talk_on_rings(owner, data, segment=None):
+    """Sends `data` as a local client that wants pull number 1, and returns the answer."""
+    with socket.socket(socket.AF_UNIX) as client:
+        client.connect("\0tensorferry-" + owner.hex())
+        _, (memfd,), _, _ = socket.recv_fds(client, 1, 1)
+        with open(memfd, "r+b") as file, mmap.mmap(file.fileno(), 0) as rings:
+            if segment is not None:
+                socket.send_fds(client, [b"."], [segment])
+            rings[RING_HEADER + RING : RING_HEADER + RING + len(data)] = data
+            struct.pack_into("<Q", rings, WANTED_PULL, 1)
+            struct.pack_into("<Q", rings, CLIENT_WROTE, len(data))
+            wait_for_the_owner(client, rings, len(data))
+            (wrote,) = struct.unpack_from("<Q", rings, OWNER_WROTE)
+            return rings[RING_HEADER : RING_HEADER + min(wrote, RING)]
+
+
+def wait_for_the_owner(client, rings, sent):
+    """Until it hangs up, has filled its ring, or has read all and then gone to sleep."""
+    begin_close = select.poll()
+    begin_close.register(client, select.POLLRDHUP)
+    deadline = time.monotonic() + PATIENCE
+
+    def wake_until(condition):
+        rings[OWNER_SLEEPS] = 0
+        with contextlib.suppress(ConnectionError):
+            client.send(b".")
+        while not (condition() or begin_close.poll(0) or position(OWNER_WROTE) == RING):
+            assert time.monotonic() < deadline, "the owner hangs"
+            time.sleep(0.0001)
+
+    def position(at):
+        return struct.unpack_from("<Q", rings, at)[0]
+
+    wake_until(lambda: position(OWNER_READ) == sent)
+    wake_until(lambda: rings[OWNER_SLEEPS])
 
 
 def mapped(*runs):
@@ -120,10 +206,8 @@ def mapped(*runs):
 class LocalRequests(Owner):
     """A trusted client, on the rings. It has passed one segment, and wants pull number 1."""
 
-    FIRST_REPLY_AT = Owner.FIRST_REPLY_AT + 16 + 40  # After that to the look-up.
-    RING, HEADER = 512 * KiB, 4 * KiB
-    # Places in the rings' header.
-    OWNER_WROTE, CLIENT_WROTE, OWNER_READ, OWNER_SLEEPS, WANTED_PULL = 0, 192, 256, 320, 1088
+    # After the handshake and the reply to the look-up.
+    FIRST_REPLY_AT = handshake.CHALLENGE_BYTES + handshake.WELCOME_BYTES + 16 + 40
 
     seeds = (
         *CONVERSATIONS,
@@ -145,40 +229,10 @@ class LocalRequests(Owner):
         self.callback(os.close, self.segment)
         os.write(self.segment, bytes(4 * KiB) + words(7))
         fcntl.fcntl(self.segment, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
-        self.name = "\0tensorferry-" + hmac.digest(self.id, b"socket", "sha256")[:16].hex()
 
     def send(self, data):
-        data = frames.greeting(self.id) + request(frames.LOOK_UP, b"", flags=4) + data
-        with socket.socket(socket.AF_UNIX) as client:
-            client.connect(self.name)
-            _, (memfd,), _, _ = socket.recv_fds(client, 1, 1)
-            with open(memfd, "r+b") as file, mmap.mmap(file.fileno(), 0) as rings:
-                socket.send_fds(client, [b"."], [self.segment])
-                rings[self.HEADER + self.RING : self.HEADER + self.RING + len(data)] = data
-                struct.pack_into("<Q", rings, self.WANTED_PULL, 1)
-                struct.pack_into("<Q", rings, self.CLIENT_WROTE, len(data))
-                self.wait_for_the_owner(client, rings, len(data))
-                (wrote,) = struct.unpack_from("<Q", rings, self.OWNER_WROTE)
-                return rings[self.HEADER : self.HEADER + min(wrote, self.RING)]
-
-    def wait_for_the_owner(self, client, rings, sent):
-        """Until it hangs up, has filled its ring, or has read all and then gone to sleep."""
-        begin_close = select.poll()
-        begin_close.register(client, select.POLLRDHUP)
-        deadline = time.monotonic() + PATIENCE
-
-        def wake_until(condition):
-            rings[self.OWNER_SLEEPS] = 0
-            with contextlib.suppress(ConnectionError):
-                client.send(b".")
-            while not (
-                condition() or begin_close.poll(0) or position(self.OWNER_WROTE) == self.RING
-            ):
-                assert time.monotonic() < deadline, "the owner hangs"
-                time.sleep(0.0001)
-
-        def position(at):
-            return struct.unpack_from("<Q", rings, at)[0]
-
-        wake_until(lambda: position(self.OWNER_READ) == sent)
-        wake_until(lambda: rings[self.OWNER_SLEEPS])
+        for name, ticket in self.tickets.items():
+            data = data.replace(name, ticket._credential)
+        greeting = handshake.hello(self.id, flags=handshake.SAME_USER) + handshake.proof()
+        data = greeting + request(frames.LOOK_UP, b"", flags=4) + data
+        return talk_on_rings(self.id, data, self.segment)[self.FIRST_REPLY_AT :]

@@ -16,7 +16,7 @@ from tests.support import PATIENCE, assert_marked, marked
 
 TAGS = {b"G": GREETING, b"O": OPENING, b"D": DATA, b"F": FAREWELL, b"P": 0}
 SCRIPT = [
-    b"G" + description.encode(secret="SECRET", rank=1, size=2),
+    b"G" + description.encode(rank=1, size=2),
     b"O" + header_for("allreduce", "uint8", (16,), "sum") + bytes(16),
     b"O" + header_for("alltoall", "uint8") + words(8, 8, 8, 8),
     b"D" + bytes(8),
@@ -38,8 +38,8 @@ class Messages(Target):
         memory, directory = marked(48), Folder(self.folder)
         with contextlib.closing(Group(0, 2, directory, "127.0.0.1", PATIENCE)) as group:
             address, secret = directory.lookup(0).split()
-            with self.engine.connect_blocking(address) as channel:
-                for part in data.replace(b"SECRET", secret.encode()).split(TURN):
+            with self.engine._connect_with_secret(address, bytes.fromhex(secret)) as channel:
+                for part in data.split(TURN):
                     channel.send(part[1:], TAGS.get(part[:1], 1))
                 # A rank that was turned away gets no greeting.
                 channel.recv(bytearray(1024), GREETING, timeout=max(self.patience, 0.05))

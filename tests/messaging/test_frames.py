@@ -8,8 +8,9 @@ import struct
 import pytest
 
 import tensorferry as ferry
-from tests.fuzz.frames import CHALLENGE_BYTES, WELCOME_BYTES, fragment, greeting
-from tests.support import BRIEF, PROMPT, KiB, MiB, pattern, promptly
+from tensorferry._engine import key_file
+from tests.fuzz.frames import fragment
+from tests.support import BRIEF, PROMPT, KiB, MiB, handshake, pattern, promptly
 from tests.support.relay import Relay, split_address
 
 OPEN, GOODBYE, _, _, EAGER, OFFER, WITHDRAW, CHUNK, CREDIT, FETCH, _, _, DONE = range(13)
@@ -31,8 +32,9 @@ def raw(listener):
     """A socket that has opened a channel, a function that reads a frame, and the other end."""
     with socket.create_connection(split_address(listener.address), PROMPT) as peer:
         replies = peer.makefile("rb")
-        peer.sendall(greeting(b"", purpose=1) + frame(OPEN))
-        replies.read(CHALLENGE_BYTES + WELCOME_BYTES + FRAME.size)
+        handshake.greet(peer, key=key_file.read(), purpose=1)
+        peer.sendall(frame(OPEN))
+        replies.read(FRAME.size)
         yield peer, lambda: FRAME.unpack(replies.read(FRAME.size)), listener.accept(PROMPT)
         replies.close()
 
@@ -124,7 +126,7 @@ def test_a_false_description_allocates_nothing(raw, form, fields):
 
 
 @pytest.mark.parametrize(
-    "words", [b"GET / HTTP/1.1\r\n\r\n", b"TFRY\2\0\0\0" + bytes(MiB), b"TF"], ids=len
+    "words", [b"GET / HTTP/1.1\r\n\r\n", handshake.PREAMBLE + bytes(MiB), b"TF"], ids=len
 )
 def test_a_strangers_bytes_reach_no_handler(engine, listener, words):
     with socket.create_connection(split_address(listener.address), PROMPT) as stranger:

@@ -94,6 +94,8 @@ class Case:
     survives_fork: bool = True
     # Shared memory includes System V segments, which are marked for removal.
     system_v: bool = False
+    # Engines and listeners seem to be on another host, so their tcp is encrypted.
+    encrypted: bool = False
     # Set in each process that starts a site, and left set.
     environment: dict[str, str] = field(default_factory=dict, hash=False)
 
@@ -126,6 +128,7 @@ CASES = [
     Case("procmem", "procmem", HeapMemory(), reads_need_owner=False),
     Case("ring", "ring", HeapMemory()),
     Case("tcp", "tcp", HeapMemory()),
+    Case("tls", "tcp", HeapMemory(), encrypted=True),
     over_ucx("ucx-tcp", "tcp", one_port=False),
     over_ucx("ucx-shm", "sm", system_v=True),
     on_device("cuda", "mapped", reads_need_owner=False, serves_any_address=False),

@@ -20,17 +20,17 @@ def connected_to(here, child):
         return listener.accept()
 
 
-def join(dialler, listener, address="127.0.0.1:0"):
+def join(dialler, listener, *address):
     """Give two children the ends of a new channel, each as `site.channel`."""
 
-    def listen(site, address):
-        site.listener = site.engine.listen_blocking(address)
+    def listen(site, *address):
+        site.listener = site.engine.listen_blocking(*address)
         return site.listener.address
 
     def connect(site, address):
         site.channel = site.engine.connect_blocking(address)
 
-    dialler.call(connect, listener.call(listen, address))
+    dialler.call(connect, listener.call(listen, *address))
     listener.call(lambda site: setattr(site, "channel", site.listener.accept()))
 
 

@@ -18,6 +18,8 @@ class Link:
         self.sockets = (client, server)
         self.from_client = bytearray()
         self.from_server = bytearray()
+        # Each gets the bytes as they come, and returns those to pass on.
+        self.edit_from_client = self.edit_from_server = lambda chunk: chunk
         self.flowing = threading.Event()
         self.flowing.set()
 
@@ -36,6 +38,8 @@ class Relay:
         self.links = []
         # Seconds of delay for each 64 KiB or less.
         self.delay = 0.0
+        # Called with each new link, before it carries anything.
+        self.prepare = lambda link: None
         self._listener = socket.create_server(("127.0.0.1", 0))
         # A large buffer here would hide the progress of a slow link from the sender.
         self._listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 17)
@@ -74,6 +78,7 @@ class Relay:
                 client, _ = self._listener.accept()
                 server = socket.create_connection(self.target)
                 link = Link(client, server)
+                self.prepare(link)
                 self.links.append(link)
                 for route in (client, server, link.from_client), (server, client, link.from_server):
                     pump = threading.Thread(target=self._pump, args=(link, *route), daemon=True)
@@ -87,7 +92,8 @@ class Relay:
                 record += chunk
                 link.flowing.wait()
                 time.sleep(self.delay)
-                sink.sendall(chunk)
+                edit = link.edit_from_client if source is link.sockets[0] else link.edit_from_server
+                sink.sendall(edit(chunk))
         link.flowing.wait()
         with contextlib.suppress(OSError):
             sink.shutdown(socket.SHUT_WR)

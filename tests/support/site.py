@@ -8,6 +8,22 @@ import tensorferry as ferry
 from tests.support.data import BIG, MARK, SMALL, assert_same, pattern
 from tests.support.timing import Loop
 
+# A connection to it comes from 127.0.0.1, and so counts as one between two hosts.
+FAR_ADDRESS = "127.0.0.2:0"
+
+
+class FarEngine(ferry.Engine):
+    """An engine that listens at `FAR_ADDRESS` by default."""
+
+    def __init__(self, address=FAR_ADDRESS, **options):
+        super().__init__(address, **options)
+
+    def listen(self, handler, address=FAR_ADDRESS, **options):
+        return super().listen(handler, address, **options)
+
+    def listen_blocking(self, address=FAR_ADDRESS, **options):
+        return super().listen_blocking(address, **options)
+
 
 class Site:
     """An engine, and buffers in the kind of memory under test.
@@ -24,7 +40,7 @@ class Site:
         self.case = case
         os.environ.update(case.environment)
         case.memory.prepare()
-        self.engine = ferry.Engine(**options)
+        self.engine = (FarEngine if case.encrypted else ferry.Engine)(**options)
         return self.engine.address
 
     def stop(self):

@@ -36,6 +36,7 @@ def run_program(settings, text):
     ("variable", "value", "cause"),
     [
         ("TENSORFERRY_KEY", "secret", "TENSORFERRY_KEY"),
+        ("TENSORFERRY_SECURITY", "encrypt", "TENSORFERRY_SECURITY"),
         ("TENSORFERRY_UCXX_WIRE", "maybe", "1 or 0"),
     ],
 )

@@ -246,13 +246,11 @@ std::optional<UniqueFd> RingStream::take_descriptor() {
 
 // Local peers meet on an abstract socket, which is no file and vanishes with its process.
 SocketAddress local_address(const Token& id) {
-  // Any local user can list these names, so they do not give the id away.
-  Digest digest = hmac(bytes_of(id), "socket");
   SocketAddress address;
   auto* local = reinterpret_cast<sockaddr_un*>(&address.storage);
   local->sun_family = AF_UNIX;
   char* end = stpcpy(local->sun_path + 1, "tensorferry-");
-  for (size_t i = 0; i < id.size(); ++i) end += std::snprintf(end, 3, "%02x", digest[i]);
+  for (uint8_t byte : id) end += std::snprintf(end, 3, "%02x", byte);
   address.length = end - reinterpret_cast<char*>(local);
   return address;
 }

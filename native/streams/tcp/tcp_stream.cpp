@@ -1,16 +1,14 @@
 #include <linux/sockios.h>
 #include <linux/tcp.h>
-#include <netdb.h>
 #include <netinet/in.h>
 #include <sys/epoll.h>
 #include <sys/ioctl.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include <cstring>
-
 #include "net/stream.hpp"
 #include "streams/tcp/pacing.hpp"
+#include "streams/tcp/tls_stream.hpp"
 
 namespace ferry {
 namespace {
@@ -50,6 +48,10 @@ class TcpStream final : public Stream {
     set_option(fd(), IPPROTO_TCP, TCP_KEEPCNT, 6);
   }
 
+  std::unique_ptr<EncryptedStream> encrypt(Role role, const Digest& key) const override {
+    return make_tls_stream(*this, role, key);
+  }
+
   size_t send(std::span<const iovec> runs) override {
     size_t moved = transmit({SYS_sendto, SYS_sendmsg}, fd(), runs, MSG_NOSIGNAL);
     if (moved == kUnmapped) throw connection_error(EFAULT);
@@ -81,16 +83,6 @@ class TcpStream final : public Stream {
   bool connected_ = false;
 };
 
-SocketAddress tcp_address(const Endpoint& endpoint) {
-  addrinfo hints{.ai_flags = AI_NUMERICHOST | AI_NUMERICSERV, .ai_socktype = SOCK_STREAM}, *found;
-  if (getaddrinfo(endpoint.ip.c_str(), std::to_string(endpoint.port).c_str(), &hints, &found) != 0)
-    throw Error(Code::kInvalid, "'" + endpoint.ip + "' is not an IP address");
-  SocketAddress address{.length = found->ai_addrlen};
-  std::memcpy(&address.storage, found->ai_addr, address.length);
-  freeaddrinfo(found);
-  return address;
-}
-
 UniqueFd tcp_socket(const SocketAddress& address) {
   UniqueFd socket = socket_for(address);
   start_without_pacing(socket.get());
@@ -103,7 +95,7 @@ struct Tcp final : StreamType {
   Tcp() : StreamType({.name = "tcp", .bit = 4, .priority = 10}, Reach::kAddress, 4 * MiB) {}
 
   UniqueFd listen(const Token&, const Endpoint& endpoint) const override {
-    SocketAddress address = tcp_address(endpoint);
+    SocketAddress address = address_of(endpoint);
     UniqueFd socket = tcp_socket(address);
     if (address.storage.ss_family == AF_INET6)
       set_option(socket.get(), IPPROTO_IPV6, IPV6_V6ONLY, 0);
@@ -116,7 +108,7 @@ struct Tcp final : StreamType {
   }
 
   std::unique_ptr<Stream> connect(const Token&, const Endpoint& endpoint) const override {
-    SocketAddress address = tcp_address(endpoint);
+    SocketAddress address = address_of(endpoint);
     UniqueFd socket = tcp_socket(address);
     if (::connect(socket.get(), address.get(), address.length) != 0 && errno != EINPROGRESS)
       throw connection_error(errno);

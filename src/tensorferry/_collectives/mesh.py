@@ -1,7 +1,6 @@
 """A channel between every two ranks, made in the background as they turn up."""
 
 import contextlib
-import secrets
 import sys
 import threading
 import time
@@ -21,6 +20,7 @@ from tensorferry._errors import (
     TransferTimeoutError,
 )
 from tensorferry._messaging.blocking import BlockingChannel
+from tensorferry._messaging.manager import new_listener_secret
 from tensorferry._messaging.tags import key_of
 
 Messages: TypeAlias = list[tuple[int, Any]]  # Each is a peer and buffers.
@@ -60,7 +60,6 @@ class Mesh:
         self.channels: dict[int, BlockingChannel] = {}
         self._natives: dict[int, _native.Channel] = {}
         self._directory = directory
-        self._secret = secrets.token_hex(16)
         self._changed = threading.Condition()
         self._ended: FerryError | None = None
         self._complete = size == 1
@@ -68,8 +67,9 @@ class Mesh:
         self._series: dict[str, _native.Series] = {}
         self.engine = Engine(str(Address(host, 0)))
         try:
-            self._listener = self.engine.listen_blocking(str(Address(host, 0)))
-            directory.publish(rank, f"{self._listener.address} {self._secret}")
+            secret = new_listener_secret()
+            self._listener = self.engine._listen_with_secret(str(Address(host, 0)), secret)
+            directory.publish(rank, f"{self._listener.address} {secret.hex()}")
         except BaseException:
             self.engine.close()
             raise
@@ -177,9 +177,11 @@ class Mesh:
 
     def _connect(self, peer: int, address: str, secret: str) -> None:
         try:
-            channel = self.engine.connect_blocking(address, timeout=_GREETING_SECONDS)
-            self._greet(channel, secret)
-            size = self._hear_greeting(channel, self.timeout, secret, range(peer, peer + 1))[1]
+            channel = self.engine._connect_with_secret(
+                address, bytes.fromhex(secret), _GREETING_SECONDS
+            )
+            self._greet(channel)
+            size = self._hear_greeting(channel, self.timeout, range(peer, peer + 1))[1]
         except (PeerLostError, TransferTimeoutError) as error:
             self._obstacles[peer] = str(error)  # The entry may be an earlier group's.
         else:
@@ -189,25 +191,25 @@ class Mesh:
         try:
             channel = self._listener.accept(timeout=patience)
             above = range(self.rank + 1, sys.maxsize)
-            peer, size = self._hear_greeting(channel, _GREETING_SECONDS, self._secret, above)
-            self._greet(channel, self._secret)
+            peer, size = self._hear_greeting(channel, _GREETING_SECONDS, above)
+            self._greet(channel)
         except ClosedError:
             raise
         except FerryError:
-            return  # Nobody came, or a stranger, whose channel closes as it is dropped.
+            return  # Nobody came, or no missing rank, whose channel closes as it is dropped.
         self._add(peer, size, channel)
 
-    def _greet(self, channel: BlockingChannel, secret: str) -> None:
-        channel.send(description.encode(secret=secret, rank=self.rank, size=self.size), GREETING)
+    def _greet(self, channel: BlockingChannel) -> None:
+        channel.send(description.encode(rank=self.rank, size=self.size), GREETING)
 
     def _hear_greeting(
-        self, channel: BlockingChannel, timeout: float, secret: str, ranks: range
+        self, channel: BlockingChannel, timeout: float, ranks: range
     ) -> tuple[int, int]:
         """The rank at the other end, and the size that it takes the group to have."""
         with description.decoding(_hear(channel, GREETING, timeout), channel.peer) as fields:
             peer, size = fields["rank"], fields["size"]
             missing = type(peer) is type(size) is int and peer < size and peer not in self.channels
-            if not (secrets.compare_digest(fields["secret"], secret) and missing and peer in ranks):
+            if not (missing and peer in ranks):
                 raise ValueError("it is not a missing rank of this group")
         return peer, size
 

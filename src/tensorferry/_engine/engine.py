@@ -15,6 +15,7 @@ from tensorferry._buffers.arrays import new_array
 from tensorferry._engine import description, settings
 from tensorferry._engine.address import Address
 from tensorferry._engine.closing import Closing, ClosingWriter
+from tensorferry._engine.default_key import DefaultKey
 from tensorferry._engine.exiting import at_child_exit
 from tensorferry._engine.fetch import Fetch
 from tensorferry._engine.log import logger
@@ -58,6 +59,7 @@ class CoreEngine(ClosingWriter):
         *,
         transports: Iterable[str] | None = None,
         key: str | bytes | None = None,
+        security: str | None = None,
         timeout: float | None = _DEFAULT_TIMEOUT,
         advertise: str | None = None,
     ) -> None:
@@ -69,18 +71,21 @@ class CoreEngine(ClosingWriter):
         self._transports = settings.choose_transports(transports)
         _ucx.prepare_for(self._transports)
         self._timeout = settings.checked_timeout(timeout, _DEFAULT_TIMEOUT)
+        self._security, given_key = settings.choose_security(security), settings.choose_key(key)
         try:
             self._native = _native.Engine(
                 bound.resolve(self._timeout)[0],
                 bound.port,
                 transport_bits(self._transports),
-                settings.choose_key(key),
+                self._security,
+                given_key,
                 self._timeout,
             )
         except (UnavailableError, PeerLostError) as error:
             raise UnavailableError(f"listening on {address} failed: {error}") from None
+        self._key = DefaultKey(self._native, self._security, given_key)
         self._address = Address(public.host, public.port or self._native.port)
-        self._peers = Peers(self._native, self._address, self._transports, self._timeout)
+        self._peers = Peers(self._native, self._key, self._address, self._transports, self._timeout)
         self._regions: dict[int, Region] = {}
         self._adopted: weakref.WeakSet[Closing] = weakref.WeakSet()
         self._closed = False
@@ -95,6 +100,11 @@ class CoreEngine(ClosingWriter):
     @property
     def transports(self) -> tuple[str, ...]:
         return self._transports
+
+    @property
+    def security(self) -> str:
+        """What it demands of its peers: "encrypt", "authenticate" or "none"."""
+        return self._security.name
 
     @property
     def closed(self) -> bool:
@@ -262,9 +272,14 @@ class CoreEngine(ClosingWriter):
             region.close()
         return region
 
-    def _publish(self, region: Region, position: int) -> None:
-        """Hand its ticket to any peer that asks for a position in it, for APIs with no tickets."""
+    def _start_publishing(self) -> None:
+        """From now on, peers that have the key can connect with no ticket and look regions up."""
+        self._key.require()
         self._native.start_publishing()
+
+    def _publish(self, region: Region, position: int) -> None:
+        """Hand its ticket to a peer that asks for a position in it, for APIs with no tickets."""
+        self._start_publishing()
         region._native.publish(position)
 
     def _forget(self, region: int) -> None:

@@ -10,11 +10,18 @@ from typing import NamedTuple, TypeVar
 
 from tensorferry import _native
 from tensorferry._engine.address import Address
+from tensorferry._engine.default_key import DefaultKey
 from tensorferry._engine.log import log_choice, logger
 from tensorferry._engine.settings import checked_timeout
 from tensorferry._engine.ticket import Ticket
 from tensorferry._engine.transports import PORT_STREAM, StreamChoice, Transport
-from tensorferry._errors import OutOfRangeError, PeerLostError, UnavailableError
+from tensorferry._errors import (
+    AccessDeniedError,
+    OutOfRangeError,
+    PeerLostError,
+    StaleTicketError,
+    UnavailableError,
+)
 
 T = TypeVar("T")
 
@@ -35,9 +42,15 @@ class _Route(NamedTuple):
 
 class Peers:
     def __init__(
-        self, native: _native.Engine, address: Address, transports: tuple[str, ...], timeout: float
+        self,
+        native: _native.Engine,
+        key: DefaultKey,
+        address: Address,
+        transports: tuple[str, ...],
+        timeout: float,
     ) -> None:
         self._native = native
+        self._key = key
         self._address = str(address)
         self._transports = transports
         self._timeout = timeout
@@ -52,7 +65,10 @@ class Peers:
         def open_on(stream: Transport) -> _native.Remote:
             route = _Route(stream, ticket._owner, ticket._address)
             return self._use(
-                route, lambda peer: peer.open(ticket._region, ticket._secret, timeout), timeout
+                route,
+                ticket._credential,
+                lambda peer: peer.open(ticket._region, ticket._secret, timeout),
+                timeout,
             )
 
         choice = StreamChoice(self._transports)
@@ -78,9 +94,11 @@ class Peers:
 
     def look_up(self, address: Address, position: int) -> Published | None:
         """The published region that holds a position, if there is one."""
+        self._key.require()
         try:
             start, nbytes, owner, region, secret = self._use(
                 _Route(PORT_STREAM, _ANY_OWNER, address),
+                None,
                 lambda peer: peer.look_up(position, None),
                 None,
             )
@@ -91,33 +109,59 @@ class Peers:
     def clear(self) -> None:
         self._known = {}
 
-    def _use(self, route: _Route, use: Callable[[_native.Peer], T], timeout: float | None) -> T:
-        if peer := self._live_peer(route):
+    def _use(
+        self,
+        route: _Route,
+        credential: bytes | None,
+        use: Callable[[_native.Peer], T],
+        timeout: float | None,
+    ) -> T:
+        """A new `Peer` proves ``credential``, and with none the key."""
+
+        def use_at(endpoint: tuple[str, int]) -> T:
+            while True:
+                peer, is_new = self._peer(route, credential, endpoint)
+                try:
+                    return use(peer)
+                except (StaleTicketError, AccessDeniedError, PeerLostError):
+                    # Another call began this handshake, perhaps with a ticket that was refused.
+                    if is_new or peer.ready or not peer.closed:
+                        raise
+
+        if (peer := self._live_peer(route)) and peer.ready:
             # The cached `Peer` may have died unnoticed, with its owner alive or restarted since.
             with contextlib.suppress(PeerLostError):
                 return use(peer)
         if route.stream.local:
-            return use(self._peer(route, ("", 0)))
+            return use_at(("", 0))
         *others, last = route.address.resolve(checked_timeout(timeout, self._timeout))
         for ip in others:
             with contextlib.suppress(PeerLostError):
-                return use(self._peer(route, (ip, route.address.port)))
-        return use(self._peer(route, (last, route.address.port)))
+                return use_at((ip, route.address.port))
+        return use_at((last, route.address.port))
 
     def _live_peer(self, route: _Route) -> _native.Peer | None:
         peer = self._known.get(route)
         return peer if peer and not peer.closed else None
 
-    def _peer(self, route: _Route, endpoint: tuple[str, int]) -> _native.Peer:
+    def _peer(
+        self, route: _Route, credential: bytes | None, endpoint: tuple[str, int]
+    ) -> tuple[_native.Peer, bool]:
+        """The route's `Peer`, and whether this call has made it."""
         with self._lock:
             if peer := self._live_peer(route):
-                return peer
+                return peer, False
             # A route keeps its number and gets a higher epoch each time, which makes the owner
             # drop the writes that an earlier `Peer` left in flight.
             number = int.from_bytes(hashlib.sha256(self._salt + repr(route).encode()).digest()[:8])
             self._epoch += 1
             target = _native.Target(
-                route.stream.bit, endpoint, route.owner, self._address, str(route.address)
+                route.stream.bit,
+                endpoint,
+                route.owner,
+                self._address,
+                str(route.address),
+                credential,
             )
             peer = self._native.connect(target, number, self._epoch)
             if peer is None:
@@ -126,4 +170,4 @@ class Peers:
                 )
             self._known = {key: kept for key, kept in self._known.items() if not kept.closed}
             self._known[route] = peer
-            return peer
+            return peer, True

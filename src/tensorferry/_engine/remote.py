@@ -51,6 +51,11 @@ class Remote(ClosingWriter):
         return self._reasons | self._native.passed_over
 
     @property
+    def encrypted(self) -> bool:
+        """Whether its bytes travel in TLS."""
+        return self._native.encrypted
+
+    @property
     def peer(self) -> str:
         return self._ticket.address
 

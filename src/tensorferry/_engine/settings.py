@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable
 
+from tensorferry import _native
 from tensorferry._engine.transports import TRANSPORTS
 from tensorferry._errors import InvalidArgumentError
 
@@ -27,16 +28,31 @@ def choose_transports(names: Iterable[str] | None) -> tuple[str, ...]:
     return tuple(name for name in TRANSPORTS if name in wanted)
 
 
+def choose_security(name: str | None) -> _native.Security:
+    origin = "security"
+    if name is None:
+        origin = "TENSORFERRY_SECURITY"
+        name = os.environ.get(origin, "").strip().lower() or "encrypt"
+    if not isinstance(name, str):
+        raise TypeError(f"security is text such as 'encrypt', not {type(name).__name__}")
+    if name not in _native.Security.__members__:
+        raise InvalidArgumentError(
+            f"{origin} is {name!r}, but must be 'encrypt', 'authenticate' or 'none'"
+        )
+    return _native.Security[name]
+
+
 def choose_key(key: str | bytes | None) -> bytes | None:
+    """The key that the user has given, if any."""
     if key is None:
         key = os.environb.get(b"TENSORFERRY_KEY")
         if key == b"":
-            raise InvalidArgumentError("TENSORFERRY_KEY is empty: unset it to go without a key")
+            raise InvalidArgumentError("TENSORFERRY_KEY is empty: unset it to use the key file")
         return key
     if not isinstance(key, str | bytes | bytearray):
         raise TypeError(f"a key is text or bytes, not {type(key).__name__}")
     if not key:
-        raise InvalidArgumentError("the key is empty: pass None to go without one")
+        raise InvalidArgumentError("the key is empty: pass None to use the key file")
     return key.encode(errors="surrogateescape") if isinstance(key, str) else bytes(key)
 
 

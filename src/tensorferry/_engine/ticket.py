@@ -69,6 +69,11 @@ class Ticket:
         """The owner's ``host:port``."""
         return str(self._address)
 
+    @property
+    def _credential(self) -> bytes:
+        """The region's id and secret, as a handshake takes them."""
+        return self._region.to_bytes(8, "little") + self._secret
+
     def __str__(self) -> str:
         packed = _FIELDS.pack(self._owner, self._region, self._secret) + self.address.encode()
         encoded = base64.urlsafe_b64encode(packed + _CHECKSUM.pack(zlib.crc32(packed)))

@@ -102,6 +102,11 @@ class BaseChannel:
         return str(self._native.path()[0])
 
     @property
+    def encrypted(self) -> bool:
+        """Whether its messages travel in TLS."""
+        return self._native.encrypted
+
+    @property
     def passed_over(self) -> dict[str, str]:
         """Each faster transport, with the reason why it is not used."""
         return self._opened.passed_over | dict(self._native.path()[1])

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import operator
+import secrets
 import socket
 from collections.abc import Callable
 
@@ -30,6 +31,11 @@ _ANY_LISTENER = bytes(16)
 _OpenOne = Callable[[Transport, tuple[str, int], bytes, bool], Steps[_native.Channel]]
 
 
+def new_listener_secret() -> bytes:
+    """Like a ticket, it admits its holders to one listener with no key. It starts with an id."""
+    return secrets.token_bytes(8 + 16)
+
+
 class ChannelManager(Closing):
     """``pooled`` channels deliver messages of the pooled space to one matcher for them all."""
 
@@ -37,6 +43,7 @@ class ChannelManager(Closing):
         engine._require_open()
         # Not the engine itself, which closes when its user drops it: then this must close first.
         self._native_engine = engine._native
+        self._key = engine._key
         self._address = engine._address
         self._transports = engine.transports
         self._timeout = engine._timeout
@@ -44,12 +51,16 @@ class ChannelManager(Closing):
         self.native = _native.ChannelManager(engine._native)
         engine._adopt(self)
 
-    def listen(self, address: str, limit: int, *, auto_accept: bool = False) -> Port:
+    def listen(
+        self, address: str, limit: int, *, auto_accept: bool = False, secret: bytes | None = None
+    ) -> Port:
         """Nobody accepts the channels of an ``auto_accept`` port. They only feed the pool."""
         bound, limit = Address.parse(address), _checked_limit(limit)
+        if secret is None:
+            self._key.require()
         try:
             ip = bound.resolve(self._timeout)[0]
-            native = self.native.listen(ip, bound.port, limit, self._pooled, auto_accept)
+            native = self.native.listen(ip, bound.port, limit, self._pooled, auto_accept, secret)
         except (UnavailableError, PeerLostError) as error:
             raise UnavailableError(f"listening on {address} failed: {error}") from None
         host = bound.host
@@ -57,16 +68,18 @@ class ChannelManager(Closing):
             host = socket.gethostname() if self._address.is_loopback else self._address.host
         return Port(native, Address(host, native.port), self._transports)
 
-    def connect_blocking(self, address: str, timeout: float | None, limit: int) -> Opened:
+    def connect_blocking(
+        self, address: str, timeout: float | None, limit: int, secret: bytes | None = None
+    ) -> Opened:
         target, timeout = Address.parse(address), checked_timeout(timeout, self._timeout)
-        return run_blocking(self._connect(target, target.resolve(timeout), timeout, limit))
+        return run_blocking(self._connect(target, target.resolve(timeout), timeout, limit, secret))
 
     async def connect(self, address: str, timeout: float | None, limit: int) -> Opened:
         import asyncio  # Imported late because it is slow; an async caller has it already.
 
         target, timeout = Address.parse(address), checked_timeout(timeout, self._timeout)
         ips = [target.host] if target.is_ip else await asyncio.to_thread(target.resolve, timeout)
-        return await run_async(self._connect(target, ips, timeout, limit))
+        return await run_async(self._connect(target, ips, timeout, limit, None))
 
     def close(self) -> None:
         """Returns once the completed sends have been delivered, or have timed out."""
@@ -77,9 +90,13 @@ class ChannelManager(Closing):
             self.close()
 
     def _connect(
-        self, target: Address, ips: list[str], timeout: float, limit: int
+        self, target: Address, ips: list[str], timeout: float, limit: int, secret: bytes | None
     ) -> Steps[Opened]:
-        open_one = functools.partial(self._open_one, str(target), timeout, _checked_limit(limit))
+        if secret is None:
+            self._key.require()
+        open_one = functools.partial(
+            self._open_one, str(target), timeout, _checked_limit(limit), secret
+        )
         for ip in ips[:-1]:
             with contextlib.suppress(PeerLostError):
                 return (yield from self._choose(open_one, target, (ip, target.port)))
@@ -110,12 +127,13 @@ class ChannelManager(Closing):
         name: str,
         timeout: float,
         limit: int,
+        secret: bytes | None,
         stream: Transport,
         endpoint: tuple[str, int],
         listener: bytes,
         inquiry: bool,
     ) -> Steps[_native.Channel]:
-        target = _native.Target(stream.bit, endpoint, listener, str(self._address), name)
+        target = _native.Target(stream.bit, endpoint, listener, str(self._address), name, secret)
         try:
             native = self.native.connect(target, inquiry, timeout, limit, self._pooled)
             if native is None:

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 import tensorferry
-from tensorferry.cli import _bench, _demo, _doctor, _pull, _run, _serve
+from tensorferry.cli import _bench, _demo, _doctor, _key, _pull, _run, _serve
 
 __all__ = ["main"]
 
@@ -14,6 +14,7 @@ _COMMANDS = {
     "demo": _demo,
     "bench": _bench,
     "doctor": _doctor,
+    "key": _key,
     "run": _run,
     "serve": _serve,
     "pull": _pull,

@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     role.add_argument(
         "--listen",
         metavar="HOST:PORT",
-        help="serve a test buffer, to anyone who reaches the port, until interrupted",
+        help="serve a test buffer, to peers that have the same key, until interrupted",
     )
     role.add_argument("--connect", metavar="HOST:PORT", help="measure against a listener")
     parser.add_argument(

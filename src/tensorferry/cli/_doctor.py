@@ -11,8 +11,9 @@ from pathlib import Path
 import numpy as np
 
 import tensorferry as ferry
-from tensorferry import _ucx
-from tensorferry._engine.settings import choose_key, choose_transports
+from tensorferry import _native, _ucx
+from tensorferry._engine import key_file
+from tensorferry._engine.settings import choose_key, choose_security, choose_transports
 from tensorferry._engine.transports import TRANSPORTS
 from tensorferry.cli import _doctor_devices
 from tensorferry.cli._child import in_child
@@ -33,8 +34,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    # A bad key would otherwise show as the failure of every transport, with the wrong remedies.
-    keyed = choose_key(None) is not None
+    # A bad setting would otherwise show as the failure of every transport, with the wrong remedies.
+    keyed, security = choose_key(None) is not None, choose_security(None).name
     print(
         f"tensorferry {ferry.__version__}, Python {platform.python_version()}, "
         f"Linux {platform.release()}, {len(os.sched_getaffinity(0))} cores"
@@ -51,8 +52,11 @@ def run(arguments: argparse.Namespace) -> int:
     print("\nDevices:")
     for line in _doctor_devices.report():
         print(f"  {line}")
+    print("\nSecurity:")
+    for line in _security(keyed, security):
+        print(f"  {line}")
     print("\nSettings:")
-    for line in _settings(keyed):
+    for line in _settings():
         print(f"  {line}")
     return 0 if usable else 1
 
@@ -117,8 +121,21 @@ def _remedy(name: str) -> str:
     return f"allocate with engine.empty, which is faster and needs no rights; {cause}"
 
 
-def _settings(keyed: bool) -> Iterator[str]:
-    yield f"TENSORFERRY_KEY: {'set' if keyed else 'not set, so tickets alone guard regions'}"
+def _security(keyed: bool, security: str) -> Iterator[str]:
+    yield f"TENSORFERRY_SECURITY: {security}"
+    yield f"TENSORFERRY_KEY: {'set' if keyed else 'not set, so the key file is used'}"
+    try:
+        state = "private" if key_file.read() else "to be made on first need"
+        yield f"key file: {key_file.path()}, {state}"
+    except ferry.FerryError as error:
+        yield f"key file: {error}"
+    try:
+        yield f"TLS: {_native.openssl_version()}"
+    except ferry.UnavailableError as error:
+        yield f"TLS: {error}"
+
+
+def _settings() -> Iterator[str]:
     yield f"TENSORFERRY_TRANSPORTS: {os.environ.get('TENSORFERRY_TRANSPORTS') or 'not set'}"
     devices = sorted(path.name for path in Path("/sys/class/infiniband").glob("*"))
     if devices:

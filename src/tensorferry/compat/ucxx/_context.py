@@ -6,7 +6,7 @@ import warnings
 import weakref
 from typing import Any
 
-from tensorferry._engine.settings import choose_key
+from tensorferry._engine.settings import choose_key, choose_security
 from tensorferry._errors import FerryError, InvalidArgumentError
 from tensorferry._messaging.manager import MAX_MESSAGE_BYTES
 from tensorferry._ucxx_wire import Node
@@ -34,6 +34,11 @@ def _make_backend(options: dict[str, str]) -> Backend:
         raise InvalidArgumentError(
             "ucxx's own protocol has no key, so TENSORFERRY_KEY would guard nothing: "
             "unset it or TENSORFERRY_UCXX_WIRE"
+        )
+    if os.environ.get("TENSORFERRY_SECURITY") and choose_security(None).name != "none":
+        raise InvalidArgumentError(
+            "ucxx's own protocol cannot give what TENSORFERRY_SECURITY asks for: "
+            "set it to none, or unset TENSORFERRY_UCXX_WIRE"
         )
     return Node(options, int(limit))
 

@@ -41,10 +41,7 @@ class _Running:
 
 
 class TransferEngine:
-    """Serves the ranges registered through it to whoever reaches its port.
-
-    Set ``TENSORFERRY_KEY`` on both sides to keep others out.
-    """
+    """Serves the ranges registered through it to the peers that have the same key."""
 
     def __init__(self) -> None:
         self._registrations = Registrations()
@@ -62,7 +59,7 @@ class TransferEngine:
             engine = ferry.Engine(hostname)
             self._close_engine = weakref.finalize(self, engine.close)
             try:
-                engine._native.start_publishing()
+                engine._start_publishing()
                 self._registrations.serve_all(engine)
             except BaseException:
                 self._close_engine()
