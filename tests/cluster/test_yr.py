@@ -16,19 +16,19 @@ import ray
 import torch
 
 import tensorferry as ferry
-from tensorferry._directory import Directory
 from tensorferry._engine.address import Address
 from tensorferry.compat import ray_ascend
 from tensorferry.compat.ray_ascend.utils import cleanup_yr_resources
 from tests.cluster.peers import LARGE, numbers, shipment_of, slabs_of
 from tests.docs.pages import blocks, promised_output
 from tests.support import PATIENCE, eventually, listening_ports
-from tests.support.etcd import running_etcd
+from tests.support.etcd import LOGIN, guarded_etcd, running_etcd
 from tests.support.outside import ROOT
 from tests.support.resources import descriptors
 
 HOSTS = ["127.0.0.1", "127.0.0.2"]
 DEVICES = ["npu", "cpu"]
+ETCD = {"YR_DS_INIT_MODE": "etcd", "YR_DS_ETCD_ADDRESS": "http://127.0.0.1:9"}
 
 
 def register_in_actor(_):
@@ -54,8 +54,10 @@ def worker_pid(host):
 def entry_of(host, directory_address):
     """Asks the directory at this address, so that it must be the one in use."""
     coordinator = ray.get_actor("YRBackendCoordinator", "yr_backend")
-    key = ray.get(coordinator.start.remote()).key_of(host)
-    directory = Directory([Address.parse(directory_address)], PATIENCE)
+    started = ray.get(coordinator.start.remote())
+    key, directory = started.key_of(host), started.directory
+    addresses = getattr(directory, "members", None) or [directory.address]
+    assert addresses == [Address.parse(directory_address)]
     return lambda: json.loads(directory.get(key) or "null")
 
 
@@ -251,6 +253,27 @@ def test_with_etcd_the_workers_hold_leases_there(producer, far):
         assert yr_actors() == []
 
 
+def test_an_etcd_with_tls_and_a_login_serves_too(producer, far, tmp_path):
+    with guarded_etcd(tmp_path) as (etcd, tls):
+        variables = ETCD | {
+            "YR_DS_ETCD_ADDRESS": f"https://{etcd}",
+            "TENSORFERRY_ETCD_CACERT": tls.ca,
+            "TENSORFERRY_ETCD_CERT": tls.certificate,
+            "TENSORFERRY_ETCD_KEY": tls.key,
+            "TENSORFERRY_ETCD_USER": LOGIN.user,
+        }
+        with (
+            variables_for_yr(**variables, TENSORFERRY_ETCD_PASSWORD="guess"),
+            pytest.raises(RuntimeError, match=r"refused the user.*TENSORFERRY_ETCD_PASSWORD"),
+        ):
+            ray_ascend.register_yr_tensor_transport(DEVICES)
+        with variables_for_yr(**variables, TENSORFERRY_ETCD_PASSWORD=LOGIN.password):
+            ray_ascend.register_yr_tensor_transport(DEVICES)
+            producer.call(register_in_actor)
+            far.call(register_in_actor)
+            assert far.expect(producer.offer_numbers(transport="YR"), transport="YR") == "tcp"
+
+
 @pytest.mark.parametrize(
     ("host", "which", "variable"),
     [(HOSTS[1], 0, "YR_DS_WORKER_PORT"), (HOSTS[0], 1, "YR_DS_METASTORE_PORT")],
@@ -281,7 +304,10 @@ def test_an_unreachable_etcd_names_its_variable(cluster):
     [
         ({"YR_DS_INIT_MODE": "zookeeper"}, "YR_DS_INIT_MODE is 'zookeeper'"),
         ({"YR_DS_INIT_MODE": "etcd"}, "set YR_DS_ETCD_ADDRESS"),
-        ({"YR_DS_INIT_MODE": "etcd", "YR_DS_ETCD_ADDRESS": "https://127.0.0.1:9"}, "ETCD_ADDRESS"),
+        ({"YR_DS_INIT_MODE": "etcd", "YR_DS_ETCD_ADDRESS": "ftp://127.0.0.1:9"}, "ETCD_ADDRESS"),
+        (ETCD | {"TENSORFERRY_ETCD_CACERT": "ca.pem"}, "write https:// throughout"),
+        (ETCD | {"TENSORFERRY_ETCD_KEY": "client.key"}, "set TENSORFERRY_ETCD_CERT"),
+        (ETCD | {"TENSORFERRY_ETCD_USER": "root"}, "both .* and TENSORFERRY_ETCD_PASSWORD"),
         ({"YR_DS_WORKER_PORT": "65536"}, "YR_DS_WORKER_PORT is '65536'"),
         ({"YR_DS_METASTORE_PORT": "http"}, "YR_DS_METASTORE_PORT is 'http'"),
         ({"YR_DS_WORKER_ARGS": "--enable_urma true"}, "YR_DS_WORKER_ARGS is"),

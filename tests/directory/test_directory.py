@@ -1,13 +1,14 @@
-"""The one client, against the embedded directory and a real etcd."""
+"""The clients of the embedded directory and a real etcd."""
 
-import contextlib
-import http.client
+import dataclasses
+import json
+import pickle
 import socket
 
 import pytest
 
 import tensorferry as ferry
-from tensorferry._directory import Directory, EmbeddedDirectory, Entry
+from tensorferry._directory import EmbeddedDirectory, Entry, EtcdDirectory
 from tensorferry._engine.address import Address
 from tests.support import BRIEF, PATIENCE, eventually, promptly
 from tests.support.etcd import running_etcd
@@ -19,10 +20,10 @@ ANY_PORT = Address("127.0.0.1", 0)
 def directory(request):
     if request.param == "etcd":
         with running_etcd() as address:
-            yield Directory([Address.parse(address)], PATIENCE)
+            yield EtcdDirectory([Address.parse(address)], PATIENCE)
     else:
         with EmbeddedDirectory(ANY_PORT) as server:
-            yield Directory([server.address], PATIENCE)
+            yield server.client
 
 
 @pytest.fixture
@@ -59,34 +60,46 @@ def test_a_successor_keeps_its_entry_when_the_old_lease_ends(directory):
     assert directory.get("node") == b"new"
 
 
-def test_members_that_are_dead_or_silent_are_passed_over(directory):
-    with socket.socket() as dead, socket.create_server(ANY_PORT) as silent:
+def test_members_that_are_dead_or_silent_are_passed_over():
+    with running_etcd() as live, socket.socket() as dead, socket.create_server(ANY_PORT) as silent:
         dead.bind(ANY_PORT)
         members = [Address(*each.getsockname()) for each in (dead, silent)]
         with promptly(), pytest.raises(ferry.UnavailableError, match=r"refused.*timed out"):
-            Directory(members, BRIEF).get("key")
-        several = Directory([members[0], *directory.members])
+            EtcdDirectory(members, BRIEF).get("key")
+        several = EtcdDirectory([members[0], Address.parse(live)])
         assert several.get("absent") is None
-        assert several.members[0] == directory.members[0]
+        assert several.members[0] == Address.parse(live)
 
 
 @pytest.mark.parametrize(
-    ("path", "body"),
+    "request_",
     [
-        ("/v3/kv/range", b"{"),
-        ("/v3/kv/range", b"[]"),
-        ("/v3/kv/range", b'{"key": []}'),
-        ("/v3/kv/put", b'{"key": "a", "value": "b", "lease": 7}'),
-        ("/v3/lease/grant", b'{"TTL": 1e999}'),
-        ("/v3/kv/range", b"[" * 4000),
-        ("/v3/watch", b"{}"),
+        b"{",
+        b'["kv/range", []]',
+        b'["kv/range", {"key": []}]',
+        b'["kv/put", {"key": "a", "value": "b", "lease": 7}]',
+        b'["lease/grant", {"TTL": 1e999}]',
+        b"[" * 4000,
+        b"[" * 5000,
+        b'["watch", {}]',
     ],
+    ids=lambda request: f"{request[:30]}-{len(request)}",
 )
-def test_the_embedded_one_refuses_a_bad_request_and_goes_on(embedded, path, body):
-    with contextlib.closing(http.client.HTTPConnection(*embedded.address)) as connection:
-        connection.request("POST", path, body)
-        assert connection.getresponse().status == http.HTTPStatus.BAD_REQUEST
-    assert Directory([embedded.address]).get("a") is None
+def test_the_embedded_one_refuses_a_bad_request_and_goes_on(embedded, request_):
+    assert json.loads(embedded.client._ask(request_)).keys() == {"error"}
+    assert embedded.client.get("a") is None
+
+
+def test_the_embedded_one_admits_only_copies_of_its_client(embedded, engine):
+    client = pickle.loads(pickle.dumps(embedded.client))
+    client.put("a", b"1", client.grant(60))
+    guess = dataclasses.replace(client, secret=client.secret[:8] + bytes(16))
+    with pytest.raises(ferry.AccessDeniedError, match="secret is wrong"):
+        guess.get("a")
+    with pytest.raises(ferry.AccessDeniedError, match="only the members"):
+        engine.connect_blocking(str(embedded.address))
+    assert client.get("a") == b"1"
+    assert repr(client.secret) not in repr(client)
 
 
 def test_a_silent_client_stalls_neither_others_nor_closing():
@@ -95,14 +108,14 @@ def test_a_silent_client_stalls_neither_others_nor_closing():
         socket.create_connection(server.address),
         promptly(),
     ):
-        assert Directory([server.address]).get("a") is None
+        assert server.client.get("a") is None
         server.close()
         EmbeddedDirectory(server.address).close()
 
 
 def test_a_full_directory_refuses_only_new_entries_until_some_run_out(embedded, monkeypatch):
     monkeypatch.setattr("tensorferry._directory.embedded._MAX_ENTRIES", 2)
-    directory = Directory([embedded.address], PATIENCE)
+    directory = embedded.client
     lasting, brief = directory.grant(60), directory.grant(60)
     directory.put("a", b"1", lasting)
     directory.put("b", b"2", brief)

@@ -1,12 +1,13 @@
-"""The directory's HTTP, from either end."""
+"""The directory's requests and replies, from either end."""
 
 import json
 import socket
 import threading
 
-from tensorferry._directory import Directory, EmbeddedDirectory
+import tensorferry as ferry
+from tensorferry._directory import EmbeddedDirectory, EtcdDirectory
 from tensorferry._engine.address import Address
-from tests.fuzz.owner import connected, drain
+from tests.fuzz.owner import drain
 from tests.fuzz.target import RefusedError, Target
 from tests.support import PATIENCE
 
@@ -16,31 +17,34 @@ def message(start, body):
 
 
 class Requests(Target):
-    """An input is a path and a body, in which LEASE stands for a live lease. All get an answer."""
+    """LEASE stands in an input for a live lease. All get an answer."""
 
     textual = True
     seeds = (
-        b'/v3/kv/range {"key": "YQ=="}',
-        b'/v3/kv/put {"key": "YQ==", "value": "Yg==", "lease": LEASE}',
-        b'/v3/lease/grant {"TTL": 0}',
-        b'/v3/lease/keepalive {"ID": LEASE}',
-        b'/v3/lease/revoke {"ID": "7"}',
+        b'["kv/range", {"key": "YQ=="}]',
+        b'["kv/put", {"key": "YQ==", "value": "Yg==", "lease": LEASE}]',
+        b'["lease/grant", {"TTL": 0}]',
+        b'["lease/keepalive", {"ID": LEASE}]',
+        b'["lease/revoke", {"ID": "7"}]',
     )
 
     def __init__(self, folder):
         super().__init__(folder)
-        self.server = self.enter_context(EmbeddedDirectory(Address("127.0.0.1", 0)))
-        self.lease = b"%d" % Directory([self.server.address], PATIENCE).grant(1 << 20)
-        self.crashes = []
-        self.server._server.handle_error = lambda *request: self.crashes.append(request)
+        self.client = self.enter_context(EmbeddedDirectory(Address("127.0.0.1", 0))).client
+        self.lease = b"%d" % self.client.grant(1 << 20)
+        self.engine = self.enter_context(ferry.Engine(timeout=PATIENCE))
 
     def feed(self, data):
-        path, _, body = data.replace(b"LEASE", self.lease).partition(b" ")
-        with connected(self.server.address) as client:
-            answer = drain(client, message(b"POST %s HTTP/1.1" % path, body))
-        assert not self.crashes
-        if not answer.startswith(b"HTTP/1.0 200"):
-            raise RefusedError(answer)
+        answer = bytearray(1 << 16)
+        address, secret = str(self.client.address), self.client.secret
+        with self.engine._connect_with_secret(address, secret) as channel:
+            channel.send(data.replace(b"LEASE", self.lease))
+            try:
+                nbytes = channel.recv(answer)
+            except ferry.FerryError as error:
+                raise AssertionError("the directory gave no answer") from error
+        if "error" in json.loads(answer[:nbytes]):
+            raise RefusedError(answer[:nbytes])
 
 
 class Replies(Target):
@@ -52,7 +56,7 @@ class Replies(Target):
     def __init__(self, folder):
         super().__init__(folder)
         self.listener = self.enter_context(socket.create_server(("127.0.0.1", 0)))
-        self.directory = Directory([Address(*self.listener.getsockname())], PATIENCE)
+        self.directory = EtcdDirectory([Address(*self.listener.getsockname())], PATIENCE)
 
     def feed(self, data):
         assert isinstance(self.ask(data, self.directory.get, "key"), bytes | None)

@@ -1,28 +1,24 @@
-"""The five calls of etcd that leased entries need."""
+"""The five calls that leased entries need, in the JSON form of etcd's v3 API."""
 
 import base64
 import contextlib
-import http.client
-import json
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from tensorferry._engine.address import Address
-from tensorferry._engine.description import MALFORMED
-from tensorferry._errors import FerryError, UnavailableError
+from tensorferry._errors import FerryError
 
 T = TypeVar("T")
 
-_MAX_REPLY_BYTES = 64 << 10
+MAX_REPLY_BYTES = 64 << 10
 
 
-@dataclass(slots=True)
-class Directory:
-    """A client that holds no connection. Calls raise ``UnavailableError`` if no member answers."""
+class Directory(ABC):
+    """A client that holds no connection, and can be pickled.
 
-    members: list[Address]
-    timeout: float = 3.0
+    Calls raise ``UnavailableError`` if the directory does not answer, and ``AccessDeniedError`` if
+    it refuses this client.
+    """
 
     def get(self, key: str) -> bytes | None:
         def value(reply: Any) -> bytes | None:
@@ -43,29 +39,9 @@ class Directory:
     def revoke(self, lease: int) -> None:
         self._call("lease/revoke", dict, ID=lease)
 
+    @abstractmethod
     def _call(self, verb: str, read: Callable[[Any], T], **fields: object) -> T:
-        causes = []
-        for member in self.members:
-            try:
-                result = read(self._post(member, verb, fields))
-            except (OSError, FerryError, http.client.HTTPException) as error:
-                causes.append(f"{member}: {error}")
-            except MALFORMED:
-                causes.append(f"{member}: it does not speak etcd's v3 API")
-            else:
-                self.members = [member, *(other for other in self.members if other != member)]
-                return result
-        raise UnavailableError(f"the directory does not answer ({'; '.join(causes)})")
-
-    def _post(self, member: Address, verb: str, fields: dict[str, object]) -> Any:
-        connection = http.client.HTTPConnection(member.host, member.port, timeout=self.timeout)
-        with contextlib.closing(connection):
-            connection.request("POST", f"/v3/{verb}", json.dumps(fields))
-            with connection.getresponse() as response:
-                body = response.read(_MAX_REPLY_BYTES)
-        if response.status != http.HTTPStatus.OK:
-            raise UnavailableError(f"status {response.status}, {body[:200]!r}")
-        return json.loads(body)
+        """Send the fields, and return what ``read`` makes of the reply."""
 
 
 class Entry:
@@ -87,7 +63,7 @@ class Entry:
 
     def remove(self) -> None:
         if self._lease is not None:
-            with contextlib.suppress(UnavailableError):  # Then it runs out.
+            with contextlib.suppress(FerryError):  # Then it runs out.
                 self._directory.revoke(self._lease)
 
 

@@ -3,20 +3,30 @@
 import contextlib
 import json
 import secrets
-import socket
-import socketserver
 import threading
 import time
 from collections.abc import Callable
-from http import HTTPStatus
-from http.server import BaseHTTPRequestHandler
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
+from tensorferry._api import Engine
+from tensorferry._directory.client import MAX_REPLY_BYTES, Directory
 from tensorferry._engine.address import Address
 from tensorferry._engine.closing import Closing
 from tensorferry._engine.description import MALFORMED
-from tensorferry._errors import UnavailableError
+from tensorferry._errors import (
+    AccessDeniedError,
+    ClosedError,
+    FerryError,
+    TransferTimeoutError,
+    UnavailableError,
+)
+from tensorferry._messaging.blocking import BlockingChannel
+from tensorferry._messaging.manager import new_listener_secret
 
+T = TypeVar("T")
+
+_REQUEST_SECONDS = 10.0
 _MAX_ENTRIES = 1 << 14
 _MAX_REQUEST_BYTES = 4 << 10
 
@@ -29,11 +39,11 @@ class _Table:
         self._leases: dict[int, tuple[int, float]] = {}  # A lease's seconds and expiry time.
         self._entries: dict[str, tuple[str, int]] = {}  # A key's value and lease.
         self._verbs: dict[str, Callable[[Any], dict[str, Any]]] = {
-            "/v3/kv/range": self._get,
-            "/v3/kv/put": self._put,
-            "/v3/lease/grant": self._grant,
-            "/v3/lease/keepalive": self._renew,
-            "/v3/lease/revoke": self._revoke,
+            "kv/range": self._get,
+            "kv/put": self._put,
+            "lease/grant": self._grant,
+            "lease/keepalive": self._renew,
+            "lease/revoke": self._revoke,
         }
 
     def answer(self, verb: str, request: Any) -> dict[str, Any]:
@@ -81,58 +91,64 @@ class _Table:
         return {}
 
 
-class _Handler(BaseHTTPRequestHandler):
-    server: "_Server"
-    timeout = 10
+@dataclass(frozen=True, slots=True)
+class EmbeddedClient(Directory):
+    address: Address
+    secret: bytes = field(repr=False)
+    timeout: float = 3.0
 
-    def handle(self) -> None:
-        with contextlib.suppress(ConnectionError):  # A client that has left is no news.
-            super().handle()
-
-    def do_POST(self) -> None:
+    def _call(self, verb: str, read: Callable[[Any], T], **fields: object) -> T:
         try:
-            length = int(self.headers["Content-Length"])
-            if not 0 <= length <= _MAX_REQUEST_BYTES:
-                raise ValueError(f"a request has at most {_MAX_REQUEST_BYTES} bytes")
-            request = json.loads(self.rfile.read(length))
-            status, reply = HTTPStatus.OK, self.server.table.answer(self.path, request)
-        except MALFORMED as error:
-            status, reply = HTTPStatus.BAD_REQUEST, {"error": repr(error)}
-        body = json.dumps(reply).encode()
-        self.send_response(status)
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body)
+            reply = json.loads(self._ask(json.dumps([verb, fields]).encode()))
+            if "error" not in reply:
+                return read(reply)
+            cause = reply["error"]
+        except AccessDeniedError:
+            raise
+        except (FerryError, *MALFORMED) as error:
+            cause = str(error)
+        raise UnavailableError(f"the directory does not answer ({self.address}: {cause})")
 
-    def log_message(self, format: str, *args: object) -> None:
-        pass
-
-
-# Not http.server's own server, which looks up the host's name when it binds.
-class _Server(socketserver.ThreadingTCPServer):
-    allow_reuse_address = True
-    daemon_threads = True
-    request_queue_size = socket.SOMAXCONN
-
-    def __init__(self, address: Address) -> None:
-        self.address_family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
-        self.table = _Table()
-        super().__init__(address, _Handler)
+    def _ask(self, request: bytes) -> bytearray:
+        with Engine(transports=["tcp"], timeout=self.timeout) as engine:
+            channel = engine._connect_with_secret(str(self.address), self.secret)
+            channel.send(request)
+            reply = bytearray(MAX_REPLY_BYTES)
+            return reply[: channel.recv(reply)]
 
 
 class EmbeddedDirectory(Closing):
-    """Serves what `Directory` asks of etcd. Like a plain etcd, it lets anyone in."""
+    """Answers one request on each channel. Only ``client`` and its copies can connect."""
 
     def __init__(self, address: Address) -> None:
+        secret = new_listener_secret()
+        self._table = _Table()
+        self._engine = Engine(transports=["tcp"], timeout=_REQUEST_SECONDS)
         try:
-            self._server = _Server(address)
-        except OSError as error:
-            raise UnavailableError(f"listening on {address} failed: {error.strerror}") from None
-        self.address = Address(address.host, self._server.server_address[1])
-        threading.Thread(
-            target=self._server.serve_forever, args=(0.1,), name="ferry-directory", daemon=True
-        ).start()
+            self._listener = self._engine._listen_with_secret(str(address), secret)
+        except BaseException:
+            self._engine.abort()
+            raise
+        self.address = Address(address.host, self._listener.port)
+        self.client = EmbeddedClient(self.address, secret)
+        threading.Thread(target=self._accept, name="ferry-directory", daemon=True).start()
 
     def close(self) -> None:
-        self._server.shutdown()
-        self._server.server_close()
+        self._engine.abort()
+
+    def _accept(self) -> None:
+        while not self._listener.closed:
+            with contextlib.suppress(TransferTimeoutError, ClosedError):
+                channel = self._listener.accept()
+                threading.Thread(target=self._answer, args=(channel,), daemon=True).start()
+
+    def _answer(self, channel: BlockingChannel) -> None:
+        request = bytearray(_MAX_REQUEST_BYTES)
+        with contextlib.suppress(FerryError), channel:  # A client that has left is no news.
+            try:
+                nbytes = channel.recv(request, timeout=_REQUEST_SECONDS)
+                verb, fields = json.loads(request[:nbytes])
+                reply = self._table.answer(verb, fields)
+            except MALFORMED as error:
+                reply = {"error": repr(error)}
+            channel.send(json.dumps(reply).encode())

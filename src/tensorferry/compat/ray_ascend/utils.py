@@ -10,7 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from tensorferry._directory import Directory
+from tensorferry._directory import EtcdDirectory
 from tensorferry._engine.address import Address
 from tensorferry._errors import UnavailableError
 
@@ -88,7 +88,7 @@ def _comes_up(process: subprocess.Popen[bytes], client: Address) -> bool:
     while process.poll() is None and time.monotonic() < deadline:
         time.sleep(0.05)
         with contextlib.suppress(UnavailableError):
-            Directory([client]).get("/tensorferry")
+            EtcdDirectory([client]).get("/tensorferry")
             return process.poll() is None
     return False
 

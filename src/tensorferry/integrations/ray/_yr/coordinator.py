@@ -11,11 +11,13 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from tensorferry._directory import Directory, EmbeddedDirectory
+from tensorferry._directory import Directory, EmbeddedDirectory, EtcdDirectory
 from tensorferry._engine.address import Address
-from tensorferry._errors import FerryError, PeerLostError, UnavailableError
+from tensorferry._errors import AccessDeniedError, FerryError, PeerLostError, UnavailableError
 from tensorferry.integrations.ray._yr.settings import (
     ETCD_ADDRESS,
+    ETCD_PASSWORD,
+    ETCD_USER,
     METASTORE_PORT,
     Settings,
     logger,
@@ -92,12 +94,18 @@ class Coordinator:
     def _open_directory(self) -> Directory:
         try:
             if self._settings.etcd:
-                directory = Directory(self._settings.etcd)
+                directory = EtcdDirectory(
+                    self._settings.etcd,
+                    tls=self._settings.etcd_tls,
+                    login=self._settings.etcd_login,
+                )
                 directory.get("/tensorferry")
                 return directory
             address = Address(ray.util.get_node_ip_address(), self._settings.metastore_port)
             self._embedded = EmbeddedDirectory(address)
-            return Directory([address])
+            return self._embedded.client
+        except AccessDeniedError as error:
+            raise UnavailableError(f"{error}: check {ETCD_USER} and {ETCD_PASSWORD}") from None
         except UnavailableError as error:
             if self._settings.etcd:
                 raise UnavailableError(f"{error}: set {ETCD_ADDRESS} to a running etcd") from None

@@ -7,6 +7,7 @@ import warnings
 from dataclasses import dataclass, field
 from typing import Self
 
+from tensorferry._directory import Login, Tls
 from tensorferry._engine.address import Address
 from tensorferry._errors import InvalidArgumentError, UnavailableError
 
@@ -16,6 +17,11 @@ METASTORE_PORT = "YR_DS_METASTORE_PORT"
 ETCD_ADDRESS = "YR_DS_ETCD_ADDRESS"
 WORKER_ARGS = "YR_DS_WORKER_ARGS"
 LOGGING_LEVEL = "RAY_ASCEND_LOGGING_LEVEL"
+ETCD_CACERT = "TENSORFERRY_ETCD_CACERT"
+ETCD_CERT = "TENSORFERRY_ETCD_CERT"
+ETCD_KEY = "TENSORFERRY_ETCD_KEY"
+ETCD_USER = "TENSORFERRY_ETCD_USER"
+ETCD_PASSWORD = "TENSORFERRY_ETCD_PASSWORD"
 
 _POOL_FLAG = re.compile(r"--?shared_memory_size_mb[= ]+(\d+)", re.ASCII)
 
@@ -30,6 +36,8 @@ class Settings:
     worker_port: int
     metastore_port: int
     etcd: list[Address]
+    etcd_tls: Tls | None
+    etcd_login: Login | None
     pool_bytes: int | None
     logging_level: int
     given: frozenset[str] = field(compare=False)
@@ -49,6 +57,8 @@ class Settings:
             _port(WORKER_PORT, given.get(WORKER_PORT, "31501")),
             _port(METASTORE_PORT, given.get(METASTORE_PORT, "2379")),
             _members(given.get(ETCD_ADDRESS)) if mode == "etcd" else [],
+            _tls(given[ETCD_ADDRESS]) if mode == "etcd" else None,
+            _login() if mode == "etcd" else None,
             _pool_bytes(given.get(WORKER_ARGS)),
             _level(given.get(LOGGING_LEVEL, "WARNING")),
             frozenset(given),
@@ -80,13 +90,40 @@ def _members(text: str | None) -> list[Address]:
     if text is None:
         raise UnavailableError(f"{MODE} is 'etcd': set {ETCD_ADDRESS} to etcd's host:port")
     try:
-        members = [member.strip().removeprefix("http://").rstrip("/") for member in text.split(",")]
+        members = [
+            re.sub("^https?://", "", member.strip()).rstrip("/") for member in text.split(",")
+        ]
         return [Address.parse(member) for member in members]
     except InvalidArgumentError:
         raise UnavailableError(
-            f"{ETCD_ADDRESS} is {text!r}: set it to host:port, without TLS, "
+            f"{ETCD_ADDRESS} is {text!r}: set it to host:port or https://host:port, "
             "or to several with commas between them"
         ) from None
+
+
+def _tls(members: str) -> Tls | None:
+    """Any sign of TLS asks for it at every member, so that none gets the login in the clear."""
+    paths = [os.environ.get(name) for name in (ETCD_CACERT, ETCD_CERT, ETCD_KEY)]
+    # The workers have other working folders.
+    tls = Tls(*(os.path.abspath(path) if path else None for path in paths))
+    if tls.key and not tls.certificate:
+        raise UnavailableError(f"{ETCD_KEY} is set: set {ETCD_CERT} to its certificate")
+    if not any(tls) and "https://" not in members:
+        return None
+    if "http://" in members:
+        raise UnavailableError(
+            f"{ETCD_ADDRESS} is {members!r}, but TLS is asked for too: write https:// throughout"
+        )
+    return tls
+
+
+def _login() -> Login | None:
+    user, password = os.environ.get(ETCD_USER), os.environ.get(ETCD_PASSWORD)
+    if user and password:
+        return Login(user, password)
+    if user or password:
+        raise UnavailableError(f"a login to etcd takes both {ETCD_USER} and {ETCD_PASSWORD}")
+    return None
 
 
 def _pool_bytes(arguments: str | None) -> int | None:
