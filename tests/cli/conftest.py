@@ -11,10 +11,11 @@ import pytest
 def ferry_command():
     """Runs the command line, and checks its exit status."""
 
-    def run(*arguments, status=0, cwd=None, **environment):
+    def run(*arguments, status=0, cwd=None, given="", **environment):
         done = subprocess.run(
             [sys.executable, "-m", "tensorferry", *map(str, arguments)],
             capture_output=True,
+            input=given,
             text=True,
             timeout=170,
             cwd=cwd,

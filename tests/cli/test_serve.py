@@ -4,13 +4,14 @@ import contextlib
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
 from tests.storage.forms import entry, firsts, raw, write_index, write_shard
-from tests.support import MiB, assert_same, pattern
+from tests.support import PATIENCE, MiB, assert_same, eventually, pattern
 from tests.support.hosts import IPV4, launcher
 
 NBYTES = 70 * MiB + 4
@@ -41,6 +42,26 @@ def test_pull_copies_the_file_bit_for_bit_over_tcp(ferry_command, served, tmp_pa
     done = ferry_command("pull", ticket, "-o", tmp_path / "copy", TENSORFERRY_TRANSPORTS="tcp")
     assert "73.4 MB over tcp" in done.stdout
     assert (tmp_path / "copy").read_bytes() == path.read_bytes()
+
+
+def test_pull_takes_its_ticket_from_standard_input_or_the_environment(ferry_command, tmp_path):
+    with serving(write_shard(tmp_path / "source", a=1)) as ticket:
+        ferry_command("pull", "-o", tmp_path / "1", given=f"{ticket}\n")
+        ferry_command("pull", "-", "-o", tmp_path / "2", given=ticket, TENSORFERRY_TICKET="other")
+        ferry_command("pull", "-o", tmp_path / "3", TENSORFERRY_TICKET=ticket)
+    assert [firsts(load_file(tmp_path / name)) for name in "123"] == [{"a": 1}] * 3
+    assert "TENSORFERRY_TICKET" in ferry_command("pull", "-o", tmp_path / "4", status=2).stderr
+
+
+def test_a_ticket_given_as_an_argument_leaves_the_process_list(owner, tmp_path):
+    ticket = str(owner.serve())
+    command = [sys.executable, "-m", "tensorferry", "pull", ticket, "-o", tmp_path / "copy"]
+    with owner.frozen(), subprocess.Popen(command) as pull:
+        listed = Path(f"/proc/{pull.pid}/cmdline")
+        try:
+            eventually(lambda: f"pull\0{'x' * len(ticket)}\0-o" in listed.read_text(), PATIENCE)
+        finally:
+            pull.kill()
 
 
 def test_pull_shows_progress_and_makes_a_folder(on_terminal, served, tmp_path):

@@ -35,7 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
             print(served.ticket, flush=True)
             print(
                 f"Serving {served.count} tensors ({served.nbytes / 1e6:.1f} MB) "
-                f"at {engine.address} until Ctrl-C. To copy them: tensorferry pull TICKET -o PATH",
+                f"at {engine.address} until Ctrl-C. To copy them: tensorferry pull -o PATH",
                 file=sys.stderr,
             )
             while True:
