@@ -7,7 +7,7 @@ PIP := $(BIN)/python -m pip install --quiet --no-compile
 BUILD := --no-build-isolation --no-deps -Ccmake.define.FERRY_WERROR=$(if $(CI),ON,OFF)
 NATIVE := $(shell find native -name '*.cpp' -o -name '*.hpp')
 PACKAGE := pyproject.toml CMakeLists.txt $(NATIVE) $(shell find src -name '*.py')
-FORMATTED := $(NATIVE) $(shell find tests -name '*.cpp' -o -name '*.hpp')
+FORMATTED := $(NATIVE) $(shell find tests benchmarks -name '*.c' -o -name '*.cpp' -o -name '*.hpp')
 # Other libraries' programs listen on every interface, so they run where there is only loopback.
 # Where that is forbidden the launcher says why, and then the tests skip and the benchmarks refuse.
 CONFINE = $(shell scripts/loopback-only true && echo scripts/loopback-only)

@@ -5,16 +5,19 @@ does not change it.
 """
 
 import argparse
+import contextlib
+import dataclasses
 import json
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks.engine import report
-from benchmarks.engine.contestants import CONTESTANTS
+from benchmarks.engine.contestants import BETWEEN_HOSTS, CONTESTANTS
 from benchmarks.engine.measure import Plan, measure
 from benchmarks.engine.workloads import READS, SMALL, SMALL_REPOSTED, WRITES
 from benchmarks.harness import peers
+from benchmarks.harness.hosts import NoNamespacesError, two_hosts
 
 _WORKLOAD_NAMES = [*(workload.name for workload in READS + WRITES), "memory", "scaling"]
 
@@ -23,10 +26,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = _parser()
     options = parser.parse_args(arguments)
     plan = _plan(parser, options)
-    if any(contestant.is_peer for contestant in plan.contestants):
+    # The two hosts have no network but the cable between them.
+    options.allow_network |= options.two_hosts
+    if any(contestant.is_installed_peer for contestant in plan.contestants):
         peers.check_ready(parser, options)
 
-    results = measure(plan)
+    with contextlib.ExitStack() as cleanup:
+        try:
+            hosts = cleanup.enter_context(two_hosts()) if options.two_hosts else []
+        except NoNamespacesError as error:
+            parser.error(str(error))
+        results = measure(dataclasses.replace(plan, hosts=hosts))
     print(report.as_markdown(results, plan.rounds))
     if options.json:
         options.json.write_text(json.dumps(report.as_json(results, plan.rounds), indent=2) + "\n")
@@ -42,6 +52,12 @@ def _parser() -> argparse.ArgumentParser:
         metavar="PREFIX",
         default=[""],
         help=f"those whose names start so, of: {', '.join(each.name for each in CONTESTANTS)}",
+    )
+    parser.add_argument(
+        "--two-hosts",
+        action="store_true",
+        help="run between two network namespaces, which needs root, with these contestants: "
+        + ", ".join(each.name for each in BETWEEN_HOSTS),
     )
     parser.add_argument(
         "-w",
@@ -68,15 +84,16 @@ def _parser() -> argparse.ArgumentParser:
 def _plan(parser: argparse.ArgumentParser, options: argparse.Namespace) -> Plan:
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")
+    available = BETWEEN_HOSTS if options.two_hosts else CONTESTANTS
     for prefix in options.contestants:
-        if not any(each.name.startswith(prefix) for each in CONTESTANTS):
+        if not any(each.name.startswith(prefix) for each in available):
             parser.error(f"no contestant's name starts with {prefix!r}")
     workloads = [each for each in READS + WRITES if each.name in options.workloads]
     if SMALL in workloads:
         workloads.append(SMALL_REPOSTED)
     return Plan(
         contestants=[
-            each for each in CONTESTANTS if each.name.startswith(tuple(options.contestants))
+            each for each in available if each.name.startswith(tuple(options.contestants))
         ],
         workloads=workloads,
         memory="memory" in options.workloads,

@@ -1,9 +1,9 @@
 """Who takes part, and with which settings."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from benchmarks.engine.workloads import READS, SMALL, SMALL_REPOSTED, WRITES, Workload
+from benchmarks.engine.workloads import LARGE, READS, SMALL, SMALL_REPOSTED, WRITES, Workload
 from benchmarks.harness.peers import UCX_SETTINGS, UCX_TCP_SETTINGS
 
 TENSORFERRY = "tensorferry"
@@ -21,10 +21,16 @@ class Contestant:
     settings: Mapping[str, str] = field(default_factory=dict)
     # Shown, but not the same work as the others do, so never the figure to beat.
     not_comparable: tuple[Workload, ...] = ()
+    encrypts: bool = False
 
     @property
     def is_peer(self) -> bool:
         return self.library != TENSORFERRY
+
+    @property
+    def is_installed_peer(self) -> bool:
+        """Whether it runs under the interpreter that has the peers."""
+        return self.is_peer and self.library != "OpenSSL"
 
 
 def _tensorferry(
@@ -98,4 +104,27 @@ CONTESTANTS = (
     _ucxx("blocking", over_tcp=True),
     _ucxx("polling", over_tcp=True),
     _MOONCAKE,
+)
+
+FERRY_ENCRYPT = replace(
+    _tensorferry("encrypt", "encrypt (the default)", over_tcp=True), encrypts=True
+)
+FERRY_AUTHENTICATE = replace(
+    _tensorferry("authenticate", "authenticate", over_tcp=True),
+    settings={"TENSORFERRY_SECURITY": "authenticate"},
+)
+
+BETWEEN_HOSTS = (
+    Contestant(
+        name="openssl-loop",
+        library="OpenSSL",
+        title="a C loop over OpenSSL",
+        side="with_openssl:OpenSslSide",
+        over_tcp=True,
+        workloads=(LARGE,),
+        encrypts=True,
+    ),
+    FERRY_ENCRYPT,
+    FERRY_AUTHENTICATE,
+    *(each for each in CONTESTANTS if each.is_peer and each.over_tcp),
 )

@@ -30,6 +30,7 @@ class Plan:
     rounds: int
     duration: float  # Seconds for each contestant, workload and round.
     peer_python: str
+    hosts: Sequence[str] = ()  # The network namespaces of the owner and the initiator.
 
 
 def measure(plan: Plan) -> list[Result]:
@@ -79,8 +80,8 @@ def _measure_costs(plan: Plan, result: Result) -> None:
 def _start(plan: Plan, result: Result, region_bytes: int) -> Pair:
     contestant = result.contestant
     show_progress(f"starting {contestant.name}")
-    python = plan.peer_python if contestant.is_peer else sys.executable
-    pair = Pair(contestant, python, region_bytes)
+    python = plan.peer_python if contestant.is_installed_peer else sys.executable
+    pair = Pair(contestant, python, region_bytes, plan.hosts)
     result.version, result.transport = pair.version, pair.transport
     return pair
 

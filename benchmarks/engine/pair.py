@@ -1,11 +1,12 @@
 """A contestant's two processes, driven from a third."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from benchmarks.engine.contestants import Contestant
 from benchmarks.engine.workloads import Workload
+from benchmarks.harness.hosts import IPV4, launcher
 from benchmarks.harness.memory import peak_growth
 from benchmarks.harness.peers import environment_with
 from benchmarks.harness.workers import Worker
@@ -15,13 +16,16 @@ class Pair:
     """An owner and an initiator, connected, and paused except inside `running`.
 
     Every measurement is verified. Any failure, wrong bytes included, raises `WorkerError`.
+    `hosts` names their two network namespaces, or is empty.
     """
 
-    def __init__(self, contestant: Contestant, python: str, region_bytes: int) -> None:
+    def __init__(
+        self, contestant: Contestant, python: str, region_bytes: int, hosts: Sequence[str]
+    ) -> None:
         with ExitStack() as workers:
-            self._owner = _start_side(contestant, python, region_bytes)
+            self._owner = _start_side(contestant, python, region_bytes, hosts, 0)
             workers.callback(self._owner.close)
-            self._initiator = _start_side(contestant, python, region_bytes)
+            self._initiator = _start_side(contestant, python, region_bytes, hosts, 1)
             workers.callback(self._initiator.close)
             self._initiate("connect", self._owner.call("expose"))
             self.version: str = self._initiator.call("version")
@@ -78,11 +82,15 @@ class Pair:
         self._owner.pause()
 
 
-def _start_side(contestant: Contestant, python: str, region_bytes: int) -> Worker:
+def _start_side(
+    contestant: Contestant, python: str, region_bytes: int, hosts: Sequence[str], end: int
+) -> Worker:
+    place = {"BENCHMARK_HOST": IPV4[end], "UCX_NET_DEVICES": "wire", "UCXPY_IFNAME": "wire"}
     return Worker(
         python,
         f"benchmarks.engine.sides.{contestant.side}",
         region_bytes,
         *contestant.arguments,
-        environment=environment_with(contestant.settings),
+        environment=environment_with({**contestant.settings, **(place if hosts else {})}),
+        launcher=launcher(hosts[end]) if hosts else (),
     )

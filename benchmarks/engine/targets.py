@@ -5,7 +5,13 @@ import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from benchmarks.engine.contestants import FERRY_EMPTY, FERRY_NUMPY, FERRY_TCP
+from benchmarks.engine.contestants import (
+    FERRY_AUTHENTICATE,
+    FERRY_EMPTY,
+    FERRY_ENCRYPT,
+    FERRY_NUMPY,
+    FERRY_TCP,
+)
 from benchmarks.engine.results import Result
 from benchmarks.engine.workloads import (
     BATCH,
@@ -23,6 +29,8 @@ _SPEEDUPS = {
     FERRY_EMPTY.name: (10, 1.2, 1.6, 3.5),
     FERRY_NUMPY.name: (2.5, 0.9, 1.15, 2),
     FERRY_TCP.name: (1.8, 1.0, 1.15, 1.6),
+    FERRY_AUTHENTICATE.name: (1, 1, 1, 1),
+    FERRY_ENCRYPT.name: (0.85, 0.85, 0.85, 0.85),
 }
 _MIN_WRITE_SPEED_OVER_READ = 0.8
 _MAX_ADDED_MIB = 32
@@ -78,11 +86,12 @@ def cost_checks(results: Sequence[Result]) -> Iterator[Check]:
 def _rival_rounds(
     ours: Result, workload: Workload, results: Sequence[Result]
 ) -> dict[str, list[float]]:
-    """On one host a peer may use any transport; against our tcp row, only tcp."""
+    """On one host a peer may use any transport; against our tcp rows, only tcp, encrypted alike."""
     rounds = {}
     for result in results:
         rival = result.contestant
         eligible = rival.is_peer and (rival.over_tcp or not ours.contestant.over_tcp)
+        eligible &= rival.encrypts == ours.contestant.encrypts
         if eligible and workload.name in result.seconds and workload not in rival.not_comparable:
             rounds[rival.title] = result.seconds[workload.name]
     return rounds

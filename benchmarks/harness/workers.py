@@ -4,7 +4,7 @@ import os
 import signal
 import subprocess
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ class Worker:
     """Builds `factory` ("module:name") in a new process and calls its methods.
 
     Arguments and results are pickled. The worker's output is shown only when it fails, because
-    some libraries log every step.
+    some libraries log every step. A `launcher` is a command that executes the interpreter.
     """
 
     def __init__(
@@ -32,6 +32,7 @@ class Worker:
         factory: str,
         *arguments: object,
         environment: Mapping[str, str] | None = None,
+        launcher: Sequence[str] = (),
     ) -> None:
         self._factory = factory
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed by close)
@@ -39,7 +40,7 @@ class Worker:
         with theirs:
             try:
                 self._process = subprocess.Popen(
-                    [python, "-m", "benchmarks.harness.serve", str(theirs.fileno())],
+                    [*launcher, python, "-m", "benchmarks.harness.serve", str(theirs.fileno())],
                     cwd=REPOSITORY,
                     env=environment,
                     pass_fds=[theirs.fileno()],

@@ -1,4 +1,5 @@
 import json
+import os
 
 import numpy as np
 import pytest
@@ -76,3 +77,15 @@ def test_a_short_run_of_tensorferry_alone(capsys, tmp_path):
     assert contestants["ferry-tcp"]["transport"] == "tcp"
     for contestant in contestants.values():
         assert list(contestant["workloads"]) == ["64B", "blocks-write"]
+
+
+def test_between_two_hosts_only_the_default_is_encrypted_and_compared_with_the_loop(tmp_path):
+    if os.geteuid() != 0 or not os.path.exists("/usr/include/openssl/ssl.h"):
+        pytest.skip("needs root, and OpenSSL's headers: install libssl-dev")
+    output = tmp_path / "results.json"
+    arguments = "--two-hosts -c ferry openssl -w 256MiB -r 1 --duration 0 --json"
+    assert command.main([*arguments.split(), str(output)]) == 0
+    results = json.loads(output.read_text())
+    assert results["contestants"]["ferry-encrypt"]["transport"] == "tcp in TLS"
+    assert results["contestants"]["ferry-authenticate"]["transport"] == "tcp"
+    assert [check["against"] for check in results["checks"]] == ["a C loop over OpenSSL"]

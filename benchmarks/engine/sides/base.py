@@ -1,5 +1,6 @@
 """What both ends of a benchmark do, whatever the library."""
 
+import os
 from abc import ABC, abstractmethod
 from typing import Any
 
@@ -69,6 +70,11 @@ class Side(ABC):
 
     def _extent(self, workload: Workload) -> Bytes:
         return self.buffer[: workload.extent(self.buffer.nbytes)]
+
+
+def own_host() -> str:
+    """The IP address at which the other side reaches this one."""
+    return os.environ.get("BENCHMARK_HOST", "127.0.0.1")
 
 
 def ordinary_array(nbytes: int) -> Bytes:

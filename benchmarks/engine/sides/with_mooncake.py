@@ -4,25 +4,23 @@ from importlib import metadata
 
 from mooncake.engine import TransferEngine
 
-from benchmarks.engine.sides.base import Side, ordinary_array
+from benchmarks.engine.sides.base import Side, ordinary_array, own_host
 from benchmarks.engine.workloads import BLOCK_BYTES, Workload
 from benchmarks.harness.timing import Burst, repeating
-
-_HOST = "127.0.0.1"
 
 
 class MooncakeSide(Side):
     def __init__(self, nbytes: int) -> None:
         super().__init__(ordinary_array(nbytes))
         self._engine = TransferEngine()
-        _check(self._engine.initialize(_HOST, "P2PHANDSHAKE", "tcp", ""))
+        _check(self._engine.initialize(own_host(), "P2PHANDSHAKE", "tcp", ""))
         _check(self._engine.register_memory(self.buffer.ctypes.data, nbytes))
 
     def version(self) -> str:
         return metadata.version("mooncake-transfer-engine-non-cuda")
 
     def expose(self) -> tuple[str, int]:
-        return f"{_HOST}:{self._engine.get_rpc_port()}", self.buffer.ctypes.data
+        return f"{own_host()}:{self._engine.get_rpc_port()}", self.buffer.ctypes.data
 
     def connect(self, invitation: tuple[str, int]) -> None:
         self._owner, self._owner_address = invitation

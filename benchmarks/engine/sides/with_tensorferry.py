@@ -6,14 +6,14 @@ from importlib import metadata
 import numpy as np
 
 import tensorferry as ferry
-from benchmarks.engine.sides.base import Side, ordinary_array
+from benchmarks.engine.sides.base import Side, ordinary_array, own_host
 from benchmarks.engine.workloads import BLOCK_BYTES, Workload
 from benchmarks.harness.timing import Burst, repeating
 
 
 class TensorferrySide(Side):
     def __init__(self, nbytes: int, engine_memory: bool, transports: list[str] | None) -> None:
-        self._engine = ferry.Engine(transports=transports)
+        self._engine = ferry.Engine(f"{own_host()}:0", transports=transports)
         super().__init__(
             self._engine.empty((nbytes,), np.uint8) if engine_memory else ordinary_array(nbytes)
         )
@@ -28,7 +28,7 @@ class TensorferrySide(Side):
         self._remote = self._engine.open(invitation)
 
     def transport(self) -> str:
-        return self._remote.transport
+        return self._remote.transport + " in TLS" * self._remote.encrypted
 
     def burst(self, workload: Workload) -> Burst:
         remote, buffer = self._remote, self.buffer

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import ucxx
 
-from benchmarks.engine.sides.base import Side, ordinary_array
+from benchmarks.engine.sides.base import Side, ordinary_array, own_host
 from benchmarks.engine.workloads import BLOCK_BYTES, Workload
 from benchmarks.harness.pattern import Bytes
 from benchmarks.harness.timing import Burst
@@ -38,11 +38,11 @@ class UcxxSide(Side):
     def version(self) -> str:
         return metadata.version("ucxx-cu12")
 
-    def expose(self) -> int:
-        return self._loop.run_until_complete(self._listen())
+    def expose(self) -> tuple[str, int]:
+        return own_host(), self._loop.run_until_complete(self._listen())
 
-    def connect(self, invitation: int) -> None:
-        connecting = ucxx.create_endpoint("127.0.0.1", invitation)
+    def connect(self, invitation: tuple[str, int]) -> None:
+        connecting = ucxx.create_endpoint(*invitation)
         self._endpoint = self._loop.run_until_complete(connecting)
 
     def serve(self) -> None:
