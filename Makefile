@@ -171,6 +171,8 @@ $(VENV)/.tools: requirements-build.txt
 
 $(VENV)/.dev: requirements-dev.txt $(VENV)/.tools
 	$(PIP) -r requirements-dev.txt
+	@# Its dependencies would bring in the real ucxx and CUDA.
+	$(PIP) --no-deps distributed-ucxx-cu12==0.52.0
 	touch $@
 
 $(VENV)/.built: $(VENV)/.tools pyproject.toml CMakeLists.txt $(NATIVE)

@@ -36,6 +36,7 @@ def test_parameters_have_names_and_take_effect_at_the_next_call(app):
     level.value = -3
     assert (g.process(app, DATA) == 255).all()
     app.p2.peak = 9
+    app._refresh_sequence()  # As Riallto's programs do.
     assert (g.process(app, DATA) == 9).all()
     app.rtpupdate(level, 0x10000 + 50)  # The core narrows it to 16 bits.
     app.dropdownrtpupdate(app.p2.mode, ["binary", "inverted"], "inverted")

@@ -12,7 +12,9 @@ import sys
 import numpy as np
 import pytest
 import ucxx
-from ucxx import exceptions
+import ucxx._lib.libucxx
+from ucxx import exceptions, utils
+from ucxx._lib.arr import Array
 from ucxx.types import Tag
 
 from tests.support import BIG, KiB, MiB, assert_same, pattern, promptly
@@ -418,3 +420,43 @@ def test_the_testing_helpers_report_a_childs_traceback():
     ucxx.testing.join_processes([child], 60)
     with pytest.raises(RuntimeError, match=r"(?s)exit code: 1.*nine"):
         ucxx.testing.terminate_process(child, error_queue=errors)
+
+
+@pytest.mark.parametrize("wrap", [lambda array: array, memoryview, Array])
+@in_loop
+async def test_a_fortran_array_goes_in_the_order_of_its_memory(wrap):
+    client, server = await both_ends()
+    sent = np.asfortranarray(np.arange(24, dtype=np.int16).reshape(2, 3, 4))
+    await client.send(wrap(sent))
+    await server.recv(raw := bytearray(sent.nbytes))
+    assert raw == sent.tobytes("F")
+    await server.send(raw)
+    await client.recv(wrap(back := np.zeros_like(sent)))
+    assert np.array_equal(back, sent)
+
+    await client.send_multi([wrap(sent)])
+    await client.send_obj(wrap(sent))
+    await client.am_send(wrap(sent))
+    arrived = [*await server.recv_multi(), await server.recv_obj(), await server.am_recv()]
+    assert list(map(bytes, arrived)) == [raw] * 3
+
+
+def test_the_config_names_the_devices():
+    assert ucxx.get_config()["NET_DEVICES"] == os.environ.get("UCX_NET_DEVICES", "all")
+
+
+def test_the_utilities():
+    sizes = ["7", "10 Mb", "1.5KiB", "1e3 kB", "MB", 5]
+    assert list(map(utils.parse_bytes, sizes)) == [7, 10**7, 1536, 10**6, 10**6, 5]
+    with pytest.raises(ValueError, match="5foo"):
+        utils.parse_bytes("5 foo")
+    assert (utils.format_bytes(1536), utils.format_time(0.0025)) == ("1.50 KiB", "2.500 ms")
+    assert (utils.hmean(np.array([2, 6])), utils.hmean([])) == (3, 0)
+    assert utils.nvtx_annotate("range")(lambda: 5)() == 5
+
+
+def test_the_low_level_api_says_that_it_is_missing():
+    with pytest.raises(AttributeError, match="not its low-level workers"):
+        _ = ucxx._lib.libucxx.UCXContext
+    with pytest.raises(exceptions.UCXUnsupportedError, match="not its low-level workers"):
+        ucxx.libucxx.UCXWorker()

@@ -169,6 +169,13 @@ EXPORT CUresult cuCtxPushCurrent(CUcontext context) {
   return context_stack[context_depth++] = context, CUDA_SUCCESS;
 }
 
+EXPORT CUresult cuCtxSetCurrent(CUcontext context) {
+  STARTED;
+  if (context_depth > 0) --context_depth;
+  if (context != nullptr) context_stack[context_depth++] = context;
+  return CUDA_SUCCESS;
+}
+
 EXPORT CUresult cuCtxPopCurrent(CUcontext* context) {
   IN_CONTEXT;
   return *context = context_stack[--context_depth], CUDA_SUCCESS;

@@ -29,6 +29,16 @@ def test_two_processes_that_have_both_moved_over_still_talk(run):
     run(test)
 
 
+def test_a_fortran_array_arrives_as_the_original_sends_it(run):
+    async def test(original):
+        async with original.obeying() as endpoint:
+            await order(endpoint, "await endpoint.send(np.arange(6).reshape(2, 3).T)")
+            await endpoint.recv(got := np.empty((3, 2), int, order="F"))
+            assert np.array_equal(got, np.arange(6).reshape(2, 3).T)
+
+    run(test)
+
+
 def test_worker_addresses_work_both_ways(run):
     async def test(original):
         async with original.obeying() as endpoint:

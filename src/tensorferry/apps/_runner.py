@@ -148,6 +148,10 @@ class AppRunner:
         arguments = [b._as_argument() if isinstance(b, PynqBuffer) else b for b in buffers]
         session.run(self.sequence, arguments, timeout)
 
+    def _refresh_sequence(self) -> None:
+        """Riallto's programs call this to upload changed parameters, which every call does here."""
+        self._open_session()
+
     def _svg(self) -> str:
         try:
             diagram = _drawing.diagram_of_graph(self.kernel_name, read_graph(self._graph_path))

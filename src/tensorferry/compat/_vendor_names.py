@@ -7,7 +7,7 @@ import importlib
 import importlib.util
 import sys
 import warnings
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 
 # A vendor's module, with all of its submodules, and what stands in for it.
@@ -20,7 +20,13 @@ DROP_INS = {
 }
 
 
+# Programs that come inside a vendor's package. They stay the vendor's, and run on the drop-in.
+_VENDOR_PROGRAMS = ("ucxx.benchmarks",)
+
+
 def _stand_in_for(name: str) -> str | None:
+    if f"{name}.".startswith(tuple(f"{package}." for package in _VENDOR_PROGRAMS)):
+        return None
     for vendor, ours in DROP_INS.items():
         if name == vendor or name.startswith(f"{vendor}."):
             return ours + name.removeprefix(vendor)
@@ -33,6 +39,9 @@ class _DropInFinder:
     binds_tensorferry_drop_ins = True
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if name in _VENDOR_PROGRAMS:
+            original = PathFinder.find_spec(name.partition(".")[0])
+            return original and PathFinder.find_spec(name, original.submodule_search_locations)
         ours = _stand_in_for(name)
         if ours is None or not importlib.util.find_spec("tensorferry"):
             return None

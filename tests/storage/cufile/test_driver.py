@@ -61,6 +61,14 @@ def test_every_parameter_reads_back_until_the_driver_closes():
     assert cufile.get_parameter_size_t(Size.PROFILE_STATS) == 0
 
 
+def test_the_getters_of_version_1_14_answer(monkeypatch):
+    cufile.driver_open()
+    assert cufile.get_parameter_bool(Switch.PROFILE_NVTX) is False
+    for path in ("", "cufile.log"):
+        monkeypatch.setenv("CUFILE_LOGFILE_PATH", path)
+        assert cufile.get_parameter_string(Text.ENV_LOGFILE_PATH, 256) == path
+
+
 def test_the_setters_show_in_the_properties():
     cufile.driver_set_max_direct_io_size(1024)
     cufile.driver_set_poll_mode(True, 8)
@@ -79,7 +87,6 @@ def test_the_setters_show_in_the_properties():
         (5022, lambda: cufile.driver_set_max_direct_io_size(3)),
         (5022, lambda: cufile.driver_set_poll_mode(True, 0)),
         (5022, lambda: cufile.get_parameter_size_t(99)),
-        (5022, lambda: cufile.get_parameter_bool(Switch.PROFILE_NVTX)),
         (5022, lambda: cufile.get_parameter_string(Text.ENV_LOGFILE_PATH, 64)),
         (5022, lambda: cufile.get_parameter_string(Text.LOGGING_LEVEL, 4)),
         (5022, lambda: cufile.set_parameter_string(Text.LOG_DIR, 0)),

@@ -2,6 +2,7 @@
 
 import builtins
 import operator
+import os
 import struct
 from enum import IntEnum
 from typing import Any, TypeVar
@@ -134,8 +135,10 @@ def _known(kind: type[Parameter], number: int) -> Parameter:
 def _get(parameter: IntEnum) -> Any:
     settings = driver.settings
     value = settings.value(parameter) if driver.opens else settings.chosen(parameter)
-    if value is None and (parameter is Switch.PROFILE_NVTX or parameter is Text.ENV_LOGFILE_PATH):
-        raise invalid(f"{parameter.name} has not been set")
+    if value is None and parameter is Text.ENV_LOGFILE_PATH:
+        value = os.environ.get("CUFILE_LOGFILE_PATH")
+        if value is None:
+            raise invalid(f"neither {parameter.name} nor CUFILE_LOGFILE_PATH has been set")
     return value
 
 

@@ -1,6 +1,6 @@
 """The ``ucxx`` drop-in: its asyncio API, on channels or on the original's protocol."""
 
-from tensorferry.compat.ucxx import exceptions, libucxx, testing, types
+from tensorferry.compat.ucxx import exceptions, libucxx, testing, types, utils
 from tensorferry.compat.ucxx._interfaces import get_address
 from tensorferry.compat.ucxx.core import (
     continuous_ucx_progress,
@@ -22,6 +22,7 @@ from tensorferry.compat.ucxx.core import (
     reset,
     stop_notifier_thread,
 )
+from tensorferry.compat.ucxx.utils import get_ucxpy_logger
 
 # Those of the release that it stands in for.
 __version__ = "0.52.00"
@@ -42,6 +43,7 @@ __all__ = [
     "get_ucp_worker_info",
     "get_ucx_address_from_buffer",
     "get_ucx_version",
+    "get_ucxpy_logger",
     "get_ucxx_worker",
     "get_worker_address",
     "init",
@@ -52,4 +54,5 @@ __all__ = [
     "stop_notifier_thread",
     "testing",
     "types",
+    "utils",
 ]

@@ -66,6 +66,16 @@ class Context:
         except FerryError as error:
             raise translated(error, STARTING) from error
 
+    # Dask starts and stops the original's progress through these. Native threads make all of ours,
+    # and wake each event loop by themselves.
+    def start_notifier_thread(self) -> None: ...
+
+    def stop_notifier_thread(self) -> None: ...
+
+    def continuous_ucx_progress(self, event_loop: object = None) -> None: ...
+
+    def clear_progress_tasks(self) -> None: ...
+
 
 def current_loop() -> asyncio.AbstractEventLoop:
     """The running loop, or else the one that this thread is set to run."""

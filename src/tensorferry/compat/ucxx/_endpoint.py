@@ -2,12 +2,14 @@
 
 import functools
 from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensorferry._errors import FerryError
 from tensorferry.compat.ucxx._backend import Connection
 from tensorferry.compat.ucxx._context import Context
 from tensorferry.compat.ucxx._errors import translated
+from tensorferry.compat.ucxx._lib.arr import Array
+from tensorferry.compat.ucxx._memory_order import in_memory_order
 from tensorferry.compat.ucxx.exceptions import UCXCloseError, UCXError
 from tensorferry.compat.ucxx.libucxx import TagProbeResult
 
@@ -24,12 +26,26 @@ class _Once:
             callback()
 
 
+class _LowLevelEndpoint(NamedTuple):
+    """Dask reads ``endpoint._ep.handle``, to name a connection."""
+
+    handle: int
+
+
+def memory_of(buffer: Any) -> Any:
+    try:
+        return in_memory_order(buffer.obj if type(buffer) is Array else buffer)
+    except FerryError as error:
+        raise translated(error) from error
+
+
 class Endpoint:
     """One end of a connection. Closing or dropping it delivers its completed sends."""
 
     def __init__(self, connection: Connection, context: Context) -> None:
         self._connection = connection
         self._context = context
+        self._ep = _LowLevelEndpoint(self.uid)
         self._aborted = False
         self._receives = 0
         self._last_receive: int | None = None
@@ -57,13 +73,13 @@ class Endpoint:
 
     async def send(self, buffer: Any, tag: Hashable = None, force_tag: bool = False) -> None:
         try:
-            await self._open().send(buffer, tag, force_tag)
+            await self._open().send(memory_of(buffer), tag, force_tag)
         except FerryError as error:
             raise translated(error) from error
 
     async def recv(self, buffer: Any, tag: Hashable = None, force_tag: bool = False) -> None:
         try:
-            await self._open().recv(buffer, tag, force_tag)
+            await self._open().recv(memory_of(buffer), tag, force_tag)
         except FerryError as error:
             raise translated(error) from error
         self._count_receives(1)
@@ -73,13 +89,13 @@ class Endpoint:
     ) -> None:
         if not isinstance(buffers, list | tuple):
             raise ValueError(f"`buffers` must be a list or a tuple, not {type(buffers).__name__}")
-        await self._call(0, self._open().send_multi, buffers, tag, force_tag)
+        await self._call(0, self._open().send_multi, list(map(memory_of, buffers)), tag, force_tag)
 
     async def recv_multi(self, tag: Hashable = None, force_tag: bool = False) -> Any:
         return await self._call(1, self._open().recv_multi, tag, force_tag)
 
     async def send_obj(self, obj: Any, tag: Hashable = None) -> None:
-        await self._call(0, self._open().send_obj, obj, tag)
+        await self._call(0, self._open().send_obj, memory_of(obj), tag)
 
     async def recv_obj(
         self, tag: Hashable = None, allocator: Callable[[int], Any] = bytearray
@@ -88,7 +104,7 @@ class Endpoint:
         return await self._call(2, self._open().recv_obj, tag, allocator)
 
     async def am_send(self, buffer: Any) -> None:
-        await self._call(0, self._open().am_send, buffer)
+        await self._call(0, self._open().am_send, memory_of(buffer))
 
     async def am_recv(self) -> Any:
         return await self._call(1, self._open().am_recv)
@@ -104,7 +120,7 @@ class Endpoint:
     async def recv_with_handle(self, buffer: Any, probe_result: TagProbeResult) -> None:
         if not probe_result.matched or probe_result.handle is None:
             raise ValueError("the probe must have matched a message, with remove=True")
-        await self._call(1, self._open().recv_probed, buffer, probe_result._probed)
+        await self._call(1, self._open().recv_probed, memory_of(buffer), probe_result._probed)
 
     async def close(self, period: int = 10**10, max_attempts: int = 1) -> None:
         """Cancel what is pending, and return once the peer has every completed send."""

@@ -11,11 +11,15 @@ from typing import Any
 from tensorferry._errors import FerryError
 from tensorferry.compat.ucxx._backend import Connection
 from tensorferry.compat.ucxx._context import Context
-from tensorferry.compat.ucxx._endpoint import Endpoint
+from tensorferry.compat.ucxx._endpoint import Endpoint, memory_of
 from tensorferry.compat.ucxx._errors import CONNECTING, translated
 from tensorferry.compat.ucxx._listener import Listener
 from tensorferry.compat.ucxx.exceptions import UCXError
 from tensorferry.compat.ucxx.libucxx import UCXAddress
+
+_DEFAULT_CONFIG = dict.fromkeys(
+    ("TLS", "NET_DEVICES", "SHM_DEVICES", "ACC_DEVICES", "SELF_DEVICES"), "all"
+)
 
 _ctx: Context | None = None
 _starting = threading.Lock()
@@ -127,7 +131,7 @@ def get_ucx_address_from_buffer(buffer: Any) -> UCXAddress:
 async def recv(buffer: Any, tag: Any) -> None:
     """Receive what any peer has sent to this process with ``force_tag=True``."""
     try:
-        await _get_ctx().backend.recv(buffer, operator.index(tag))
+        await _get_ctx().backend.recv(memory_of(buffer), operator.index(tag))
     except FerryError as error:
         raise translated(error) from error
 
@@ -155,7 +159,7 @@ def get_config() -> dict[str, str]:
         if name.startswith("UCX_")
     }
     context = _started()
-    return {"TLS": "all"} | variables | (context.options if context else {})
+    return _DEFAULT_CONFIG | variables | (context.options if context else {})
 
 
 def get_ucx_version() -> tuple[int, int, int]:

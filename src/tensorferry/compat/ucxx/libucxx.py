@@ -4,9 +4,23 @@ from typing import Any, Self
 
 from tensorferry._messaging.tags import Probed
 from tensorferry.compat.ucxx.exceptions import *  # noqa: F403
+from tensorferry.compat.ucxx.exceptions import UCXUnsupportedError
 from tensorferry.compat.ucxx.types import Tag, TagMask, TagMaskFull
 
 UCXXTag, UCXXTagMask, UCXXTagMaskFull = Tag, TagMask, TagMaskFull
+
+_NO_LOW_LEVEL = "tensorferry has ucxx's asyncio API, and not its low-level workers and requests"
+
+
+def __getattr__(name: str) -> Any:
+    raise AttributeError(f"ucxx.libucxx has no {name}: {_NO_LOW_LEVEL}")
+
+
+class UCXWorker:
+    """Programs that offer both of ucxx's APIs name this class in their annotations."""
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        raise UCXUnsupportedError(_NO_LOW_LEVEL)
 
 
 class UCXAddress(bytes):

@@ -1,0 +1,1 @@
+"""The parts of ucxx's private low-level package that its clients import."""
