@@ -1,52 +1,24 @@
 """The torch.distributed backend "ferry", beside Gloo."""
 
-import contextlib
 import copy
 import os
-import socket
 from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
 import tensorferry as ferry
-from tests.collectives.ranks import Ranks
-from tests.support import PATIENCE, Child, eventually, npu, promptly, settle
-
-SIZE = 3
-
-
-def start(site, rank, port):
-    import tensorferry.integrations.torch  # noqa: F401
-
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    store = dist.TCPStore("127.0.0.1", port, timeout=timedelta(seconds=PATIENCE))
-    dist.init_process_group("ferry", store=store, rank=rank, world_size=SIZE)
-    site.group = rank  # It is what the tests' functions get.
+from tests.collectives.torch_ranks import SIZE, numbers, plain, torch_ranks
+from tests.support import PATIENCE, eventually, npu, promptly, settle
 
 
 @pytest.fixture(scope="module")
 def ranks():
     """The same three for every test, since importing torch is slow. The last has an NPU."""
-    with socket.create_server(("127.0.0.1", 0)) as listener, contextlib.ExitStack() as cleanup:
-        port = listener.getsockname()[1]
-        store = dist.TCPStore(
-            "127.0.0.1", port, is_master=True, master_listen_fd=os.dup(listener.fileno())
-        )
-        children = Ranks([*(Child(imports=["torch"]) for _ in range(2)), Child(npu.launcher(1))])
-        for rank, child in enumerate(children):
-            cleanup.callback(child.discard)
-            child.begin(start, rank, port)
-        assert children.outcomes() == [None] * SIZE
+    with torch_ranks(npu.launcher(1)) as children:
         yield children
-        del store
-
-
-def numbers(rank, *shape):
-    return torch.randint(1, 9, shape, generator=torch.Generator().manual_seed(rank)).float()
 
 
 def everything(rank, group, async_op):
@@ -84,10 +56,6 @@ def everything(rank, group, async_op):
     sending.wait()
     dist.barrier(group)
     return [*outputs, rank == 1 and [reduced, gathered], objects, received, source]
-
-
-def plain(value):
-    return tree_map_only(torch.Tensor, lambda tensor: (tensor.dtype, tensor.tolist()), value)
 
 
 def test_every_operation_gives_what_gloo_gives(ranks):
@@ -197,8 +165,6 @@ def test_a_disagreement_reaches_every_kind_of_waiter(ranks):
     for kind, wait in waits.items():
         outcomes = ranks.attempt(call, wait)
         assert all(isinstance(each, kind) and "disagree" in str(each) for each in outcomes)
-    with pytest.raises(ferry.InvalidArgumentError, match="needs the source"):
-        ranks[0].call(lambda site: dist.recv(torch.ones(1)))
 
 
 def test_a_send_and_a_receive_in_place_are_refused(ranks):

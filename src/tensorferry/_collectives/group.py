@@ -1,13 +1,15 @@
 """The collective verbs, on tensors."""
 
+import contextlib
 import functools
 import operator
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar
 
 from tensorferry._collectives.algorithms import Algorithms
+from tensorferry._collectives.any_source import QueuedReceive, ReceiveQueues
 from tensorferry._collectives.mesh import Directory, Mesh
 from tensorferry._collectives.operands import Operand, Parts, Slices
 from tensorferry._collectives.pairs import Delivery
@@ -61,7 +63,21 @@ class Group:
         self.rank, self.size = rank, size
         self._mesh = Mesh(rank, size, directory, host, timeout)
         self._algorithms = Algorithms(self._mesh)
+        self._receives = ReceiveQueues(self._mesh)
         self._turn = threading.Lock()
+
+    def set_timeout(self, seconds: float) -> None:
+        """Waits that have begun keep the old limit."""
+        self._mesh.timeout = seconds
+
+    @contextlib.contextmanager
+    def timing_out_after(self, seconds: float | None) -> Iterator[None]:
+        """The collective calls in the block get this timeout, or the group's if it is None."""
+        self._mesh.call_timeout = seconds
+        try:
+            yield
+        finally:
+            self._mesh.call_timeout = None
 
     def wait_for_everyone(self) -> None:
         self._mesh.require(self._mesh.peers)
@@ -159,8 +175,11 @@ class Group:
     def start_send(self, tensor: object, peer: int, tag: int = 0) -> Delivery:
         return Delivery(self._mesh, peer, tensor, tag, receives=False)
 
-    def start_recv(self, tensor: object, peer: int, tag: int = 0) -> Delivery:
-        return Delivery(self._mesh, peer, tensor, tag, receives=True)
+    def start_recv(
+        self, tensor: object, peer: int | None, tag: int = 0
+    ) -> Delivery | QueuedReceive:
+        """With None for ``peer``, it receives from any rank."""
+        return self._receives.start(peer, tensor, tag)
 
     def send(self, tensor: object, peer: int) -> None:
         self.start_send(tensor, peer).wait()

@@ -56,6 +56,7 @@ class Mesh:
         if not 0 <= rank < size:
             raise InvalidArgumentError(f"there is no rank {rank} in a group of {size}")
         self.rank, self.size, self.timeout = rank, size, timeout
+        self.call_timeout: float | None = None  # Replaces `timeout` for one collective call.
         self.peers = [peer for peer in range(size) if peer != rank]
         self.channels: dict[int, BlockingChannel] = {}
         self._natives: dict[int, _native.Channel] = {}
@@ -99,9 +100,10 @@ class Mesh:
     def exchange(self, verb: str, tag: int, sends: Messages, receives: Messages) -> list[int]:
         """Move them all at once, and return the sizes received. A failure cancels the rest."""
         failed: list[int] = []
+        timeout = self.call_timeout or self.timeout
         try:
             return _native.exchange_all(
-                self._natives, sends, receives, _SPACE, tag, self.timeout, failed
+                self._natives, sends, receives, _SPACE, tag, timeout, failed
             )
         except FerryError as error:
             raise (self.blame(failed[0], verb, error) if failed else error) from None

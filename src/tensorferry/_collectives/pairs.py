@@ -2,6 +2,7 @@
 
 import math
 
+from tensorferry import _native
 from tensorferry._buffers import view_of
 from tensorferry._collectives.mesh import GREETING, Mesh
 from tensorferry._errors import (
@@ -15,13 +16,25 @@ from tensorferry._messaging.steps import EXACT_OR_DROP, START
 from tensorferry._messaging.tags import key_of
 
 
-class Delivery:
-    """A send or a receive under way."""
+def require_peer(mesh: Mesh, peer: int) -> None:
+    if peer == mesh.rank or not 0 <= peer < mesh.size:
+        raise InvalidArgumentError(f"rank {mesh.rank} of {mesh.size} has no peer {peer}")
 
-    def __init__(self, mesh: Mesh, peer: int, tensor: object, tag: int, receives: bool) -> None:
-        if peer == mesh.rank or not 0 <= peer < mesh.size:
-            raise InvalidArgumentError(f"rank {mesh.rank} of {mesh.size} has no peer {peer}")
-        self._mesh, self._peer, self.receives = mesh, peer, receives
+
+class Delivery:
+    """A send or a receive under way. A receive takes the message of ``claim``, if given one."""
+
+    def __init__(
+        self,
+        mesh: Mesh,
+        peer: int,
+        tensor: object,
+        tag: int,
+        receives: bool,
+        claim: _native.PendingMessageOp | None = None,
+    ) -> None:
+        require_peer(mesh, peer)
+        self._mesh, self.peer, self.receives = mesh, peer, receives
         self._verb = "recv" if receives else "send"
         view = view_of(tensor)
         self._expected = view.spec
@@ -31,7 +44,7 @@ class Delivery:
             if receives:
                 # A message that does not fit is dropped, so that its sender does not wait for ever.
                 posted = channel._native.receive(
-                    view, *key_of(tag), EXACT_OR_DROP, None, math.inf, START
+                    view, *key_of(tag), EXACT_OR_DROP, claim, math.inf, START
                 )
                 self._post = PendingMessage(channel, posted)
             else:
@@ -53,7 +66,7 @@ class Delivery:
             raise InvalidArgumentError(
                 f"the ranks disagree: rank {self._mesh.rank} expected "
                 f"{math.prod(self._expected.shape)} elements of {self._expected.dtype} "
-                f"from rank {self._peer}, and {str(error).partition(' failed: ')[2]}"
+                f"from rank {self.peer}, and {str(error).partition(' failed: ')[2]}"
             ) from None
         except FerryError as error:
-            raise self._mesh.blame(self._peer, self._verb, error) from None
+            raise self._mesh.blame(self.peer, self._verb, error) from None

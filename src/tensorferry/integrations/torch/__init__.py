@@ -2,8 +2,8 @@
 
 import torch.distributed as dist
 
-from tensorferry.integrations.torch._process_group import BACKEND, ProcessGroup
+from tensorferry.integrations.torch._process_group import BACKEND, DEVICES, ProcessGroup
 
 __all__ = ["BACKEND"]
 
-dist.Backend.register_backend(BACKEND, ProcessGroup, devices=["cpu", "cuda"])
+dist.Backend.register_backend(BACKEND, ProcessGroup, devices=DEVICES)

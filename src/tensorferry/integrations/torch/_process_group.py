@@ -1,138 +1,158 @@
-"""torch's names and options for the verbs of a group."""
+"""The group that torch holds. It sends each call to our backend, or to that of another device."""
 
-import functools
+import collections
+from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any, TypeAlias
+from typing import Any
 
+import torch
 import torch.distributed as dist
 
-from tensorferry._buffers import devices, view_of
-from tensorferry._collectives import Group, Slices
-from tensorferry._errors import FerryError, InvalidArgumentError
-from tensorferry.integrations.torch._rendezvous import StoreDirectory, listening_host
-from tensorferry.integrations.torch._unseen import UnseenWork
-from tensorferry.integrations.torch._work import CallQueue, PairWork, QueuedWork, Work
+from tensorferry._errors import InvalidArgumentError
+from tensorferry.integrations.torch import _mixed, _options
+from tensorferry.integrations.torch._backend import Backend
+from tensorferry.integrations.torch._dispatch import VERBS, count_modes, dispatch, is_profiling
 
 BACKEND = "ferry"
+DEVICES = ["cpu", "cuda"]
 
-_OPERATIONS = {op.value: name.lower() for name, op in dist.ReduceOp.RedOpType.__members__.items()}
+_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+_NO_OPTIONS = _options.Options()
 
-Tensors: TypeAlias = list[Any]
-# A verb of the group, and its arguments.
-Call: TypeAlias = tuple[Any, ...]
+
+def _method(name: str, torchs_name: str | None = None) -> Callable[..., Any]:
+    """A method with all the overloads of torch's. Its usual form skips the dispatcher."""
+    verb, run = VERBS[name], getattr(Backend, name)
+    count = len(verb.depths) + len(verb.others)
+    kinds = verb.others
+    if verb.options:
+        kinds += (getattr(torch._C._distributed_c10d, f"{verb.options}Options"),)
+
+    def call(self: "ProcessGroup", *args: Any, **kwargs: Any) -> Any:
+        if self._others and (device := _device_of(args, kwargs)).type in self._others:
+            return self._call_other(device, torchs_name or name, args, kwargs)
+        self._sequence_number += 1
+        given = (*args, *kwargs.values())
+        if (
+            kwargs.keys() <= {"opts"}
+            and len(given) == len(verb.depths) + len(kinds)
+            and all(map(_is_plain, given, verb.depths))
+            and all(map(isinstance, given[len(verb.depths) :], kinds))
+            and not (count_modes() or is_profiling())
+        ):
+            options = _options.from_object(given[-1]) if verb.options else _NO_OPTIONS
+            return run(self._backend, options, *given[:count])
+        return dispatch(self._backend, getattr(self._plain, torchs_name or name), *args, **kwargs)
+
+    return call
 
 
 class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def __init__(self, store: Any, rank: int, size: int, timeout: timedelta) -> None:
         super().__init__(rank, size)
+        self._store, self._timeout = store, timeout
         self._name = self._description = ""
-        host = listening_host(store, rank, size, timeout.total_seconds())
-        self._group = Group(rank, size, StoreDirectory(store), host, timeout.total_seconds())
-        self._calls = CallQueue(self._group.close)
-        self._unseen = UnseenWork(self._group.require_usable)
-        try:
-            self._group.wait_for_everyone()
-        except BaseException:
-            self._group.close()
-            raise
+        self._sequence_number = 0
+        self._splits: collections.Counter[tuple[int, ...]] = collections.Counter()
+        # A group of torch's own class, whose methods lead to the dispatcher and not back here.
+        self._plain = dist.ProcessGroup(store, rank, size)
+        self._plain._set_default_backend(self.BackendType.CUSTOM)
+        self._others: dict[str, Any] = {}
+        self._batches = _mixed.Batches()
+        making = _mixed.locals_of_torch()
+        config = making["backend_config"].get_device_backend_map() if making else {}
+        self._devices = list(config or DEVICES)
+        for device, name in config.items():
+            if name != BACKEND:
+                self._add_other(device, name, _mixed.make_backend(name, device, timeout, making))
+        self._backend = Backend(store, rank, size, timeout.total_seconds())
 
-    def allreduce(self, tensors: Tensors, opts: Any = None) -> Work:
-        op = _operation(opts)
-        if opts is not None and not opts.asyncOp:
-            # Spelled out, since going through `_run` shows in a small call's time.
-            self._calls.drain()
-            try:
-                for tensor in tensors:
-                    self._group.allreduce(tensor, op)
-            except FerryError:
-                self._unseen.note_raised()
-                raise
-            return Work(tensors)
-        return self._run(opts, tensors, [(self._group.allreduce, each, op) for each in tensors])
+    allreduce = _method("allreduce")
+    allreduce_coalesced = _method("allreduce_coalesced")
+    reduce = _method("reduce")
+    broadcast = _method("broadcast")
+    allgather = _method("allgather")
+    allgather_coalesced = _method("allgather_coalesced")
+    reduce_scatter = _method("reduce_scatter")
+    alltoall = _method("alltoall")
+    gather = _method("gather")
+    scatter = _method("scatter")
+    barrier = _method("barrier")
+    send = _method("send")
+    recv = _method("recv")
+    recv_anysource = _method("recv_anysource")
 
-    allreduce_coalesced = allreduce
+    # The second name of each is that before torch 2.13.
+    all_gather_single = _allgather_base = _method("all_gather_single", "_allgather_base")
+    all_gather_single_coalesced = allgather_into_tensor_coalesced = _method(
+        "all_gather_single_coalesced", "allgather_into_tensor_coalesced"
+    )
+    reduce_scatter_single = _reduce_scatter_base = _method(
+        "reduce_scatter_single", "_reduce_scatter_base"
+    )
+    reduce_scatter_single_coalesced = reduce_scatter_tensor_coalesced = _method(
+        "reduce_scatter_single_coalesced", "reduce_scatter_tensor_coalesced"
+    )
+    all_to_all_single = alltoall_base = _method("all_to_all_single", "alltoall_base")
 
-    def reduce(self, tensors: Tensors, opts: Any) -> Work:
-        call = (self._group.reduce, _only(tensors), opts.rootRank, _operation(opts))
-        return self._run(opts, tensors, [call])
+    def monitored_barrier(
+        self, timeout: timedelta | None = None, wait_all_ranks: bool = False
+    ) -> None:
+        """Any barrier of ours names a rank that is missing."""
+        seconds = None if timeout is None else _options.seconds_of(timeout)
+        self._backend.barrier(_options.Options(timeout=seconds, is_async=False))
 
-    def broadcast(self, tensors: Tensors, opts: Any) -> Work:
-        return self._run(opts, tensors, [(self._group.broadcast, _only(tensors), opts.rootRank)])
+    def set_timeout(self, timeout: timedelta) -> None:
+        self._set_own_timeout(timeout)
+        for backend in self._others.values():
+            backend.set_timeout(timeout)
 
-    def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = None) -> Work:
-        parts = _only(outputs)
-        return self._run(opts, parts, [(self._group.allgather, parts, _only(inputs))])
+    def split_group(
+        self,
+        ranks: Sequence[int],
+        timeout: timedelta | None = None,
+        opts: Any = None,
+        group_name: str | None = None,
+        group_desc: str | None = None,
+        device_types: Any = None,
+    ) -> "ProcessGroup | None":
+        members = tuple(ranks)
+        if len(set(members) & set(range(self.size()))) != len(members):
+            raise InvalidArgumentError(f"{list(members)} are not different ranks of this group")
+        if self.rank() not in members:
+            return None
+        self._splits[members] += 1
+        name = f"{self._name}:split:{list(members)}:{self._splits[members]}"
+        store = dist.PrefixStore(name, self._store)
+        place = (store, members.index(self.rank()), len(members))
+        return self._derive(place, timeout or self._timeout, group_name or name, group_desc)
 
-    def all_gather_single(self, output: Any, tensor: Any, opts: Any = None) -> Work:
-        return self.all_gather_single_coalesced([output], [tensor], opts)
-
-    def all_gather_single_coalesced(
-        self, outputs: Tensors, inputs: Tensors, opts: Any = None
-    ) -> Work:
-        pairs = zip(outputs, inputs, strict=True)
-        return self._run(opts, outputs, [(self._group.allgather, Slices(o), i) for o, i in pairs])
-
-    def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any = None) -> Work:
-        call = (self._group.reducescatter, _only(outputs), _only(inputs), _operation(opts))
-        return self._run(opts, outputs, [call])
-
-    def reduce_scatter_single(self, output: Any, tensor: Any, opts: Any = None) -> Work:
-        return self.reduce_scatter_single_coalesced([output], [tensor], opts)
-
-    def reduce_scatter_single_coalesced(
-        self, outputs: Tensors, inputs: Tensors, opts: Any = None
-    ) -> Work:
-        verb, op = self._group.reducescatter, _operation(opts)
-        pairs = zip(outputs, inputs, strict=True)
-        return self._run(opts, outputs, [(verb, o, Slices(i), op) for o, i in pairs])
-
-    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
-        return self._run(opts, outputs, [(self._group.alltoall, outputs, inputs)])
-
-    def all_to_all_single(
-        self, output: Any, tensor: Any, output_rows: Any, input_rows: Any, opts: Any = None
-    ) -> Work:
-        call = (self._group.alltoall, Slices(output, output_rows), Slices(tensor, input_rows))
-        return self._run(opts, [output], [call])
-
-    # Their names before torch 2.13.
-    _allgather_base = all_gather_single
-    allgather_into_tensor_coalesced = all_gather_single_coalesced
-    _reduce_scatter_base = reduce_scatter_single
-    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
-    alltoall_base = all_to_all_single
-
-    def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Work:
-        parts = _only(outputs or [[]])
-        return self._run(opts, parts, [(self._group.gather, parts, _only(inputs), opts.rootRank)])
-
-    def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> Work:
-        call = (self._group.scatter, _only(outputs), _only(inputs or [[]]), opts.rootRank)
-        return self._run(opts, outputs, [call])
-
-    def barrier(self, opts: Any = None) -> Work:
-        return self._run(opts, [], [(self._group.barrier,), (self._unseen.raise_failure,)])
-
-    def send(self, tensors: Tensors, peer: int, tag: int = 0) -> Work:
-        delivery = self._group.start_send(_only(tensors), peer, tag)
-        return PairWork(tensors, self._unseen, delivery, peer)
-
-    def recv(self, tensors: Tensors, peer: int, tag: int = 0) -> Work:
-        delivery = self._group.start_recv(_only(tensors), peer, tag)
-        return PairWork(tensors, self._unseen, delivery, peer)
-
-    def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
-        raise InvalidArgumentError(f'the "{BACKEND}" backend needs the source of a receive')
+    def merge_remote_group(
+        self,
+        store: Any,
+        size: int,
+        timeout: timedelta = dist.default_pg_timeout,
+        group_name: str | None = None,
+        group_desc: str | None = None,
+    ) -> "ProcessGroup":
+        """As in torch, the ranks are numbered in the order in which they reach the store."""
+        place = (store, store.add("ferry/merged", 1) - 1, size)
+        return self._derive(place, timeout, group_name or f"{self._name}:merge", group_desc)
 
     def shutdown(self) -> None:
         try:
-            self._calls.drain()
-            self._unseen.finish()
+            self._backend.shutdown()
         finally:
-            self._calls.stop()
+            if self._others:
+                self._plain.shutdown()
 
     def abort(self) -> None:
-        self._calls.stop()
+        self._backend.abort()
+        if self._others:
+            self._plain.abort()
+
+    def get_group_store(self) -> Any:
+        return self._store
 
     def getBackendName(self) -> str:
         return BACKEND
@@ -142,50 +162,88 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def setGroupName(self, name: str) -> None:
         self._name = name
+        self._plain._set_group_name(name)
 
     def getGroupDesc(self) -> str:
         return self._description
 
     def setGroupDesc(self, description: str) -> None:
         self._description = description
+        self._plain._set_group_desc(description)
 
-    def _run(self, opts: Any, results: Tensors, calls: list[Call]) -> Work:
-        try:
-            if opts is None or getattr(opts, "asyncOp", True):
-                self._group.require_usable()
-                calls = [tuple(map(_with_its_stream, call)) for call in calls]
-                work = QueuedWork(results, self._unseen)
-                return self._calls.start(work, functools.partial(_make, calls))
-            self._calls.drain()
-            _make(calls)
-        except FerryError:
-            self._unseen.note_raised()
-            raise
-        return Work(results)
+    @property
+    def _device_types(self) -> list[Any]:
+        return [torch.device(device) for device in self._devices]
+
+    def _get_backend(self, device: Any) -> Any:
+        return self._others.get(torch.device(device).type) or _BackendFacts(self)
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self._sequence_number
+
+    def _set_sequence_number_for_group(self) -> None:
+        """Every rank counts from 0, so the ranks have nothing to agree on."""
+
+    def _set_own_timeout(self, timeout: timedelta) -> None:
+        if timeout <= timedelta(0):
+            raise InvalidArgumentError(f"a group's timeout must be positive, not {timeout}")
+        self._timeout = timeout
+        self._backend.group.set_timeout(timeout.total_seconds())
+
+    def _add_other(self, device: str, name: str, backend: Any) -> None:
+        kind = dist.Backend.backend_type_map[name]
+        self._others[device] = backend
+        for group in (self, self._plain):
+            group._register_backend(torch.device(device), kind, backend)
+
+    def _call_other(self, device: Any, name: str, args: Any, kwargs: Any) -> Any:
+        coalesces = getattr(self._others[device.type], "supports_coalescing", device.type != "cpu")
+        if coalesces and name in ("send", "recv"):
+            return self._batches.call(self._plain, device, name, *args, **kwargs)
+        return getattr(self._plain, name)(*args, **kwargs)
+
+    def _derive(
+        self, place: tuple[Any, int, int], timeout: timedelta, name: str, description: str | None
+    ) -> "ProcessGroup":
+        if self._others:
+            raise InvalidArgumentError("a group of several backends can only use new_group")
+        group = ProcessGroup(*place, timeout)
+        group.setGroupName(name)
+        group.setGroupDesc(description or name)
+        return group
 
 
-def _make(calls: list[Call]) -> None:
-    for verb, *arguments in calls:
-        verb(*arguments)
+class _BackendFacts:
+    """What torch asks of the backend of a device."""
+
+    supports_splitting = supports_coalescing = supports_shrinking = supports_time_estimate = False
+
+    def __init__(self, group: ProcessGroup) -> None:
+        self.rank, self.size, self.name = group.rank, group.size, group.name
+        self.set_timeout = self._set_default_timeout = group._set_own_timeout
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        # torch's `_set_pg_timeout` passes over a backend unless it is an instance of Gloo or NCCL.
+        return getattr(dist, "ProcessGroupGloo", _BackendFacts)
+
+    def supports_tensor_alloc(self, device: Any) -> bool:
+        return False
 
 
-def _with_its_stream(argument: Any) -> Any:
-    """A device's current stream is the calling thread's, so it has to be noted there."""
-    if isinstance(argument, list):
-        return [_with_its_stream(each) for each in argument]
-    if isinstance(argument, Slices):
-        return Slices(_with_its_stream(argument.tensor), argument.rows)
-    on_device = hasattr(argument, "device") and devices.is_real(str(argument.device))
-    return view_of(argument) if on_device else argument
+def _is_plain(argument: Any, depth: int) -> bool:
+    if depth == 0:
+        return type(argument) in _PLAIN_TENSORS
+    return type(argument) is list and all(_is_plain(each, depth - 1) for each in argument)
 
 
-def _only(items: list[Any]) -> Any:
-    if len(items) != 1:
-        raise InvalidArgumentError(
-            f"a call takes one tensor or list on each rank, not {len(items)}"
-        )
-    return items[0]
-
-
-def _operation(opts: Any) -> str:
-    return "sum" if opts is None else _OPERATIONS[opts.reduceOp.op.value]
+def _device_of(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """That of the first tensor, or the one that a barrier's options name."""
+    pending = [*args, *kwargs.values()]
+    while pending:
+        first = pending.pop(0)
+        if isinstance(first, list | tuple):
+            pending[:0] = first
+        elif (device := getattr(first, "device", None)) is not None:
+            return device
+    return torch.device("cpu")

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import torch
 import torch.distributed as dist
 
-from tensorferry._collectives import Delivery
+from tensorferry._collectives import Delivery, QueuedReceive
 from tensorferry._errors import TransferTimeoutError
 from tensorferry.integrations.torch._unseen import UnseenWork
 
@@ -52,6 +52,10 @@ class Work(dist.Work):  # type: ignore[misc]
         future = ended.then(lambda _: self.result())
         self._when_ended(lambda: ended.set_result(None))
         return future
+
+    def end_profiler_event(self, end: Callable[[], None]) -> None:
+        """Have ``end`` called when the operation is over."""
+        self._when_ended(end)
 
     def _when_ended(self, callback: Callable[[], None]) -> None:
         callback()
@@ -113,19 +117,33 @@ class QueuedWork(BackgroundWork):
 
 
 class PairWork(BackgroundWork):
-    def __init__(self, tensors: Any, unseen: UnseenWork, delivery: Delivery, peer: int) -> None:
+    def __init__(
+        self, tensors: Any, unseen: UnseenWork, delivery: Delivery | QueuedReceive
+    ) -> None:
         super().__init__(tensors, unseen)
-        self._delivery, self._peer, self.is_send = delivery, peer, not delivery.receives
+        self._delivery, self.is_send = delivery, not delivery.receives
+        self._end_event: Callable[[], None] | None = None
         unseen.add(self)
 
     def finish(self, timeout: float | None = None) -> None:
-        self._delivery.wait(timeout)
+        try:
+            self._delivery.wait(timeout)
+        finally:
+            end, self._end_event = self._end_event, None
+            if end is not None:
+                end()
+
+    def end_profiler_event(self, end: Callable[[], None]) -> None:
+        # As in Gloo, the event lasts until the wait returns, since no thread watches a message.
+        self._end_event = end
 
     def is_completed(self) -> bool:
         return self._delivery.done()
 
     def _source_rank(self) -> int:
-        return self._peer
+        return self._delivery.peer
+
+    source_rank = _source_rank
 
     def _when_ended(self, callback: Callable[[], None]) -> None:
         threading.Thread(target=callback, name="ferry-torch", daemon=True).start()
