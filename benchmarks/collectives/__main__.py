@@ -20,10 +20,11 @@ from benchmarks.harness.timing import alternate
 from benchmarks.harness.workers import REPOSITORY, Worker, WorkerError
 
 SIZES = {"4KiB": 4 << 10, "1MiB": 1 << 20, "64MiB": 64 << 20}
-# How many times as fast as Gloo, over two ranks.
-TARGETS: dict[str, dict[str, float]] = {
-    "ferry": {"4KiB": 10, "1MiB": 4, "64MiB": 2},
-    "ferry-tcp": dict.fromkeys(SIZES, 1.2),
+# How many times as fast as a rival, over two ranks.
+TARGETS: dict[tuple[str, str], dict[str, float]] = {
+    ("ferry", "gloo"): {"4KiB": 10, "1MiB": 4, "64MiB": 2},
+    ("ferry-tcp", "gloo"): dict.fromkeys(SIZES, 1.2),
+    ("ferry", "mpi"): {"4KiB": 0.5, "1MiB": 1.2, "64MiB": 1.5},
 }
 _TORCH = {
     "ferry": ("ferry", {}),
@@ -70,15 +71,15 @@ def report(seconds: dict[str, list[float]], sizes: list[str], ranks: int) -> str
     rows = [[name, *(figure(each * 1e6) for each in times)] for name, times in seconds.items()]
     tables = [markdown_table([f"allreduce over {ranks} ranks, µs", *sizes], rows)]
     checks = [
-        [name, size, figure(gloo / ours), str(goal), "met" if gloo / ours >= goal else "MISSED"]
-        for name in TARGETS
-        if ranks == 2 and {name, "gloo"} <= seconds.keys()
-        for size, ours, gloo in zip(sizes, seconds[name], seconds["gloo"], strict=True)
-        for goal in [TARGETS[name][size]]
+        [name, rival, size, figure(ratio), str(goal), "met" if ratio >= goal else "MISSED"]
+        for (name, rival), goals in TARGETS.items()
+        if ranks == 2 and {name, rival} <= seconds.keys()
+        for size, ours, theirs in zip(sizes, seconds[name], seconds[rival], strict=True)
+        for ratio, goal in [(theirs / ours, goals[size])]
     ]
     if checks:
         tables.append(
-            markdown_table(["against Gloo", "size", "times as fast", "target", ""], checks)
+            markdown_table(["", "against", "size", "times as fast", "target", ""], checks)
         )
     return "\n\n".join([machine.describe(), *tables])
 

@@ -196,11 +196,19 @@ Reduction::Reduction(std::string_view type, std::string_view operation) {
 
 void Reduction::apply(std::byte* result, Sources sources, size_t nbytes) const {
   // One rank may have told its processor to flush subnormals to zero.
+#if defined(__x86_64__)
+  // The kernels use no x87 instruction, and saving that unit's state takes longer than a small sum.
+  unsigned callers = _mm_getcsr();
+  _mm_setcsr(_MM_MASK_MASK);
+  kernel_(result, sources, nbytes);
+  _mm_setcsr(callers);
+#else
   std::fenv_t callers;
   std::fegetenv(&callers);
   std::fesetenv(FE_DFL_ENV);
   kernel_(result, sources, nbytes);
   std::fesetenv(&callers);
+#endif
 }
 
 }  // namespace ferry

@@ -37,11 +37,7 @@ void bind_collectives(nb::module_& module) {
   module.def(
       "bytes_at",
       [](uintptr_t address, size_t nbytes) {
-        static char nowhere;
-        char* start = nbytes == 0 ? &nowhere : reinterpret_cast<char*>(address);
-        PyObject* view = PyMemoryView_FromMemory(start, nbytes, PyBUF_WRITE);
-        if (view == nullptr) throw nb::python_error();
-        return nb::steal(view);
+        return view_of_memory(reinterpret_cast<void*>(address), nbytes);
       },
       "address"_a, "nbytes"_a);
 }

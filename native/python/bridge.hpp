@@ -43,6 +43,16 @@ void without_gil(Work&& work) {
   if (failure) std::rethrow_exception(failure);
 }
 
+// For a part of the work of `without_gil` that needs the GIL after all.
+template <class Work>
+void with_gil(Work&& work) {
+  struct Held {
+    PyGILState_STATE state = surviving_exit(PyGILState_Ensure);
+    ~Held() { PyGILState_Release(state); }
+  } held;
+  work();
+}
+
 // Python's reference to a native object. In a forked child it throws when used and leaks when
 // dropped.
 template <class T>
@@ -87,6 +97,15 @@ auto titled(const char* action, const std::string& subject, Work&& work) {
 inline nb::bytes as_bytes(std::string_view text) { return nb::bytes(text.data(), text.size()); }
 inline std::string as_string(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
 
+// A writable memoryview that keeps nothing alive.
+inline nb::object view_of_memory(void* start, size_t nbytes) {
+  static char nowhere;
+  PyObject* view =
+      PyMemoryView_FromMemory(nbytes ? static_cast<char*>(start) : &nowhere, nbytes, PyBUF_WRITE);
+  if (view == nullptr) throw nb::python_error();
+  return nb::steal(view);
+}
+
 inline int64_t offset_from(nb::handle number) {
   // Clamped, so that a huge number is out of range like any other.
   Py_ssize_t offset = PyNumber_AsSsize_t(number.ptr(), nullptr);
@@ -125,5 +144,6 @@ void bind_channel_manager(nb::module_& module);
 void bind_storage(nb::module_& module);
 void bind_slabs(nb::module_& module);
 void bind_collectives(nb::module_& module);
+void bind_rounds(nb::module_& module);
 
 }  // namespace ferry::python

@@ -21,4 +21,5 @@ NB_MODULE(_native, module) {
   bind_storage(module);
   bind_slabs(module);
   bind_collectives(module);
+  bind_rounds(module);
 }

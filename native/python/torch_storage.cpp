@@ -10,7 +10,8 @@ namespace {
 
 template <class Impl>
 Impl* impl_of(nb::handle object) {
-  return reinterpret_cast<Impl*>(nb::cast<uintptr_t>(object.attr("_cdata")));
+  static const nb::handle name = PyUnicode_InternFromString("_cdata");
+  return reinterpret_cast<Impl*>(nb::cast<uintptr_t>(object.attr(name)));
 }
 
 // How many holds each device storage has that was resizable before them.
@@ -26,6 +27,22 @@ void free_block(const torch_abi::Block& block) {
 // Marks the storages that `adopt_memory` has made.
 void free_adopted(void* context) {
   free_block(*std::unique_ptr<torch_abi::Block>(static_cast<torch_abi::Block*>(context)));
+}
+
+bool abi_is_known = false;
+
+// How to recognise the block that `torch.from_numpy` makes, and where in its context the array is.
+struct {
+  uintptr_t deleter = 0, invoker = 0;
+  size_t invoker_at = 0, array_at = 0;
+} numpy_import;
+
+bool is_anonymous_block(const torch_abi::Block& block) {
+  if (block.context == block.data || block.deleter == free_adopted) return true;
+  auto* words = static_cast<uintptr_t*>(block.context);
+  return words != nullptr && reinterpret_cast<uintptr_t>(block.deleter) == numpy_import.deleter &&
+         words[numpy_import.invoker_at] == numpy_import.invoker &&
+         !BufferRef::memory_owner(reinterpret_cast<PyObject*>(words[numpy_import.array_at]));
 }
 
 // Gives the memory of `donor` to the new, empty `storage`, which stays resizable.
@@ -53,7 +70,8 @@ bool check_torch_abi(nb::handle tensor) {
     return false;
   }
   tensor.attr("zero_")().attr("zero_")();
-  return impl->version_counter->version == nb::cast<uint32_t>(tensor.attr("_version"));
+  abi_is_known = impl->version_counter->version == nb::cast<uint32_t>(tensor.attr("_version"));
+  return abi_is_known;
 }
 
 }  // namespace
@@ -137,9 +155,22 @@ void StorageHold::follow(nb::handle source) {
   source_->on_move(on_source_move_);
 }
 
-bool StorageHold::anonymous() const {
-  const torch_abi::Block& block = block_->original;
-  return known_anonymous_ || block.context == block.data || block.deleter == free_adopted;
+bool StorageHold::anonymous() const { return is_anonymous_block(block_->original); }
+
+bool StorageHold::is_anonymous(nb::handle storage) {
+  if (!abi_is_known) return false;
+  const torch_abi::Block& block = impl_of<torch_abi::Storage>(storage)->block;
+  return is_anonymous_block(
+      block.deleter == on_delete ? static_cast<Block*>(block.context)->original : block);
+}
+
+void StorageHold::begin_write(nb::handle tensor) {
+  expect_writes();
+  if (std::atomic<uint32_t>* version = version_counter_of(tensor)) ++*version;
+}
+
+void StorageHold::end_write() const {
+  if (moved()) throw Error(storage_moved());
 }
 
 void StorageHold::on_move(const std::shared_ptr<std::function<void()>>& listener) {
@@ -159,24 +190,21 @@ std::atomic<uint32_t>* version_counter_of(nb::handle tensor) {
 void bind_torch(nb::module_& module) {
   module.def("check_torch_abi", check_torch_abi, "tensor"_a);
   module.def("adopt_memory", adopt_memory, "storage"_a, "donor"_a);
+  module.def(
+      "learn_numpy_import",
+      [](uintptr_t deleter, uintptr_t invoker, size_t invoker_at, size_t array_at) {
+        numpy_import = {deleter, invoker, invoker_at, array_at};
+      },
+      "deleter"_a, "invoker"_a, "invoker_at"_a, "array_at"_a);
   nb::class_<StorageHold>(module, "StorageHold")
       .def(nb::init<nb::handle, bool>(), "storage"_a, "movable"_a)
       .def_prop_ro("address", &StorageHold::address)
       .def_prop_ro("nbytes", &StorageHold::nbytes)
       .def_prop_ro("anonymous", &StorageHold::anonymous)
       .def_prop_ro("origin", &StorageHold::origin)
-      .def("note_anonymous", &StorageHold::note_anonymous)
       .def("follow", &StorageHold::follow, "source"_a)
-      .def(
-          "begin_write",
-          [](StorageHold& self, nb::handle tensor) {
-            self.expect_writes();
-            if (std::atomic<uint32_t>* version = version_counter_of(tensor)) ++*version;
-          },
-          "tensor"_a)
-      .def("end_write", [](const StorageHold& self) {
-        if (self.moved()) throw Error(storage_moved());
-      });
+      .def("begin_write", &StorageHold::begin_write, "tensor"_a)
+      .def("end_write", &StorageHold::end_write);
 }
 
 }  // namespace ferry::python

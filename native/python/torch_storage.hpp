@@ -22,13 +22,17 @@ class StorageHold {
   uint64_t nbytes() const { return block_->nbytes; }
   // Whether the memory is known to be no part of a file.
   bool anonymous() const;
-  void note_anonymous() { known_anonymous_ = true; }
+  // The same of a storage that need not be held. False until torch's layout has been checked.
+  static bool is_anonymous(nb::handle storage);
   // Set once the storage has left this memory.
   const std::atomic<bool>& moved() const { return block_->moved; }
   // True if the storage has new memory that may lack the last bytes written to the old.
   bool lost_writes() const { return block_->lost_writes || (source_ && source_->lost_writes()); }
   // What is written until a move to shared memory is then carried over to the new memory.
   void expect_writes();
+  // Call these around code that stores into `tensor` by itself. The second throws after a move.
+  void begin_write(nb::handle tensor);
+  void end_write() const;
   // The deleter and the context that torch gave the block.
   nb::tuple origin() const;
   // This storage only borrows the memory that `source`, another hold, keeps, and moves with it.
@@ -58,7 +62,6 @@ class StorageHold {
   nb::object keeper_;
   torch_abi::Storage* const storage_;
   Block* block_;
-  bool known_anonymous_ = false;
   bool locks_ = false;
   nb::object source_keeper_;
   StorageHold* source_ = nullptr;

@@ -12,8 +12,8 @@ def test_a_target_is_a_ratio_to_gloo():
     text = report({"ferry": [1e-5, 1e-3], "gloo": [2e-4, 3e-3]}, ["4KiB", "1MiB"], ranks=2)
     rows = [line.replace("|", " ").split() for line in text.splitlines()[-2:]]
     assert rows == [
-        ["ferry", "4KiB", "20.0", "10", "met"],
-        ["ferry", "1MiB", "3.00", "4", "MISSED"],
+        ["ferry", "gloo", "4KiB", "20.0", "10", "met"],
+        ["ferry", "gloo", "1MiB", "3.00", "4", "MISSED"],
     ]
 
 
@@ -31,6 +31,8 @@ def test_it_runs_beside_mpi():
     peer_python("mpi4py")
     options = ["-c", "ferry", "mpi", "-s", "4KiB", "-r", "1", "--duration", "0"]
     command = [*confined(), sys.executable, "-m", "benchmarks.collectives", *options]
-    rows = subprocess.check_output(command, cwd=ROOT, text=True).splitlines()[-2:]
+    _, times, checks = subprocess.check_output(command, cwd=ROOT, text=True).split("\n\n")
+    assert checks.splitlines()[-1].replace("|", " ").split()[:3] == ["ferry", "mpi", "4KiB"]
+    rows = times.splitlines()[-2:]
     assert [row.split()[1] for row in rows] == ["ferry", "mpi"]
     assert all(float(row.split()[3]) > 0 for row in rows)

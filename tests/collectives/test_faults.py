@@ -10,7 +10,8 @@ import pytest
 
 import tensorferry as ferry
 from tensorferry._collectives import Slices
-from tensorferry._collectives.mesh import OPENING
+from tensorferry._collectives.mesh import DATA, OPENING
+from tensorferry._collectives.rounds import header_for
 from tests.collectives.ranks import Folder, Ranks, check_allreduce, join, values
 from tests.support import BRIEF, cpu_share, promptly, settle
 
@@ -68,18 +69,19 @@ def test_an_odd_call_raises_on_every_rank_and_changes_nothing(form, size):
 @pytest.mark.parametrize("count", [12, 120_000])
 def test_a_rank_that_sends_too_little_is_never_taken_for_a_result(form, count):
     def call(group):
-        if group.rank == 1:
-            exchange = group._mesh.exchange
-
-            def cut_short(verb, tag, sends, receives):
-                sends = [
-                    (to, [sent[0], sent[1][4:]] if tag == OPENING else sent[4:])
-                    for to, sent in sends
-                ]
-                return exchange(verb, tag, sends, receives)
-
-            group._mesh.exchange = cut_short
-        group.allreduce(values(group.rank, count))
+        array = values(group.rank, count)
+        if group.rank == 0:
+            return group.allreduce(array)
+        group.wait_for_everyone()
+        channel, header = (
+            group._mesh.channels[0],
+            header_for("allreduce", "float32", (count,), "sum"),
+        )
+        if array.nbytes <= group._mesh.rounds.inline_bytes:
+            return channel.send(header + array[1:].tobytes(), OPENING)
+        channel.send(header, OPENING)
+        channel.send(array[: count // 2 - 1].tobytes(), DATA)
+        return channel.recv(bytearray(array.nbytes), DATA)
 
     all_raised(form(2).attempt(call)[:1], ferry.PeerLostError, "rank 1: it broke the protocol")
 

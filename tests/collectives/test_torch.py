@@ -4,6 +4,7 @@ import copy
 import os
 from datetime import timedelta
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -152,6 +153,50 @@ def test_a_tensor_keeps_its_device_and_a_storage_stays_resizable(ranks):
         assert tensor.tolist() == [[3] * 3] * 2
         dist.all_reduce(tensor := torch.ones(100_000), async_op=True).wait()
         tensor.untyped_storage().resize_(0)
+
+
+def test_allreduce_takes_every_kind_of_host_tensor_beside_any_other(ranks, tmp_path):
+    """Rank 1's tensors are dense and plain, and take the native path."""
+
+    @ranks.run
+    def _(rank):
+        (path := tmp_path / str(rank)).write_bytes(torch.ones(6).numpy().tobytes())
+        original = torch.ones(6)
+        for tensor in (
+            torch.ones(9)[3:],
+            torch.ones(12)[::2],
+            torch.from_numpy(np.ones(6, "f")),
+            torch.from_numpy(torch.ones(6).numpy()),
+            torch.from_file(str(path), shared=True, size=6),
+            torch.ones(6).share_memory_(),
+            torch._lazy_clone(original),
+            nn.Parameter(torch.ones(6)),
+        ):
+            tensor = torch.ones(6) if rank == 1 else tensor
+            version = tensor._version
+            dist.all_reduce(tensor)
+            assert (tensor.tolist(), tensor._version > version) == ([SIZE] * 6, True)
+        assert original.tolist() == [1] * 6
+
+
+def test_allreduce_refuses_a_tensor_that_is_not_its_bytes_and_the_group_goes_on(ranks):
+    @ranks.run
+    def _(rank):
+        freed, awaited = torch.ones(6), torch.ones(6)
+        freed.untyped_storage().resize_(0)
+        receiving = dist.irecv(awaited, (rank - 1) % SIZE)
+        for tensor, cause in (
+            (freed, "has been freed"),
+            (torch._neg_view(torch.ones(6)), "resolve_neg"),
+            (torch.ones(6).to(torch.float8_e5m2), "no reduction"),
+            (awaited, "overlaps that of a pending receive"),
+        ):
+            with pytest.raises(ferry.InvalidArgumentError, match=cause):
+                dist.all_reduce(tensor if rank == 1 else torch.ones(6))
+        dist.send(torch.zeros(6), (rank + 1) % SIZE)
+        receiving.wait()
+        dist.all_reduce(awaited)
+        assert not awaited.any()
 
 
 def test_a_disagreement_reaches_every_kind_of_waiter(ranks):

@@ -33,8 +33,8 @@ _capsule_of = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)(
 )
 
 
-# Takes the hold of a borrowing storage and the address of its capture, and returns the lender.
-_Follow = Callable[[_native.StorageHold, int], Any]
+# Takes the address of a borrowing storage's capture, and returns the lender.
+_Follow = Callable[[int], Any]
 
 
 class _Known(NamedTuple):
@@ -68,16 +68,13 @@ def tensor_exported_by(torch: Any, source: Any) -> Any:
 
 
 def lender_of(torch: Any, hold: _native.StorageHold) -> Any:
-    """The tensor from which ``from_numpy`` or ``from_dlpack`` has borrowed this memory, or None.
-
-    It marks the hold as anonymous if the memory is a NumPy array's own.
-    """
+    """The tensor from which ``from_numpy`` or ``from_dlpack`` has borrowed this memory, or None."""
     known = _known(torch)
     deleter, context = hold.origin
     if deleter not in known.import_deleters or not context:
         return None
     follow = known.imports.get((deleter, _word(context, _INVOKER_AT)))
-    return follow(hold, context + _CAPTURE_AT * _WORD) if follow else None
+    return follow(context + _CAPTURE_AT * _WORD) if follow else None
 
 
 def _word(address: int, index: int = 0) -> int:
@@ -92,15 +89,11 @@ def _exported(torch: Any, versioned: bool, managed: int) -> Any:
     return torch._C._wrap_tensor_impl(_capsule_of(follow(_word(managed, place)), None, None))
 
 
-def _behind_array(torch: Any, hold: _native.StorageHold, capture: int) -> Any:
-    owner = _native.memory_owner(ctypes.py_object.from_address(capture).value)
-    if owner is None:
-        hold.note_anonymous()
-        return None
-    return tensor_behind(torch, owner)
+def _behind_array(torch: Any, capture: int) -> Any:
+    return tensor_behind(torch, _native.memory_owner(ctypes.py_object.from_address(capture).value))
 
 
-def _behind_import(torch: Any, versioned: bool, hold: _native.StorageHold, capture: int) -> Any:
+def _behind_import(torch: Any, versioned: bool, capture: int) -> Any:
     return _exported(torch, versioned, _word(capture))
 
 
@@ -123,6 +116,8 @@ def _known(torch: Any) -> _Known:
     with torch.inference_mode(False), torch._C._DisableTorchDispatch():
         array = np.zeros(8, np.uint8)
         learn_import(torch.from_numpy(array), id(array), functools.partial(_behind_array, torch))
+        for deleter, invoker in known.imports:
+            _native.learn_numpy_import(deleter, invoker, _INVOKER_AT, _CAPTURE_AT)
         tensor = torch.zeros(8, dtype=torch.uint8, device="cpu")
         storage = tensor.untyped_storage()._cdata
         for versioned, place in _CONTEXT_AT.items():

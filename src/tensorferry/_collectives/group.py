@@ -1,20 +1,18 @@
 """The collective verbs, on tensors."""
 
-import contextlib
 import functools
 import operator
 import threading
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar
 
+from tensorferry._buffers import dtypes
 from tensorferry._collectives.algorithms import Algorithms
 from tensorferry._collectives.any_source import QueuedReceive, ReceiveQueues
 from tensorferry._collectives.mesh import Directory, Mesh
 from tensorferry._collectives.operands import Operand, Parts, Slices
 from tensorferry._collectives.pairs import Delivery
-from tensorferry._collectives.rounds import NOTHING, header_for
-from tensorferry._engine.stats import code_of
+from tensorferry._collectives.rounds import NOTHING, fail, header_for
 from tensorferry._errors import InvalidArgumentError
 from tensorferry._native import Reduction
 
@@ -27,24 +25,27 @@ R = TypeVar("R")
 _reduction = functools.lru_cache(maxsize=256)(Reduction)
 
 
+@functools.lru_cache(maxsize=1024)
+def _plan_allreduce(torch_dtype: Any, shape: Sequence[int], op: str) -> tuple[bytes, Reduction]:
+    dtype = dtypes.name_of_torch(torch_dtype)
+    return header_for("allreduce", dtype, tuple(shape), op), _reduction(dtype, op)
+
+
 def collective(method: Callable[Concatenate[G, P], R]) -> Callable[Concatenate[G, P], R]:
+    verb = method.__name__.lstrip("_")
+
     @functools.wraps(method)
     def call(self: G, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        rounds = self._algorithms.rounds
-        self._mesh.require(self._mesh.peers)  # First, since a fork may leave the lock held.
+        mesh = self._mesh
+        mesh.require(mesh.peers)  # First, since a fork may leave the lock held.
         with self._turn:
-            rounds.begin(method.__name__)
-            started, code = time.perf_counter(), 0
+            mesh.rounds.begin(mesh.call_timeout or mesh.timeout)
             try:
-                return method(self, *args, **kwargs)
+                result = method(self, *args, **kwargs)
             except BaseException as error:
-                code = code_of(error)
-                rounds.recover(error)
-                raise
-            finally:
-                self._mesh.count(
-                    method.__name__, code, rounds.received, time.perf_counter() - started
-                )
+                fail(mesh, verb, error)
+            mesh.rounds.count(mesh.series_of(verb), 0)
+            return result
 
     return call
 
@@ -70,14 +71,9 @@ class Group:
         """Waits that have begun keep the old limit."""
         self._mesh.timeout = seconds
 
-    @contextlib.contextmanager
-    def timing_out_after(self, seconds: float | None) -> Iterator[None]:
-        """The collective calls in the block get this timeout, or the group's if it is None."""
+    def set_call_timeout(self, seconds: float | None) -> None:
+        """It replaces the group's timeout in collective calls, until it is set to None."""
         self._mesh.call_timeout = seconds
-        try:
-            yield
-        finally:
-            self._mesh.call_timeout = None
 
     def wait_for_everyone(self) -> None:
         self._mesh.require(self._mesh.peers)
@@ -87,17 +83,29 @@ class Group:
 
     def close(self) -> None:
         self._mesh.close()
-        self._algorithms.free_scratch()
 
     @collective
     def barrier(self) -> None:
         self._algorithms.barrier(header_for("barrier"))
 
-    @collective
     def allreduce(self, tensor: object, op: str = "sum") -> None:
+        """A dense torch tensor takes one native call, since Python would slow a small one."""
+        mesh = self._mesh
+        mesh.require(mesh.peers)
+        timeout, series = mesh.call_timeout or mesh.timeout, mesh.series_of("allreduce")
+        with self._turn:
+            try:
+                if mesh.rounds.allreduce_dense(tensor, op, _plan_allreduce, timeout, series):
+                    return
+            except BaseException as error:
+                fail(mesh, "allreduce", error)
+        self._allreduce(tensor, op)
+
+    @collective
+    def _allreduce(self, tensor: object, op: str) -> None:
         own = Operand(tensor, writes=True)
         header = header_for("allreduce", own.dtype, own.shape, op)
-        self._algorithms.allreduce(header, own.memory, _reduction(own.dtype, op))
+        self._mesh.rounds.allreduce(header, own.memory, _reduction(own.dtype, op))
         own.store()
 
     @collective
@@ -105,7 +113,7 @@ class Group:
         """Only the root's tensor changes."""
         own = Operand(tensor, writes=self.rank == root)
         header = header_for("reduce", own.dtype, own.shape, op, self._named(root))
-        self._algorithms.reduce(header, own.memory, _reduction(own.dtype, op), root)
+        self._mesh.rounds.reduce(header, own.memory, _reduction(own.dtype, op), root)
         if self.rank == root:
             own.store()
 
@@ -130,7 +138,9 @@ class Group:
         own, parts = Operand(tensor, reads=False, writes=True), Parts(inputs, self.size)
         header = header_for("reducescatter", own.dtype, parts.shapes(own, self.rank), op)
         own.keep_clear_of(parts, self.rank, reads=False)
-        self._algorithms.reducescatter(header, own.memory, parts.memory, _reduction(own.dtype, op))
+        self._mesh.rounds.reduce_scatter(
+            header, own.memory, parts.memory, _reduction(own.dtype, op)
+        )
         own.store()
 
     @collective

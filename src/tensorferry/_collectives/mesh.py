@@ -60,6 +60,7 @@ class Mesh:
         self.peers = [peer for peer in range(size) if peer != rank]
         self.channels: dict[int, BlockingChannel] = {}
         self._natives: dict[int, _native.Channel] = {}
+        self.rounds = _native.Rounds(rank, size, _SPACE, OPENING, DATA)
         self._directory = directory
         self._changed = threading.Condition()
         self._ended: FerryError | None = None
@@ -97,23 +98,12 @@ class Mesh:
         if self._ended is not None:
             raise type(self._ended)(str(self._ended))
 
-    def exchange(self, verb: str, tag: int, sends: Messages, receives: Messages) -> list[int]:
-        """Move them all at once, and return the sizes received. A failure cancels the rest."""
-        failed: list[int] = []
-        timeout = self.call_timeout or self.timeout
-        try:
-            return _native.exchange_all(
-                self._natives, sends, receives, _SPACE, tag, timeout, failed
-            )
-        except FerryError as error:
-            raise (self.blame(failed[0], verb, error) if failed else error) from None
-
-    def count(self, verb: str, code: int, nbytes: int, seconds: float) -> None:
-        """Count a collective call."""
+    def series_of(self, verb: str) -> _native.Series:
+        """The counters of a collective verb. All ranks must have joined."""
         if (series := self._series.get(verb)) is None:
             streams = "+".join(sorted({each.stream for each in self._natives.values()}))
             series = self._series[verb] = self.engine._native.metrics.series((verb, streams, ""))
-        series.record(code, nbytes, seconds)
+        return series
 
     def blame(self, peer: int, verb: str, error: FerryError) -> FerryError:
         """The error of a channel, in terms of ranks."""
@@ -125,10 +115,6 @@ class Mesh:
                 note = _hear(self.channels[peer], FAREWELL, 0)
                 cause = f"it gave up, because {note.decode(errors='replace')}"
         return type(error)(f"{verb} on rank {self.rank} failed at rank {peer}: {cause}")
-
-    def wrong_size(self, peer: int, verb: str, nbytes: int, expected: int) -> FerryError:
-        cause = f"it broke the protocol with a message of {nbytes} bytes, not {expected}"
-        return self.blame(peer, verb, PeerLostError(cause))
 
     def give_up(self, error: BaseException) -> None:
         """Leave the group, so that no other rank waits for this one."""
@@ -145,7 +131,10 @@ class Mesh:
         if not self.engine._native.inherited:
             self._end(ClosedError("the group has been destroyed"))
         # A broken group has raised its cause already.
-        self.engine.abort() if broken else self.engine.close()
+        try:
+            self.engine.abort() if broken else self.engine.close()
+        finally:
+            self.rounds.free_scratch()
 
     def _end(self, why: FerryError) -> None:
         with self._changed:
@@ -223,6 +212,7 @@ class Mesh:
         with self._changed:
             if self._ended is None:
                 self._natives[peer] = channel._native
+                self.rounds.add_channel(peer, channel._native)
                 self.channels[peer] = channel
                 self._complete = len(self.channels) == len(self.peers)
                 self._changed.notify_all()

@@ -40,6 +40,16 @@ class Backend:
         calls = [(self.group.allreduce, own, options.op), (_composite.copy_to_each, tensors, own)]
         return self._run(options, tensors, calls)
 
+    def allreduce_now(self, tensors: Tensors, op: str) -> Work:
+        """A blocking ``allreduce`` of one dense tensor, with the group's timeout."""
+        self._calls.drain()
+        try:
+            self.group.allreduce(tensors[0], op)
+        except FerryError:
+            self._unseen.note_raised()
+            raise
+        return Work(tensors)
+
     def allreduce_coalesced(self, options: Options, tensors: Tensors) -> Work:
         calls = [(self.group.allreduce, each, options.op) for each in tensors]
         return self._run(options, tensors, calls)
@@ -160,9 +170,12 @@ class Backend:
         return Work(results)
 
     def _make(self, options: Options, calls: list[Call]) -> None:
-        with self.group.timing_out_after(options.timeout):
+        self.group.set_call_timeout(options.timeout)
+        try:
             for verb, *arguments in calls:
                 verb(*arguments)
+        finally:
+            self.group.set_call_timeout(None)
 
 
 def _with_its_stream(argument: Any) -> Any:

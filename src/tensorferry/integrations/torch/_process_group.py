@@ -18,6 +18,9 @@ DEVICES = ["cpu", "cuda"]
 
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 _NO_OPTIONS = _options.Options()
+_NO_TIME = timedelta(0)
+_OPERATIONS = _options.OPERATIONS
+_AllreduceOptions = torch._C._distributed_c10d.AllreduceOptions
 
 
 def _method(name: str, torchs_name: str | None = None) -> Callable[..., Any]:
@@ -67,7 +70,22 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
                 self._add_other(device, name, _mixed.make_backend(name, device, timeout, making))
         self._backend = Backend(store, rank, size, timeout.total_seconds())
 
-    allreduce = _method("allreduce")
+    def allreduce(self, *args: Any, **kwargs: Any) -> Any:
+        # The form of `dist.all_reduce` is spelled out, since the general way slows a small call.
+        if len(args) == 2 and not (kwargs or self._others or count_modes() or is_profiling()):
+            tensors, opts = args
+            if (
+                type(opts) is _AllreduceOptions
+                and type(tensors) is list
+                and len(tensors) == 1
+                and type(tensors[0]) is torch.Tensor
+                and not (opts.asyncOp or tensors[0].is_sparse or opts.timeout > _NO_TIME)
+            ):
+                self._sequence_number += 1
+                return self._backend.allreduce_now(tensors, _OPERATIONS[opts.reduceOp.op.value])
+        return self._allreduce(*args, **kwargs)
+
+    _allreduce = _method("allreduce")
     allreduce_coalesced = _method("allreduce_coalesced")
     reduce = _method("reduce")
     broadcast = _method("broadcast")
