@@ -6,16 +6,10 @@
 #include <type_traits>
 
 #include "base/status.hpp"
-#include "collectives/formats.hpp"
+#include "memory/formats.hpp"
 
 #if defined(__x86_64__)
 #include <immintrin.h>
-#endif
-
-#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
-#define FERRY_WIDEST_VECTORS __attribute__((target_clones("avx2", "default")))
-#else
-#define FERRY_WIDEST_VECTORS
 #endif
 
 namespace ferry {

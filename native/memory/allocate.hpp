@@ -10,6 +10,8 @@ namespace ferry {
 
 // Memory in a segment, which local peers can map.
 std::shared_ptr<std::byte> allocate_shared(uint64_t nbytes);
+// A whole segment, which a peer that has mapped it can go on reading after it has been freed here.
+std::shared_ptr<std::byte> allocate_segment(uint64_t nbytes);
 // A block that a forked child may hold is not reused or freed until this finds the children gone.
 void reclaim_shared();
 

@@ -87,6 +87,13 @@ bool may_be_mapped_file(uintptr_t low, uintptr_t high) {
   return false;
 }
 
+bool can_be_written(uintptr_t low, uintptr_t high) {
+  constexpr int kMadvPopulateWrite = 23;  // Older headers lack it.
+  static const bool can_tell = madvise(nullptr, 0, kMadvPopulateWrite) == 0;
+  low -= low % getpagesize();
+  return !can_tell || madvise(reinterpret_cast<void*>(low), high - low, kMadvPopulateWrite) == 0;
+}
+
 void require_fits_in_memory(uint64_t nbytes) {
   struct sysinfo machine;
   if (sysinfo(&machine) == 0 && nbytes / machine.mem_unit > machine.totalram + machine.totalswap) {

@@ -49,6 +49,8 @@ void seal_writes(const UniqueFd& memfd);
 // Whether the range may lie in a mapped file, whose pages vanish if the file shrinks. Linux cannot
 // be asked cheaply before 6.11, and the answer is then yes.
 bool may_be_mapped_file(uintptr_t low, uintptr_t high);
+// False if a store in the range would fault now. True where Linux, before 5.14, cannot tell.
+bool can_be_written(uintptr_t low, uintptr_t high);
 // Throws kNoMemory for more than the machine has, where the kernel would kill us on first touch.
 void require_fits_in_memory(uint64_t nbytes);
 

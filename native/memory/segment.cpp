@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "base/status.hpp"
+#include "memory/allocate.hpp"
 
 namespace ferry {
 namespace {
@@ -81,6 +82,13 @@ void Segment::prepare(Extent range) {
 void Segment::discard(Extent range) {
   madvise(data() + range.offset, range.length, MADV_REMOVE);
   std::fill_n(prepared_.begin() + range.offset / kHugePage, range.length / kHugePage, false);
+}
+
+std::shared_ptr<std::byte> allocate_segment(uint64_t nbytes) {
+  require_fits_in_memory(nbytes);
+  std::shared_ptr<Segment> segment = Segment::create(nbytes);
+  segment->prepare({0, nbytes});
+  return {segment, segment->data()};
 }
 
 void Imports::add(const UniqueFd& memfd) {

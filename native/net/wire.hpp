@@ -65,6 +65,8 @@ class Wire {
   bool read(std::string& body, size_t size);
   bool read(Payload& payload);
   bool has_input() const { return in_begin_ < in_end_; }
+  // Like `has_input`, but it asks the stream too.
+  bool poll_input() { return has_input() || fill(); }
 
   void queue(std::string_view bytes) { out_ += bytes; }
   // Sends what is queued first. The payload's last bytes may be left queued.

@@ -33,6 +33,7 @@ class Registration {
   Region& region() const { return *region_; }
   bool closed() const { return !buffer_ref_ || (!region_.inherited() && region_->closed()); }
   void publish(uint64_t position) { server_->regions().publish(*region_, position); }
+  void give_name(std::string name) { server_->regions().publish(*region_, name); }
 
   void close() {
     if (!region_.inherited()) without_gil([this] { server_->regions().close(*region_); });
@@ -144,18 +145,13 @@ void bind_engine(nb::module_& module) {
       .def_prop_ro("secret", [](It it) { return as_bytes(bytes_of(it.region().key().secret)); })
       .def_prop_ro("closed", &Registration::closed)
       .def_prop_ro("nbytes", [](It it) { return it.region().layout().nbytes(); })
-      .def_prop_ro("sequence", [](It it) { return it.region().seq_lock().sequence(); })
-      .def("holds_so_far", [](It it) { return it.region().seq_lock().holds_so_far(); })
+      .def_prop_ro("leased", [](It it) { return it.region().board().leases != 0; })
       .def(
-          "try_begin_update",
-          [](It it, uint64_t holds) { return it.region().seq_lock().try_begin_update(holds); },
-          "holds_before"_a)
-      .def(
-          "end_update",
-          [](It it, nb::bytes description) {
-            it.region().seq_lock().end_update(as_string(description));
-          },
+          "post",
+          [](It it, nb::bytes description) { it.region().board().post(as_string(description)); },
           "description"_a)
+      .def("notes", [](It it) { return as_bytes(Board::encode(it.region().board().notes())); })
+      .def("give_name", &Registration::give_name, "name"_a)
       .def("publish", &Registration::publish, "position"_a)
       .def("close", &Registration::close);
 }

@@ -51,6 +51,7 @@ void bind_memory(nb::module_& module) {
       },
       "low"_a, "high"_a);
   module.def("allocate_shared", new_bytes<allocate_shared>, "nbytes"_a);
+  module.def("allocate_segment", new_bytes<allocate_segment>, "nbytes"_a);
   module.def("allocate_private", new_bytes<allocate_private>, "nbytes"_a);
   module.def("trim_private_pool", [] { without_gil(trim_private_pool); });
   module.def("import_dlpack", import_dlpack, "source"_a);

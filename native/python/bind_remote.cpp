@@ -135,14 +135,6 @@ nb::object notify(const Handle<Remote>& remote, nb::handle payload, nb::handle t
   return verb.run(payload, timeout, [&] { return verb.start([] { return std::nullopt; }); });
 }
 
-uint64_t ask_sequence(const Handle<Remote>& remote, Op op, uint64_t reader, nb::handle timeout) {
-  const std::shared_ptr<Peer>& peer = remote->peer();
-  return titled("fetch from", peer->target().name, [&] {
-    Request request{.op = op, .region = remote->key(), .argument = reader};
-    return call(peer, request, timeout_on(*peer, timeout), await).value;
-  });
-}
-
 Handle<Remote> open(const Handle<Peer>& peer, uint64_t id, nb::bytes secret, nb::handle timeout) {
   return titled("opening a region of", peer->target().name, [&] {
     RegionKey key{id, Decoder(as_string(secret)).get<Token>()};
@@ -150,10 +142,11 @@ Handle<Remote> open(const Handle<Peer>& peer, uint64_t id, nb::bytes secret, nb:
   });
 }
 
-nb::tuple look_up(const Handle<Peer>& peer, uint64_t position, nb::handle timeout) {
+nb::tuple look_up(const Handle<Peer>& peer, uint64_t position, std::string name,
+                  nb::handle timeout) {
   return titled("look-up at", peer->target().name, [&] {
     Request request{.op = Op::kLookUp, .region = {}, .argument = position};
-    Response response = call(peer.shared(), request, timeout_on(*peer, timeout), await);
+    Response response = call(peer.shared(), request, timeout_on(*peer, timeout), await, name);
     auto found = Decoder(response.body).get<Regions::Published>();
     return nb::make_tuple(found.position, found.nbytes, as_bytes(bytes_of(peer->owner().id)),
                           found.key.id, as_bytes(bytes_of(found.key.secret)));
@@ -169,7 +162,7 @@ void bind_remote(nb::module_& module) {
       .def_prop_ro("closed", [](const Handle<Peer>& self) { return self->closed(); })
       .def_prop_ro("ready", [](const Handle<Peer>& self) { return self->ready(); })
       .def("open", open, "region"_a, "secret"_a, "timeout"_a.none())
-      .def("look_up", look_up, "position"_a, "timeout"_a.none());
+      .def("look_up", look_up, "position"_a, "name"_a, "timeout"_a.none());
 
   nb::class_<Handle<Remote>>(module, "Remote")
       .def_prop_ro("nbytes", [](Self self) { return self->listing().nbytes; })
@@ -189,26 +182,6 @@ void bind_remote(nb::module_& module) {
            "remote_offsets"_a, "lengths"_a, "notify"_a.none(), "timeout"_a.none(),
            "keeper"_a.none())
       .def("notify", notify, "payload"_a.none(), "timeout"_a.none(), "keeper"_a.none())
-      .def(
-          "check",
-          [](Self self, nb::handle timeout) { return ask_sequence(self, Op::kCheck, 0, timeout); },
-          "timeout"_a.none())
-      .def(
-          "hold",
-          [](Self self, uint64_t reader, nb::handle timeout) {
-            return ask_sequence(self, Op::kHold, reader, timeout);
-          },
-          "reader"_a, "timeout"_a.none())
-      .def(
-          "release",
-          [](Self self, uint64_t reader) {
-            // Not awaited: a hold that is not released expires.
-            const std::shared_ptr<Peer>& peer = self->peer();
-            Request request{.op = Op::kRelease, .region = self->key(), .argument = reader};
-            auto release = std::make_shared<Call>(peer, peer->context().settings.timeout, request);
-            peer->submit(release, {}, Peer::Start::kByReactor);
-          },
-          "reader"_a)
       .def(
           "succeed", [](Self self, Self earlier) { self->succeed(*earlier); }, "earlier"_a)
       .def("finish_writes",

@@ -131,6 +131,8 @@ void bind_errors(nb::module_& module);
 void bind_memory(nb::module_& module);
 void bind_torch(nb::module_& module);
 void bind_copy(nb::module_& module);
+void bind_boxes(nb::module_& module);
+void bind_board(nb::module_& module);
 void bind_devices(nb::module_& module);
 void bind_transports(nb::module_& module);
 void bind_ucx(nb::module_& module);

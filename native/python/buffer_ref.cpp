@@ -6,6 +6,7 @@
 #include <unordered_set>
 
 #include "python/arrays.hpp"
+#include "python/held_arrays.hpp"
 
 namespace ferry::python {
 namespace {
@@ -43,6 +44,11 @@ std::atomic<bool> any_ended{false};
 const std::string* interned(nb::handle name) {
   static auto* names = new std::unordered_set<std::string>();
   return name.is_none() ? nullptr : &*names->emplace(nb::str(name).c_str()).first;
+}
+
+nb::handle held_boxes_type() {
+  static nb::handle type = nb::type<HeldBoxes>();
+  return type;
 }
 
 nb::object call_python(PyObject* function, nb::handle argument) {
@@ -117,6 +123,8 @@ Layout BufferRef::borrow(nb::handle buffers, Params params) {
   Layout layout;
   if (PyList_Check(buffers.ptr()) || PyTuple_Check(buffers.ptr())) {
     for (nb::handle buffer : nb::tuple(buffers)) layout.append(borrow_one(buffer, params));
+  } else if (buffers.type().is(held_boxes_type())) {
+    layout = borrow_boxes(buffers, params);
   } else {
     layout.append(borrow_one(buffers, params));
   }
@@ -128,6 +136,25 @@ Layout BufferRef::borrow(nb::handle buffers, Params params) {
   } else if (ready) {
     await(*ready);
   }
+  return layout;
+}
+
+nb::object BufferRef::array_or_view(nb::handle object) {
+  return Py_TYPE(object.ptr()) == known.ndarray ? nb::borrow(object)
+                                                : call_python(known.view_of, object);
+}
+
+Layout BufferRef::borrow_boxes(nb::handle object, Params params) {
+  const auto& boxes = nb::cast<const HeldBoxes&>(object);
+  auto& arrays = nb::cast<HeldArrays&>(boxes.arrays);
+  keep_alive(boxes.arrays);
+  Layout layout;
+  layout.reserve(boxes.table.shape(0));
+  for (size_t i = 0; i < boxes.table.shape(0); ++i) {
+    layout.append(arrays.box(row_of(boxes.table, i)));
+    if (params.writable) arrays.note_written(boxes.table(i, 0));
+  }
+  user_streams_.insert(arrays.user_streams().begin(), arrays.user_streams().end());
   return layout;
 }
 

@@ -33,7 +33,7 @@ class BufferRef {
   BufferRef& operator=(const BufferRef&) = delete;
   ~BufferRef();
 
-  // Takes one array, or a list or tuple of them.
+  // Takes one array, a list or tuple of them, or a `HeldBoxes`.
   Layout borrow(nb::handle buffers, Params params);
   // Takes a contiguous array of `T`.
   template <class T>
@@ -67,6 +67,11 @@ class BufferRef {
   static void collect();
 
  private:
+  friend class HeldArrays;
+
+  // A NumPy array as it is, and anything else as a `View`.
+  static nb::object array_or_view(nb::handle object);
+  Layout borrow_boxes(nb::handle boxes, Params params);
   Span borrow_one(nb::handle object, Params params);
   Span borrow_described(nb::handle object, Params params);
   Py_buffer* export_buffer(nb::handle object, int flags);

@@ -8,12 +8,14 @@ NB_MODULE(_native, module) {
   bind_memory(module);
   bind_torch(module);
   bind_copy(module);
+  bind_boxes(module);
   bind_devices(module);
   bind_transports(module);
   bind_ucx(module);
   bind_operation(module);
   bind_metrics(module);
   bind_remote(module);
+  bind_board(module);
   bind_engine(module);
   bind_messaging(module);
   bind_exchange(module);

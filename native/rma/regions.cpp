@@ -21,7 +21,7 @@ Region::Region(Layout layout, bool writable, std::string description)
     : key_{0, random_token()},
       layout_(std::move(layout)),
       writable_(writable),
-      seq_lock_(std::move(description)) {
+      board_(std::move(description)) {
   if (writable_) layout_.require_disjoint();
 }
 
@@ -30,7 +30,7 @@ Listing Region::listing(TransportSet wanted, std::vector<std::shared_ptr<Segment
   listing.nbytes = layout_.nbytes();
   listing.writable = writable_;
   listing.slot = slot_;
-  std::tie(listing.sequence, listing.description) = seq_lock_.snapshot();
+  std::tie(listing.sequence, listing.description) = board_.read();
   const std::string* previous = nullptr;
   for (size_t i = 0; i < layout_.size(); previous = layout_[i++].dtype) {
     const Span& span = layout_[i];
@@ -81,6 +81,7 @@ void Regions::close(Region& region) {
       table_->set(region.slot_, 0);
       free_slots_.push_back(region.slot_);
       if (region.published_at_) by_position_.erase(*region.published_at_);
+      by_name_.erase(region.name_);
     }
   }
   OwnRegions& own = per_process<OwnRegions>();
@@ -88,6 +89,7 @@ void Regions::close(Region& region) {
   own.by_secret.erase(region.key_.secret);
   own_lock.unlock();
   region.close();
+  region.board_.wake_watchers();
   region.wait();
   region.exported_.revoke();
 }
@@ -123,6 +125,20 @@ void Regions::publish(Region& region, uint64_t position) {
     throw Error(Code::kInvalid, "the region or the position is published already");
   }
   region.published_at_ = position;
+}
+
+void Regions::publish(Region& region, const std::string& name) {
+  std::lock_guard lock(mutex_);
+  if (!by_id_.contains(region.key_.id)) throw Error(Code::kClosed, "the region is closed");
+  if (!by_name_.try_emplace(name, 0, region.layout().nbytes(), region.key_).second)
+    throw Error(Code::kInvalid, "this engine already has a share named '" + name + "'");
+  region.name_ = name;
+}
+
+Regions::Published Regions::look_up(const std::string& name) {
+  std::lock_guard lock(mutex_);
+  if (auto found = by_name_.find(name); found != by_name_.end()) return found->second;
+  throw Error(Code::kOutOfRange, "nothing is published under that name");
 }
 
 Regions::Published Regions::look_up(uint64_t position) {

@@ -6,8 +6,8 @@
 
 #include "base/gate.hpp"
 #include "net/peer_memory.hpp"
+#include "rma/board.hpp"
 #include "rma/region_table.hpp"
-#include "rma/seq_lock.hpp"
 #include "wire/frames.hpp"
 #include "wire/listing.hpp"
 
@@ -23,7 +23,7 @@ class Region : public Gate {
   const RegionKey& key() const { return key_; }
   const Layout& layout() const { return layout_; }
   bool writable() const { return writable_; }
-  SeqLock& seq_lock() { return seq_lock_; }
+  Board& board() { return board_; }
 
   // Offers the memory by the best of the `wanted` back ends. The peer needs `segments` for that.
   Listing listing(TransportSet wanted, std::vector<std::shared_ptr<Segment>>& segments);
@@ -36,9 +36,10 @@ class Region : public Gate {
   RegionKey key_;
   uint32_t slot_ = 0;
   std::optional<uint64_t> published_at_;
+  std::string name_;
   const Layout layout_;
   const bool writable_;
-  SeqLock seq_lock_;
+  Board board_;
   ExportedMemory exported_;
 };
 
@@ -67,12 +68,16 @@ class Regions {
   bool publishing() const { return publishing_; }
   void publish(Region& region, uint64_t position);
   Published look_up(uint64_t position);
+  // The same by name.
+  void publish(Region& region, const std::string& name);
+  Published look_up(const std::string& name);
 
  private:
   std::mutex mutex_;
   std::optional<RegionTable> table_{std::in_place};
   std::unordered_map<uint64_t, std::shared_ptr<Region>> by_id_;
   std::map<uint64_t, Published> by_position_;
+  std::map<std::string, Published> by_name_;
   std::vector<uint32_t> free_slots_;
   uint64_t last_id_ = 0;
   std::atomic<bool> publishing_{false};

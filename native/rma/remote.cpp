@@ -36,8 +36,8 @@ void require_same_types(const Layout& local, uint64_t offset, Extent in_region,
 }  // namespace
 
 Response call(const std::shared_ptr<Peer>& peer, Request request, Duration timeout,
-              const Await& await) {
-  auto call = std::make_shared<Call>(peer, timeout, request);
+              const Await& await, std::string body) {
+  auto call = std::make_shared<Call>(peer, timeout, request, std::move(body));
   peer->submit(call, {}, Peer::Start::kByCaller);
   await(*call);
   return std::move(call->response());

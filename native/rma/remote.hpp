@@ -14,7 +14,7 @@ class Transfer;
 using Await = std::function<void(Operation&)>;
 
 Response call(const std::shared_ptr<Peer>& peer, Request request, Duration timeout,
-              const Await& await);
+              const Await& await, std::string body = {});
 
 // A region of another engine, opened through one `Peer`.
 class Remote : public std::enable_shared_from_this<Remote> {

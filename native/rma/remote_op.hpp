@@ -72,14 +72,15 @@ class RemoteOp : public Operation, public std::enable_shared_from_this<RemoteOp>
 // A single request with no payload.
 class Call final : public RemoteOp {
  public:
-  Call(std::shared_ptr<Peer> peer, Duration timeout, Request request)
-      : RemoteOp(std::move(peer), timeout), request_(request) {}
+  Call(std::shared_ptr<Peer> peer, Duration timeout, Request request, std::string body = {})
+      : RemoteOp(std::move(peer), timeout), request_(request), body_(std::move(body)) {}
 
   // Valid once the call has succeeded.
   Response& response() { return response_; }
 
   bool next(InFlightRequest& sent, bool) override {
     sent.request = request_;
+    sent.body = std::move(body_);
     return false;
   }
 
@@ -93,6 +94,7 @@ class Call final : public RemoteOp {
 
   const Instant started_ = now();
   Request request_;
+  std::string body_;
   Response response_;
 };
 

@@ -17,7 +17,8 @@ void ServerConnection::advance(bool) {
 
 void ServerConnection::on_closing(const Status& why) {
   coroutine_ = {};
-  if (region_ && why.code == Code::kPeerLost) {
+  remove_note();
+  if (region_ && !watch_ends_ && why.code == Code::kPeerLost) {
     refusal_ = why;
     count_request();
     log(Level::kWarning,
@@ -126,6 +127,15 @@ Coroutine ServerConnection::serve() {
       if (payload_.cut_short) report_payload();
     } else if (request_.op == Op::kWrite) {
       report_payload();
+    } else if (request_.op == Op::kWatch) {
+      // A further request ends the wait too, since it could not be answered before this one.
+      while (region_->board().sequence() == request_.argument && !region_->closed() &&
+             now() < *watch_ends_ && !wire().poll_input()) {
+        co_await Pause{};
+      }
+      watch_ends_.reset();
+      started_ = now();
+      region_->closed() ? refuse(region_closed()) : reply_with_board();
     }
     count_request();
     region_.reset();
@@ -149,9 +159,10 @@ void ServerConnection::handle() {
   if (!moves_data(request_.op))
     handshake().keys().unseal(sealing_secret(), SessionKeys::Body::kRequest, body_);
   if (request_.op == Op::kLookUp) {
-    return reply(0, bytes_of(server_->regions().look_up(request_.argument)));
+    Regions& regions = server_->regions();
+    return reply(
+        0, bytes_of(body_.empty() ? regions.look_up(request_.argument) : regions.look_up(body_)));
   }
-  SeqLock& seq_lock = region_->seq_lock();
   switch (request_.op) {
     case Op::kOpen:
       return open_region();
@@ -169,17 +180,50 @@ void ServerConnection::handle() {
                     "the owner's notification queue is full: it must call notifications()");
       }
       return reply();
-    case Op::kHold:
-      seq_lock.hold(request_.argument);
-      return reply(seq_lock.sequence());
-    case Op::kRelease:
-      seq_lock.release(request_.argument);
-      return reply(seq_lock.sequence());
-    case Op::kCheck:
-      return reply(seq_lock.sequence());
+    case Op::kWatch:
+      watch_ends_ = now() + std::chrono::milliseconds(Decoder(body_).get<uint32_t>());
+      return region_->board().watch(std::static_pointer_cast<Connection>(shared_from_this()));
+    case Op::kLeaveNote:
+      leave_note();
+      return reply_with_board();
+    case Op::kListNotes:
+      return reply(0, Board::encode(region_->board().notes()));
+    case Op::kLease:
+      return lease();
     default:
       throw Error(Code::kUnavailable, "the owner does not know this request");
   }
+}
+
+void ServerConnection::on_tidy() {
+  count_local_reads();
+  if (watch_ends_ && now() >= *watch_ends_) notify();
+}
+
+void ServerConnection::reply_with_board() {
+  if (region_->board().sequence() == request_.argument) return reply(request_.argument);
+  auto [sequence, description] = region_->board().read();
+  reply(sequence, description);
+}
+
+// A connection has one note at most, which bounds what a peer can make us keep.
+void ServerConnection::leave_note() {
+  if (noted_.lock() != region_) remove_note();
+  region_->board().leave_note(*this, body_);
+  noted_ = region_;
+}
+
+void ServerConnection::remove_note() {
+  if (auto region = std::exchange(noted_, {}).lock()) region->board().leave_note(*this, {});
+}
+
+void ServerConnection::lease() {
+  if (!peer_memory()->trusted()) throw Error(Code::kDenied, "only a local peer can lease memory");
+  // The owner counts the leases once it has closed the region, which waits for this pin.
+  Gate::Pin pin(region_.get());
+  if (!pin) throw Error(region_closed());
+  region_->board().leases += request_.argument ? 1 : -1;
+  reply();
 }
 
 uint64_t ServerConnection::check_access(Direction direction) const {

@@ -21,7 +21,7 @@ class ServerConnection final : public Connection {
 
  private:
   void advance(bool signalled) override;
-  void on_tidy() override { count_local_reads(); }
+  void on_tidy() override;
   void on_closing(const Status& why) override;
   void on_closed(const Status& why) override;
 
@@ -39,6 +39,11 @@ class ServerConnection final : public Connection {
   void prepare_payload();
   void open_region();
   void pull();
+  void leave_note();
+  void remove_note();
+  void lease();
+  // Leaves the description out if the peer has seen it.
+  void reply_with_board();
   void reply(uint64_t value = 0, std::string_view text = {});
   void refuse(const Status& why, uint16_t flags = 0);
   void report_payload();
@@ -51,6 +56,7 @@ class ServerConnection final : public Connection {
   bool between_frames_ = false;
   std::atomic<bool> lingers_{true};
 
+  std::weak_ptr<Region> noted_;  // The region on whose board this connection has a note.
   std::optional<PeerSeries> series_;
   std::mutex reads_mutex_;
   std::shared_ptr<SharedWords> peer_words_;
@@ -66,6 +72,7 @@ class ServerConnection final : public Connection {
   std::shared_ptr<Region> region_;
   std::vector<Extent> extents_;
   Payload payload_;
+  std::optional<Instant> watch_ends_;
 };
 
 }  // namespace ferry

@@ -130,9 +130,10 @@ enum class Op : uint16_t {
   kWrite,
   kPull,
   kNotify,
-  kCheck,
-  kHold,
-  kRelease,
+  kWatch,
+  kLeaveNote,
+  kListNotes,
+  kLease,
 };
 
 // The bodies of the other requests, and of all replies but refusals, may hold secrets and are
@@ -152,7 +153,7 @@ struct Request {
   // Descriptors of segments were sent just before the request.
   static constexpr uint16_t kWithSegments = 4;
 
-  Op op = Op::kCheck;
+  Op op = Op::kOpen;
   uint16_t flags = 0;
   uint32_t body_bytes = 0;
   RegionKey region;

@@ -27,6 +27,10 @@ class StaleTicketError(FerryError, LookupError):
     """The ticket's region or engine has been closed."""
 
 
+class VersionDroppedError(StaleTicketError):
+    """A share no longer holds the version, or dropped several in a row before they had arrived."""
+
+
 class AccessDeniedError(FerryError, PermissionError):
     """The key or the ticket's secret is wrong, or the region is read-only."""
 

@@ -1,4 +1,4 @@
-"""An engine's regions, remotes, shares and notifications."""
+"""An engine's regions, remotes and notifications."""
 
 import atexit
 import contextlib
@@ -17,12 +17,10 @@ from tensorferry._engine.address import Address
 from tensorferry._engine.closing import Closing, ClosingWriter
 from tensorferry._engine.default_key import DefaultKey
 from tensorferry._engine.exiting import at_child_exit
-from tensorferry._engine.fetch import Fetch
 from tensorferry._engine.log import logger
 from tensorferry._engine.peers import Peers
 from tensorferry._engine.region import Region
 from tensorferry._engine.remote import Remote
-from tensorferry._engine.share import Share
 from tensorferry._engine.stats import engine_stats
 from tensorferry._engine.ticket import Ticket, as_ticket
 from tensorferry._engine.transports import transport_bits
@@ -139,45 +137,6 @@ class CoreEngine(ClosingWriter):
         """Connect to a ticket's region, on the fastest transport that works."""
         self._require_open()
         return Remote(self, as_ticket(ticket), timeout)
-
-    def share(self, tree: object, *, stream: object = None) -> Share:
-        """Serve nested dicts, lists and tuples of tensors and plain values to ``fetch``."""
-        return Share(self, tree, stream)
-
-    def fetch(
-        self,
-        ticket: Ticket | str,
-        *,
-        into: Any = None,
-        names: Iterable[str] | None = None,
-        min_version: int = 0,
-        timeout: float | None = None,
-        stream: object = None,
-    ) -> Any:
-        """Return one whole version of a share, ``min_version`` or later.
-
-        ``into`` is a tree like the share's, which is filled in place and returned. If the fetch
-        fails after its checks, the values there are undefined. ``names`` picks tensors or whole
-        subtrees by their dotted paths.
-        """
-        return self.fetch_versioned(
-            ticket, into=into, names=names, min_version=min_version, timeout=timeout, stream=stream
-        )[0]
-
-    def fetch_versioned(
-        self,
-        ticket: Ticket | str,
-        *,
-        into: Any = None,
-        names: Iterable[str] | None = None,
-        min_version: int = 0,
-        timeout: float | None = None,
-        stream: object = None,
-    ) -> tuple[Any, int]:
-        """Like ``fetch``, and also return the version that arrived."""
-        self._require_open()
-        limit = settings.checked_timeout(timeout, self._timeout)
-        return Fetch(self, as_ticket(ticket), limit).run(into, names, min_version, stream)
 
     def notifications(self, timeout: float | None = 0) -> list[Notification]:
         """Take all that have arrived, oldest first. If none has, wait up to ``timeout`` for one."""

@@ -2,9 +2,11 @@
 
 import contextlib
 import hashlib
+import itertools
 import logging
 import secrets
 import threading
+import weakref
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
@@ -38,6 +40,14 @@ class _Route(NamedTuple):
     stream: Transport
     owner: bytes
     address: Address
+    lane: int = 0
+
+
+class Lane:
+    """The right to a connection that no other remote uses, for as long as this object lives."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
 
 
 class Peers:
@@ -58,12 +68,23 @@ class Peers:
         self._known: dict[_Route, _native.Peer] = {}
         self._salt = secrets.token_bytes(16)
         self._epoch = 0
+        self._lanes: weakref.WeakValueDictionary[tuple[bytes, int], Lane]
+        self._lanes = weakref.WeakValueDictionary()
 
-    def open(self, ticket: Ticket, timeout: float | None) -> tuple[_native.Remote, dict[str, str]]:
+    def lane_to(self, ticket: Ticket) -> Lane:
+        """The lowest that is free, so that its connection is used again."""
+        with self._lock:
+            number = next(n for n in itertools.count(1) if (ticket._owner, n) not in self._lanes)
+            lane = self._lanes[ticket._owner, number] = Lane(number)
+            return lane
+
+    def open(
+        self, ticket: Ticket, timeout: float | None, lane: Lane | None = None
+    ) -> tuple[_native.Remote, dict[str, str]]:
         """Return the region on its fastest transport, and why faster ones were passed over."""
 
         def open_on(stream: Transport) -> _native.Remote:
-            route = _Route(stream, ticket._owner, ticket._address)
+            route = _Route(stream, ticket._owner, ticket._address, lane.number if lane else 0)
             return self._use(
                 route,
                 ticket._credential,
@@ -92,15 +113,17 @@ class Peers:
             open_on(PORT_STREAM)
         raise choice.failure(f"read the region of {ticket.address}")
 
-    def look_up(self, address: Address, position: int) -> Published | None:
-        """The published region that holds a position, if there is one."""
+    def look_up(
+        self, address: Address, position: int = 0, *, name: str = "", timeout: float | None = None
+    ) -> Published | None:
+        """The published region that has a name, or else holds a position, if there is one."""
         self._key.require()
         try:
             start, nbytes, owner, region, secret = self._use(
                 _Route(PORT_STREAM, _ANY_OWNER, address),
                 None,
-                lambda peer: peer.look_up(position, None),
-                None,
+                lambda peer: peer.look_up(position, name, timeout),
+                timeout,
             )
         except OutOfRangeError:
             return None

@@ -11,6 +11,7 @@ from tensorferry._engine import blocks, description
 from tensorferry._engine.blocks import Offsets
 from tensorferry._engine.closing import ClosingWriter
 from tensorferry._engine.log import log
+from tensorferry._engine.peers import Lane
 from tensorferry._engine.stats import code_of
 from tensorferry._engine.ticket import Ticket
 from tensorferry._engine.transfer import Transfer
@@ -34,11 +35,14 @@ class Remote(ClosingWriter):
     destination range undefined, and never touches its local buffer again.
     """
 
-    def __init__(self, engine: "CoreEngine", ticket: Ticket, timeout: float | None) -> None:
+    def __init__(
+        self, engine: "CoreEngine", ticket: Ticket, timeout: float | None, lane: Lane | None = None
+    ) -> None:
+        self._lane = lane
         self._engine = engine
         self._ticket = ticket
         self._closed = False
-        self._native, self._reasons = engine._peers.open(ticket, timeout)
+        self._native, self._reasons = engine._peers.open(ticket, timeout, lane)
 
     @property
     def transport(self) -> str:
@@ -282,7 +286,7 @@ class Remote(ClosingWriter):
         self._engine._require_open()
         broken = self._native
         try:
-            native, reasons = self._engine._peers.open(self._ticket, timeout)
+            native, reasons = self._engine._peers.open(self._ticket, timeout, self._lane)
         except FerryError as error:
             self._engine._count((operation, broken.transport or "", self.peer), code_of(error))
             log(logging.WARNING, f"lost the peer {self.peer}: {error}")
@@ -298,7 +302,7 @@ class Remote(ClosingWriter):
     @functools.cached_property
     def _contents(self) -> Spec | list[Spec]:
         with description.decoding(self._native.description, self.peer) as fields:
-            if "tree" in fields:
+            if "versions" in fields:
                 raise InvalidArgumentError("this is the ticket of a share: use engine.fetch")
             specs = [Spec.from_json(spec) for spec in fields["arrays"]]
             if sum(spec.nbytes for spec in specs) != self.nbytes:

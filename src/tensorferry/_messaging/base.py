@@ -175,6 +175,13 @@ class BaseChannel:
                 yield claim
                 destination = make_destination(claim, self.peer)
                 buffers = on_stream(destination.buffers, stream)
+                if destination.may_refuse:
+                    finish = destination.result
+                    return (
+                        yield from self._receive_claimed(
+                            claim, buffers, FILL, timeout, START, finish
+                        )
+                    )
                 yield from self._receive_claimed(claim, buffers, FILL, timeout, completion)
             except StaleTicketError:  # The sender has withdrawn the message.
                 continue
@@ -190,11 +197,15 @@ class BaseChannel:
         mode: int,
         timeout: float | None,
         completion: int,
-    ) -> Steps[None]:
+        finish: Callable[[], Any] = lambda: None,
+    ) -> Steps[Any]:
+        """With ``START``, the message goes back if ``finish`` raises."""
         posted = self._native.receive(buffers, 0, 0, mode, claim, timeout, completion)
-        if type(posted) is not int:
-            try:
-                yield posted
-            except BaseException:
-                posted.undo(buffers)
-                raise
+        if type(posted) is int:
+            return finish()
+        try:
+            yield posted
+            return finish()
+        except BaseException:
+            posted.undo(buffers)
+            raise

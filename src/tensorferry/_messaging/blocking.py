@@ -77,9 +77,9 @@ class BlockingChannel(BaseChannel, Closing):
     def recv_tree(
         self, tag: Tag = 0, *, into: Any = None, timeout: float | None = None, stream: object = None
     ) -> Any:
-        make_destination = functools.partial(contents.destination_for_tree, into)
+        make_destination = functools.partial(contents.destination_for_tree, into, stream)
         return run_blocking(
-            self._receive_unknown(make_destination, key_of(tag), timeout, stream, BLOCK)
+            self._receive_unknown(make_destination, key_of(tag), timeout, None, BLOCK)
         )
 
     def close(self) -> None:

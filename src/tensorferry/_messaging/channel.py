@@ -93,15 +93,15 @@ class Channel(BaseChannel, ClosingInLoop):
     async def send_tree(
         self, tree: object, tag: Tag = 0, *, timeout: float | None = None, stream: object = None
     ) -> None:
-        """Send a tensor, or whatever ``engine.share`` takes, as one message for ``recv_tree``."""
+        """Send a tensor, or a tree or module, as one message for ``recv_tree``."""
         await self._send_packed(contents.pack_tree(tree), key_of(tag), timeout, stream)
 
     async def recv_tree(
         self, tag: Tag = 0, *, into: Any = None, timeout: float | None = None, stream: object = None
     ) -> Any:
         """Return the tree, in new tensors or in those of ``into``, as ``engine.fetch`` does."""
-        make_destination = functools.partial(contents.destination_for_tree, into)
-        steps = self._receive_unknown(make_destination, key_of(tag), timeout, stream, AWAIT)
+        make_destination = functools.partial(contents.destination_for_tree, into, stream)
+        steps = self._receive_unknown(make_destination, key_of(tag), timeout, None, AWAIT)
         return await run_async(steps)
 
     def close(self) -> Awaitable[None]:

@@ -13,9 +13,12 @@ from tensorferry._buffers import Spec, view_of
 from tensorferry._buffers.arrays import new_array
 from tensorferry._buffers.spec import private_bytes
 from tensorferry._engine import description
-from tensorferry._engine.fetch_plan import FetchPlan
-from tensorferry._engine.manifest import Leaf, Manifest, describe, walk
 from tensorferry._errors import InvalidArgumentError
+from tensorferry._plan import destination as planner
+from tensorferry._plan.describing import describe
+from tensorferry._plan.manifest import Leaf, Manifest
+from tensorferry._plan.paths import Selection
+from tensorferry._plan.trees import TreeReader
 
 # Smaller buffers share one allocation, since fresh small pages cost more than the copy.
 _OWN_ALLOCATION = 2 << 20
@@ -43,6 +46,7 @@ class Destination(NamedTuple):
 
     buffers: Any
     result: Callable[[], Any]
+    may_refuse: bool = False  # Whether `result` may raise, and the message has to go back then.
 
 
 class _Group(NamedTuple):
@@ -93,8 +97,10 @@ def _as_bytes(spec: Spec) -> Spec:
 
 
 def pack_tree(tree: object) -> PackedMessage:
-    fields, parts = describe(tree)
-    return PackedMessage(parts, Form.TREE, description.encode(**fields))
+    layout, skeleton, _ = TreeReader(Selection(None), fills=False).read(tree)
+    manifest, positions = describe(layout)
+    note = description.encode(**manifest.to_json(), values=skeleton.values())
+    return PackedMessage([skeleton.arrays[position] for position in positions], Form.TREE, note)
 
 
 def destination_for_buffer(
@@ -129,17 +135,23 @@ def destination_for_many(claim: _native.PendingMessageOp, peer: str) -> Destinat
     return Destination(targets, lambda: list(itertools.chain.from_iterable(arrays)))
 
 
-def destination_for_tree(into: Any, claim: _native.PendingMessageOp, peer: str) -> Destination:
+def destination_for_tree(
+    into: Any, stream: object, claim: _native.PendingMessageOp, peer: str
+) -> Destination:
     _require_form(claim, Form.TREE)
     with description.decoding(claim.note, peer) as fields:
         manifest = Manifest.from_json(fields)
-        if sum(part.nbytes for part in manifest.parts) != claim.nbytes:
+        values = manifest.checked_values(fields["values"])
+        if manifest.sizes != [claim.nbytes]:
             raise ValueError("the tensors do not add up to the message")
-        used = {leaf.part for _, leaf in walk(manifest.root) if isinstance(leaf, Leaf)}
+        used = {node.part for node in manifest.nodes.values() if isinstance(node, Leaf)}
         if len(used) < len(manifest.parts):
             raise ValueError("some of its bytes belong to no tensor")
-    plan = FetchPlan(manifest, None, into)
-    return Destination(plan.blocks()[0], plan.finish)
+    filling = planner.Destination("the message").begin(into, manifest, values, stream)
+    if not filling.plan.comparisons and (boxes := filling.plan.moves.as_one_buffer(filling.arrays)):
+        return Destination(boxes, filling.finish)
+    staged = private_bytes(claim.nbytes)
+    return Destination(staged, lambda: filling.run(planner.copying([staged])), may_refuse=True)
 
 
 def _require_form(claim: _native.PendingMessageOp, form: Form) -> None:

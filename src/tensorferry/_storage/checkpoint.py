@@ -108,10 +108,6 @@ class Checkpoint(Closing):
         for name, buffer in targets:
             shard, entry = self.find(name)
             by_shard.setdefault(shard, []).append((entry, buffer))
-        # An empty batch checks the buffers, so a bad one is refused before any shard is read.
-        for shard, wanted in list(by_shard.items())[1:]:
-            with File(shard.fd, shard.path, direct=direct) as file:
-                file.read_blocks([buffer for _, buffer in wanted], [], [], [])
         for shard, wanted in by_shard.items():
             wanted.sort(key=lambda each: each[0].start)
             lengths = [entry.nbytes for entry, _ in wanted]

@@ -1,20 +1,29 @@
 """``load``: a safetensors checkpoint into new tensors, or into existing ones."""
 
+import collections
 import contextlib
-from collections.abc import Iterable, Mapping
+import functools
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from tensorferry import _native
-from tensorferry._buffers import Spec, View, devices, dtypes
+from tensorferry._buffers import Spec, devices, dtypes
 from tensorferry._buffers.arrays import array_over, new_array
 from tensorferry._buffers.spec import Bytes
 from tensorferry._errors import InvalidArgumentError, UnavailableError
-from tensorferry._storage.checkpoint import Checkpoint, failure
+from tensorferry._plan.destination import Destination, reading
+from tensorferry._plan.manifest import Branch, Leaf, Manifest, Node, Part, whole
+from tensorferry._plan.modules import is_module
+from tensorferry._plan.moves import read_from
+from tensorferry._plan.paths import Path, dotted
+from tensorferry._storage.checkpoint import Checkpoint, Shard, failure
+from tensorferry._storage.file import File
 from tensorferry._storage.paths import PathLike
-from tensorferry._storage.views import view_of_named
 
 # Smaller tensors would waste too much of the page that each block of an arena ends in.
 _ARENA_BYTES = 64 << 10
@@ -27,6 +36,8 @@ def load(
     names: Iterable[str] | None = None,
     into: Any = None,
     *,
+    cast: bool = False,
+    prefix: str = "",
     direct: bool | None = None,
 ) -> Any:
     """Read a safetensors checkpoint into a dict of aligned, writable tensors that own their memory.
@@ -36,8 +47,11 @@ def load(
         framework: "torch" or "numpy".
         device: "cpu", "cuda:N" or "npu:N". There, "numpy" gives ``DeviceArray`` objects.
         names: The tensors to read. A dotted prefix, such as "layers.0", picks all below it.
-        into: A dict of tensors to fill in place and return. Without ``names``, all of them are
-            filled. Names, shapes and dtypes are checked before any byte moves.
+        into: A module, or a dict of tensors, DTensors and ``Slice`` objects, to fill in place and
+            return. Without ``names``, all of them are filled. Names, shapes and dtypes are checked
+            before any byte moves.
+        cast: Whether to convert floats to the types that ``into`` has.
+        prefix: Goes before the checkpoint's names, in ``into`` or in the result.
         direct: False reads through the page cache, which speeds up the next load, and True bypasses
             it. By default the cache is used if it already holds the data.
 
@@ -47,12 +61,16 @@ def load(
     if framework not in ("torch", "numpy"):
         raise InvalidArgumentError(f"the framework is 'torch' or 'numpy', not {framework!r}")
     device = devices.checked_name(device)
-    if not isinstance(into, Mapping | None):
-        raise TypeError(f"`into` is a dict of tensors, not {type(into).__name__}")
+    if not (isinstance(into, Mapping | None) or is_module(into)):
+        raise TypeError(f"`into` is a dict of tensors or a module, not {type(into).__name__}")
+    if not isinstance(prefix, str):
+        raise TypeError(f"a prefix is text, not {type(prefix).__name__}")
     with Checkpoint(path) as checkpoint:
         if into is None:
-            return _load_new(checkpoint, checkpoint.select(names), framework, device, direct)
-        _fill(checkpoint, into, None if names is None else checkpoint.select(names), direct)
+            tensors = _load_new(checkpoint, checkpoint.select(names), framework, device, direct)
+            return {prefix + name: tensor for name, tensor in tensors.items()}
+        chosen = None if names is None else checkpoint.select(names)
+        _fill(checkpoint, into, chosen, prefix, bool(cast), direct)
         return into
 
 
@@ -105,61 +123,57 @@ def _allocate(sizes: list[int]) -> list[Bytes]:
 
 
 def _fill(
-    checkpoint: Checkpoint, into: Mapping[str, Any], names: list[str] | None, direct: bool | None
+    checkpoint: Checkpoint,
+    into: Any,
+    names: list[str] | None,
+    prefix: str,
+    cast: bool,
+    direct: bool | None,
 ) -> None:
+    picked = None if names is None else [prefix + name for name in names]
+    destination = Destination("the checkpoint", picked, cast)
+    with _refusing(checkpoint):
+        entries = destination.look_at(into)
+    hint = ""
+    if names is None:
+        names = [name for name in checkpoint.names if (prefix + name,) in entries]
+        hint = "" if names else _suggest_prefix(checkpoint, entries)
+    manifest, shards = _manifest_of(checkpoint, names, prefix)
+    with contextlib.ExitStack() as opened, _refusing(checkpoint, hint):
+        filling = destination.begin(into, manifest, [])
+        files = [opened.enter_context(File(each.fd, each.path, direct=direct)) for each in shards]
+        filling.run(reading(functools.partial(read_from, files.__getitem__)))
+
+
+def _manifest_of(
+    checkpoint: Checkpoint, names: list[str], prefix: str
+) -> tuple[Manifest, list[Shard]]:
+    """Each shard of the checkpoint counts as a rank."""
+    nodes: dict[Path, Node] = {(): Branch("dict")}
+    parts: list[Part] = []
+    ranks: dict[Shard, int] = {}
+    for name in names:
+        spec, (shard, entry) = stored_spec(checkpoint, name, torch=False), checkpoint.find(name)
+        nodes[prefix + name,] = Leaf(spec, len(parts))
+        shards = whole(spec, ranks.setdefault(shard, len(ranks)))
+        parts.append(Part(spec, shards, [shard.header.data_start + entry.start]))
+    return Manifest(nodes, parts, [os.fstat(shard.fd).st_size for shard in ranks]), list(ranks)
+
+
+def _suggest_prefix(checkpoint: Checkpoint, entries: Iterable[Path]) -> str:
     stored = set(checkpoint.names)
-    chosen = [name for name in into if name in stored] if names is None else names
-    targets = {name: _target_for(checkpoint, into, name) for name in chosen}
-    firsts: dict[object, str] = {}
-    ties = [
-        (first, name)
-        for name, view in targets.items()
-        if view.spec.nbytes and (first := firsts.setdefault(_place(view), name)) != name
-    ]
-    # A tensor that nothing fills would silently keep its old values. A tied one is filled.
-    for name in into if names is None else ():
-        if name not in stored and _place(_view(into, name)) not in firsts:
-            cause = f"it has no tensor named {name!r}: pass names= to fill only a part of `into`"
-            raise failure(checkpoint.path, cause, InvalidArgumentError)
-    _refuse_overlaps(checkpoint, {name: targets[name] for name in firsts.values()})
-
-    for first, name in ties:
-        one, other = (np.empty(targets[name].spec.nbytes, np.uint8) for _ in range(2))
-        checkpoint.read([(first, one), (name, other)], direct)
-        if not np.array_equal(one, other):
-            cause = f"{first!r} and {name!r} are tied in `into`, but differ in the checkpoint"
-            raise failure(checkpoint.path, cause, InvalidArgumentError)
-    checkpoint.read([(name, targets[name]) for name in firsts.values()], direct)
+    prefixes = collections.Counter(
+        name[:end]
+        for name in map(dotted, entries)
+        for end in [0, *(dot.end() for dot in re.finditer(r"\.", name))]
+        if name[end:] in stored
+    )
+    return "".join(f"; the names match with prefix={each!r}" for each, _ in prefixes.most_common(1))
 
 
-def _place(view: View) -> object:
-    return view.address, view.shape, view.strides, view.itemsize
-
-
-def _view(into: Mapping[str, Any], name: str) -> View:
-    return view_of_named(into[name], f"{name!r} of `into` cannot be filled")
-
-
-def _target_for(checkpoint: Checkpoint, into: Mapping[str, Any], name: str) -> View:
-    spec = stored_spec(checkpoint, name, torch=False)
-    if name not in into:
-        raise failure(checkpoint.path, f"`into` has no {name!r}", InvalidArgumentError)
-    view = _view(into, name)
-    if not (view.spec.nbytes == spec.nbytes if view.raw else view.spec.holds_the_same_as(spec)):
-        cause = f"{name!r} is {spec} in the checkpoint and {view.spec} in `into`"
-        raise failure(checkpoint.path, cause, InvalidArgumentError)
-    if view.readonly:
-        raise failure(checkpoint.path, f"{name!r} is read-only in `into`", InvalidArgumentError)
-    return view
-
-
-def _refuse_overlaps(checkpoint: Checkpoint, targets: dict[str, View]) -> None:
-    """A file's verbs check this too, but see only one shard at a time."""
-    reaching: list[tuple[int, str]] = []
-    for start, end, name in sorted((*view.reach(), name) for name, view in targets.items()):
-        reaching = [each for each in reaching if each[0] > start]
-        for _, other in reaching:
-            if targets[name].overlaps(targets[other]):
-                cause = f"{name!r} and {other!r} overlap in `into`"
-                raise failure(checkpoint.path, cause, InvalidArgumentError)
-        reaching.append((end, name))
+@contextlib.contextmanager
+def _refusing(checkpoint: Checkpoint, hint: str = "") -> Iterator[None]:
+    try:
+        yield
+    except InvalidArgumentError as error:
+        raise failure(checkpoint.path, f"{error}{hint}", InvalidArgumentError) from None

@@ -8,7 +8,6 @@ from tensorferry._buffers.device_array import dense_strides
 from tensorferry._buffers.spec import Bytes, private_bytes
 from tensorferry._engine import description
 from tensorferry._engine.engine import CoreEngine
-from tensorferry._engine.share import Share
 from tensorferry._engine.ticket import Ticket, as_ticket
 from tensorferry._errors import InvalidArgumentError
 from tensorferry._storage import header
@@ -18,6 +17,7 @@ from tensorferry._storage.header import Entry
 from tensorferry._storage.loading import stored_spec
 from tensorferry._storage.paths import PathLike
 from tensorferry._storage.replacing import replacing
+from tensorferry._weights.share import Share
 
 # One piece is written while the next is fetched.
 _PIECE_BYTES = 32 << 20
@@ -39,16 +39,12 @@ class ServedCheckpoint(Share):
         }
         self.nbytes, self.count = image.nbytes, len(tensors)
         self._image = engine.register(image)
-        super().__init__(engine, tensors, None)
+        file = [self._image.ticket._region, self._image.ticket._secret.hex()]
+        super().__init__(engine, tensors, snapshot=False, extras={"file": file})
 
     def close(self) -> None:
         super().close()
         self._image.close()
-
-    def _publish(self, stream: object) -> bytes:
-        ticket = self._image.ticket
-        with description.decoding(super()._publish(stream), self._engine.address) as fields:
-            return description.encode(**fields, file=[ticket._region, ticket._secret.hex()])
 
 
 class Download:

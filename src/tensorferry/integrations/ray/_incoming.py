@@ -65,15 +65,13 @@ class IncomingObject:
         if self._errors:
             # Kept here, its traceback would hold the caller's refs until the next collection.
             raise self._errors.pop(0)
-        described = zip(self._metadata.places, self._metadata.tensor_meta, strict=True)
-        tensors = [
+        described = list(zip(self._metadata.places, self._metadata.tensor_meta, strict=True))
+        if self._targets is not None:
+            return _packing.fill(list(self._targets), described, self._spans)
+        return [
             _packing.put_together(place, shape, dtype, self._spans[place.device][place.span])
             for place, (shape, dtype) in described
         ]
-        if self._targets is None:
-            return tensors
-        with torch.no_grad():
-            return [target.copy_(each) for target, each in zip(self._targets, tensors, strict=True)]
 
     def cancel(self) -> None:
         if not self._ended.is_set():

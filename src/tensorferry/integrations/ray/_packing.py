@@ -13,10 +13,14 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 
 from tensorferry import _native
-from tensorferry._buffers.spec import Bytes
+from tensorferry._buffers.device_array import dense_strides
+from tensorferry._buffers.spec import Bytes, Spec
 from tensorferry._buffers.subclasses import require_plain_tensor
 from tensorferry._buffers.torch_storage import tensor_over
 from tensorferry._errors import InvalidArgumentError, UnavailableError
+from tensorferry._plan.destination import Destination, copying
+from tensorferry._plan.manifest import Branch, Leaf, Manifest, Node, whole
+from tensorferry._plan.paths import Path
 from tensorferry.integrations.ray._source import Source
 
 Tensor: TypeAlias = Any
@@ -93,6 +97,31 @@ def put_together(place: Place, shape: tuple[int, ...], dtype: Any, span: Tensor)
         tensor = torch.empty(0, dtype=dtype, device=span.device)
         tensor.set_(span.untyped_storage(), place.offset, shape, place.strides)
     return tensor.requires_grad_() if place.requires_grad else tensor
+
+
+def fill(
+    targets: list[Tensor],
+    described: list[tuple[Place, tuple[tuple[int, ...], Any]]],
+    spans: dict[str, list[Tensor]],
+) -> list[Tensor]:
+    """Copy the tensors from their spans, each of which counts as a rank, into the targets."""
+    ranks = {(device, n): span for device, each in spans.items() for n, span in enumerate(each)}
+    numbers = {key: rank for rank, key in enumerate(ranks)}
+    nodes: dict[Path, Node] = {(): Branch("list")}
+    for position, (place, (shape, dtype)) in enumerate(described):
+        spec = Spec.of(shape, dtype)
+        strides = tuple(step * spec.itemsize for step in place.strides)
+        nodes[position,] = Leaf(
+            spec,
+            numbers[place.device, place.span],
+            place.offset * spec.itemsize,
+            strides or dense_strides(spec.shape, spec.itemsize),
+        )
+    specs = [Spec((span.nbytes,), "uint8", 1) for span in ranks.values()]
+    parts = [(spec, whole(spec, rank)) for rank, spec in enumerate(specs)]
+    manifest = Manifest.packed(nodes, parts, len(parts))
+    Destination("the object").begin(targets, manifest, []).run(copying(list(ranks.values())))
+    return targets
 
 
 def copy_to_host(spans: list[Tensor], memory: Bytes) -> None:

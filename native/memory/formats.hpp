@@ -7,6 +7,12 @@
 #include <cstdint>
 #include <limits>
 
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
+#define FERRY_WIDEST_VECTORS __attribute__((target_clones("avx2", "default")))
+#else
+#define FERRY_WIDEST_VECTORS
+#endif
+
 namespace ferry::formats {
 
 template <class T>
@@ -78,6 +84,45 @@ struct Float16 {
     uint32_t subnormal = bits_of(float_of(size) + 0.5f) - bits_of(0.5f);
     uint32_t sign = (bits_of(value) >> 16) & 0x8000;
     return select(size > 0x7f800000, 0x7e00, select(size < 0x38800000, subnormal, normal) | sign);
+  }
+};
+
+// It has no infinity. What is too large becomes the largest value, as in torch 2.13.
+struct Float8E4M3 {
+  using Stored = uint8_t;
+  using Wide = float;
+
+  static constexpr uint32_t kRebias = (127 - 7) << 23;
+
+  static Wide widen(Stored value) {
+    int32_t size = value & 0x7f;
+    uint32_t normal = select(size == 0x7f, 0x7ff00000, (size << 20) + kRebias);
+    uint32_t subnormal = bits_of(static_cast<float>(size) * 0x1p-9f);
+    return float_of(select(size < 8, subnormal, normal) | (value & 0x80u) << 24);
+  }
+
+  static Stored narrow(Wide value) {
+    int32_t size = bits_of(value) & 0x7fffffff;
+    uint32_t normal = select(size >= 0x43e00000, 0x7e, round_off(size - kRebias, 20));
+    uint32_t subnormal = bits_of(float_of(size) + 0x1p14f) - bits_of(0x1p14f);
+    uint32_t sign = (bits_of(value) >> 24) & 0x80;
+    return select(size > 0x7f800000, 0x7f, select(size < 0x3c800000, subnormal, normal)) | sign;
+  }
+};
+
+// The upper byte of a `Float16`.
+struct Float8E5M2 {
+  using Stored = uint8_t;
+  using Wide = float;
+
+  static Wide widen(Stored value) { return Float16::widen(value << 8); }
+
+  static Stored narrow(Wide value) {
+    int32_t size = bits_of(value) & 0x7fffffff;
+    uint32_t normal = select(size >= 0x47800000, 0x7c, round_off(size - Float16::kRebias, 21));
+    uint32_t subnormal = bits_of(float_of(size) + 0x1p7f) - bits_of(0x1p7f);
+    uint32_t sign = (bits_of(value) >> 24) & 0x80;
+    return select(size > 0x7f800000, 0x7f, select(size < 0x38800000, subnormal, normal)) | sign;
   }
 };
 

@@ -1,0 +1,1 @@
+"""Shares of versioned trees of tensors, and the fetches and subscriptions that read them."""
