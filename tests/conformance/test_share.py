@@ -36,9 +36,9 @@ def assert_same_tree(site, actual, expected):
         assert actual == expected
 
 
-def share(site, build):
+def share(site, build, **options):
     site.tree = build(site.array)
-    site.shared = site.engine.share(site.tree)
+    site.shared = site.engine.share(site.tree, **options)
     return site.shared.ticket
 
 
@@ -80,12 +80,14 @@ def test_a_fetch_rebuilds_the_tree(case, here, owner):
     assert here.engine.stats()["transports"][case.transport]["bytes_read"] >= 6 * MiB
 
 
-def test_a_fetch_can_fill_existing_tensors_in_place(here, owner):
-    ticket, into = owner.call(share, stamped), stamped(here.array)
+@pytest.mark.parametrize("snapshot", [True, False], ids=["snapshots", "live"])
+@pytest.mark.parametrize("atomic", [True, False], ids=["atomic", "direct"])
+def test_a_fetch_can_fill_existing_tensors_in_place(here, owner, snapshot, atomic):
+    ticket, into = owner.call(share, stamped, snapshot=snapshot), stamped(here.array)
     tensors = dict(into)
     for version in (1, 2):
         owner.call(update)
-        assert here.engine.fetch(ticket, into=into) is into
+        assert here.engine.fetch(ticket, into=into, atomic=atomic) is into
         assert_whole(here, tensors, version)
     assert owner.call(lambda site: site.shared.version) == 2
 
@@ -104,7 +106,7 @@ def test_a_tensor_and_a_plain_value_do_not_stand_in_for_each_other(here, owner):
     ticket = owner.call(share, lambda array: (array(pattern(4)), float("nan")))
     into = (here.blank(4), float("nan"))
     here.expect(here.engine.fetch(ticket, into=into)[0], pattern(4))
-    with pytest.raises(ferry.InvalidArgumentError, match=r"'0' is uint8.* and NoneType"):
+    with pytest.raises(ferry.InvalidArgumentError, match=r"'0' is uint8.* and a plain value"):
         here.engine.fetch(ticket, into=(None, into[1]))
     with pytest.raises(ferry.InvalidArgumentError, match="'1' differs"):
         here.engine.fetch(ticket, into=(into[0], here.blank(4)))
@@ -164,8 +166,20 @@ def test_leaves_replaced_in_an_update_are_picked_up(here, owner):
     assert_same_tree(here, here.engine.fetch(ticket), {"weight": pattern(300, seed=1), "step": 1})
 
 
-def test_a_fetch_waits_for_the_update_in_progress(here, owner):
+def test_the_last_version_is_served_during_an_update_and_after_one_that_fails(here, owner):
+    def fail(site):
+        site.updating.__exit__(ZeroDivisionError, ZeroDivisionError(), None)
+
     ticket = owner.call(share, stamped)
+    for step in (begin_update, fail):
+        owner.call(step)
+        tree, version = here.engine.fetch_versioned(ticket)
+        assert version == 0
+        assert_whole(here, tree, 0)
+
+
+def test_a_fetch_of_live_tensors_waits_for_the_update_in_progress(here, owner):
+    ticket = owner.call(share, stamped, snapshot=False)
     owner.call(begin_update)
     with promptly(), pytest.raises(ferry.TransferTimeoutError):
         here.engine.fetch(ticket, timeout=BRIEF)
@@ -191,7 +205,7 @@ def test_a_half_done_update_is_never_fetched(here, owner):
             stamp(site, ["head"])
             raise ZeroDivisionError
 
-    ticket = owner.call(share, stamped)
+    ticket = owner.call(share, stamped, snapshot=False)
     with pytest.raises(ZeroDivisionError):
         owner.call(fail_halfway)
     with pytest.raises(ferry.TransferTimeoutError, match="update"):
@@ -235,6 +249,41 @@ def test_a_stuck_fetcher_does_not_stop_updates(spawn, owner, fault):
         fetcher.thaw()
         fetcher.call(lambda site: (site.loop.advance(), site.loop.stop()))
     owner.call(lambda site: site.loop.stop())
+
+
+@pytest.mark.parametrize("fault", ["freeze", "kill"])
+def test_a_fetch_that_fails_leaves_its_destination_whole(here, owner, fault):
+    def fetch():
+        held[:] = here.engine.fetch_versioned(ticket, into=into, timeout=2.0)[1:]
+
+    ticket, into, held = owner.call(share, stamped), stamped(here.array), [0]
+    owner.call(lambda site: setattr(site, "loop", Loop(lambda: update(site))))
+    fetching = Loop(fetch)
+    fetching.advance(3)
+    getattr(owner, fault)()
+    with pytest.raises(ferry.FerryError):
+        fetching.join(10)
+    assert_whole(here, into, held[0])
+    owner.kill()
+
+
+def test_a_subscription_casts_its_slice_of_each_version(here, owner):
+    def build(array):
+        return {"w": array(values)}
+
+    def negate(site):
+        with site.shared.update():
+            site.store(site.tree["w"], -values)
+
+    values = np.arange(600_000, dtype=np.float32).reshape(600, 1000)
+    columns = here.array(np.zeros((600, 300), np.float64))
+    into = {"w": ferry.Slice(columns, (0, 500))}
+    with here.engine.subscribe(owner.call(share, build), into=into, cast=True) as subscription:
+        assert subscription.sync() == 0
+        here.expect(columns, values[:, 500:800].astype(np.float64))
+        owner.call(negate)
+        assert subscription.sync() == 1
+        here.expect(columns, -values[:, 500:800].astype(np.float64))
 
 
 def test_a_closed_share_is_stale_even_for_a_fetch_that_is_waiting(here, owner):

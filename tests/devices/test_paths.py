@@ -84,7 +84,8 @@ def test_host_and_device_memory_mix_in_every_direction(spawn, new_site, transpor
 
 def test_a_tree_with_a_few_host_values_still_has_its_tensors_mapped(here, owner, double):
     def share(site):
-        site.shared = site.engine.share({"step": np.arange(3), "weight": site.filled(BIG)})
+        tree = {"step": np.arange(3), "weight": site.filled(BIG)}
+        site.shared = site.engine.share(tree, snapshot=False)
         return site.shared.ticket
 
     ticket, before = owner.call(share), through_host(double)
@@ -94,6 +95,18 @@ def test_a_tree_with_a_few_host_values_still_has_its_tensors_mapped(here, owner,
     assert_same(tree["weight"], pattern(BIG))
     assert isinstance(tree["step"], np.ndarray)
     assert_same(tree["step"], np.arange(3))
+
+
+def test_snapshots_on_a_device_stay_off_the_host(here, owner, double):
+    def share(site):
+        site.shared = site.engine.share({"weight": site.filled(BIG)}, device=f"{kind}:0")
+        return site.shared.ticket
+
+    kind = double.kind
+    ticket, before, into = owner.call(share), through_host(double), {"weight": here.blank(BIG)}
+    here.engine.fetch(ticket, into=into, atomic=False)
+    assert through_host(double) == before
+    here.expect(into["weight"], pattern(BIG))
 
 
 def test_memory_that_cannot_be_exported_is_staged_and_says_why(here, owner, double):

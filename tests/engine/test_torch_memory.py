@@ -125,10 +125,11 @@ def test_a_tensor_that_is_already_shared_stays_served_and_shared(engine):
 
 def test_a_share_serves_a_moved_model_again_from_its_next_update(engine):
     state = {"w": patterned()}
-    share = engine.share(state)
+    share, snapshots = engine.share(state, snapshot=False), engine.share(state)
     state["w"].share_memory_()
+    assert_holds(engine.fetch(snapshots.ticket)["w"])
     with pytest.raises(ferry.StaleTicketError, match="shared memory"):
-        engine.fetch(share.ticket)
+        engine.fetch(share.ticket, timeout=0.5)
     with share.update():
         pass
     assert_holds(engine.fetch(share.ticket)["w"])

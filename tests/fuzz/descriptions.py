@@ -1,7 +1,7 @@
 """Tickets, and the JSON in which an owner describes a region or a share."""
 
 import base64
-import json
+import functools
 import struct
 import zlib
 from collections import OrderedDict
@@ -9,7 +9,11 @@ from collections import OrderedDict
 import numpy as np
 
 import tensorferry as ferry
-from tests.fuzz.target import Target
+from tensorferry._weights.board import Board
+from tensorferry._weights.catalog import Catalog, Note, Offer, digest_of
+from tensorferry._weights.waiting import Waiter
+from tests.fuzz.target import RefusedError, Target
+from tests.support import PATIENCE
 
 
 class Tickets(Target):
@@ -54,9 +58,7 @@ class Regions(Described):
             remote.read()
 
 
-class Manifests(Described):
-    """The region and secret of the tensors are random, so inputs hold DATA in their place."""
-
+class Shares(Described):
     def __init__(self, folder):
         super().__init__(folder)
         whole = np.arange(12, dtype=np.int32).reshape(3, 4)
@@ -66,14 +68,60 @@ class Manifests(Described):
             3: OrderedDict(other=np.zeros(2), empty=np.zeros((0, 2)), plain=(1.5, "text", None)),
         }
         self.share = self.engine.share(self.tree)
-        described = self.engine.open(self.share.ticket)._native.description
-        fields = json.loads(described)
-        self.data = b'"region":%d,"secret":"%s"' % (fields["region"], fields["secret"].encode())
-        self.seeds = [described.replace(self.data, b"DATA")]
+        self.catalog = self.description_of(self.share.ticket)
+        (self.version,) = Catalog.decode(self.catalog, self.share.ticket).versions
+
+    def description_of(self, ticket):
+        return self.engine.open(ticket)._native.description
+
+    def fetch_from(self, catalog):
+        with self.engine._register([], False, catalog) as head:
+            fetch = functools.partial(self.engine.fetch, head.ticket, timeout=self.patience + 0.1)
+            fetch(into=fetch())
+            fetch(into=self.engine.fetch(self.share.ticket))
+            fetch(names=["views.1"])
+
+
+class Manifests(Shares):
+    def __init__(self, folder):
+        super().__init__(folder)
+        self.seeds = [self.description_of(self.version.manifest)]
 
     def feed(self, data):
-        with self.engine._register([], False, data.replace(b"DATA", self.data)) as head:
-            fetched = self.engine.fetch(head.ticket)
-            self.engine.fetch(head.ticket, into=fetched)
-            self.engine.fetch(head.ticket, into=self.engine.fetch(self.share.ticket))
-            self.engine.fetch(head.ticket, names=["views.1"])
+        with self.engine._register([], False, data) as manifest:
+            version = self.version._replace(manifest=manifest.ticket, digest=digest_of(data))
+            self.fetch_from(Catalog([version]).encode())
+
+
+class Catalogs(Shares):
+    """Tickets are random, so inputs hold MANIFEST and DATA in their place."""
+
+    def __init__(self, folder):
+        super().__init__(folder)
+        tickets = {b"MANIFEST": self.version.manifest, b"DATA": self.version.ranks[0]}
+        self.tickets = {mark: str(ticket).encode() for mark, ticket in tickets.items()}
+        seed = self.catalog
+        for mark, ticket in self.tickets.items():
+            seed = seed.replace(ticket, mark)
+        self.seeds = [seed]
+
+    def feed(self, data):
+        for mark, ticket in self.tickets.items():
+            data = data.replace(mark, ticket)
+        self.fetch_from(data)
+
+
+class Notes(Shares):
+    """A share leaves out a note that makes no sense, and goes on publishing."""
+
+    seeds = (
+        Note("host:1", 3, 0, 5.0, Offer(0, "ticket", "digest", 7, "host")).encode(),
+        Note("host:2").encode(),
+    )
+
+    def feed(self, data):
+        with Board(self.engine, self.share.ticket, PATIENCE) as board:
+            board.leave_note(data, Waiter())
+            self.share.publish()
+            if not self.share.readers():
+                raise RefusedError

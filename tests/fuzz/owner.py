@@ -28,15 +28,17 @@ SIZE = 40 * KiB
 CONVERSATIONS = [
     request(frames.OPEN, STRIDED) + request(frames.LOOK_UP, b"", 5),
     request(frames.READ, READ_ONLY, 30, words(0, 10, 500, 20)),
-    request(frames.READ, WRITABLE, SIZE, words(0, SIZE), flags=1) + request(frames.CHECK, WRITABLE),
+    request(frames.READ, WRITABLE, SIZE, words(0, SIZE), flags=1)
+    + request(frames.LIST_NOTES, WRITABLE),
     request(frames.WRITE, WRITABLE, 12, words(SIZE - 4, 4, 0, 8)) + fragment(b"twelve") * 2,
     request(frames.WRITE, STRIDED, 9, words(3, 9)) + fragment(b"some more"),
-    request(frames.CHECK, STRIDED)
+    request(frames.LIST_NOTES, STRIDED)
     + request(frames.WRITE, STRIDED, 9, words(3, 9))
     + fragment(b"some")
     + fragment(b""),
     request(frames.READ, STRIDED, 100, words(7, 100)) + request(frames.NOTIFY, STRIDED, 0, SEALED),
-    request(frames.HOLD, READ_ONLY, 9) + request(frames.RELEASE, READ_ONLY, 9),
+    request(frames.LEAVE_NOTE, READ_ONLY, 9, b"note") + request(frames.LIST_NOTES, READ_ONLY),
+    request(frames.WATCH, READ_ONLY, 0, b"\xff" * 4) + request(frames.WATCH, STRIDED, 0, bytes(4)),
 ]
 
 
@@ -213,7 +215,7 @@ class LocalRequests(Owner):
         *CONVERSATIONS,
         request(frames.PULL, WRITABLE, 1, words(2, 0, 10, 90, 20) + mapped((100, 25), (0, 5))),
         request(frames.PULL, STRIDED, 1, words(1, 5, 500) + mapped((1, 500)), flags=1),
-        request(frames.CHECK, WRITABLE)
+        request(frames.LIST_NOTES, WRITABLE)
         + request(
             frames.PULL,
             STRIDED,
@@ -221,6 +223,7 @@ class LocalRequests(Owner):
             words(1, 0, 8) + frames.memory(frames.CMA, b"", frames.span(8, 8)),
         ),
         request(frames.OPEN, WRITABLE, 0b11, flags=2),
+        request(frames.LEASE, READ_ONLY, 1) + request(frames.LEASE, READ_ONLY, 0),
     )
 
     def __init__(self, folder):

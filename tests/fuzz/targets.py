@@ -28,6 +28,8 @@ TARGETS = {
     "tickets": descriptions.Tickets,
     "regions": descriptions.Regions,
     "manifests": descriptions.Manifests,
+    "catalogs": descriptions.Catalogs,
+    "notes": descriptions.Notes,
     "safetensors": checkpoints.Headers,
     "indexes": checkpoints.Indexes,
     "xclbins": applications.Xclbins,

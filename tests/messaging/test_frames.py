@@ -107,6 +107,11 @@ def test_a_receive_that_a_lost_message_has_touched_refuses_a_shorter_one(raw):
     assert (channel.recv(memory := bytearray(8)), memory) == (3, b"end" + bytes(5))
 
 
+def contents_of_a_huge_tree():
+    tensor = {"specs": [[[2**40], "uint8", 1, False, "cpu"]], "shardings": [[[0, [0], [2**40]]]]}
+    return {**tensor, "ranks": 1, "parts": [[0, 0]], "nodes": [[[], "tensor", 0]], "values": []}
+
+
 @pytest.mark.parametrize(
     ("form", "fields"),
     [
@@ -114,7 +119,7 @@ def test_a_receive_that_a_lost_message_has_touched_refuses_a_shorter_one(raw):
         (1, {"groups": [[2**40, 0], [1, 1]]}),
         (1, {"groups": [[1, -1], [1, 2]]}),
         (1, []),
-        (2, {"tree": None, "leaves": [], "parts": [[[2**40], "uint8", 1, False, "cpu"]]}),
+        (2, contents_of_a_huge_tree()),
         (2, {}),
     ],
 )

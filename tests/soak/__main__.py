@@ -9,6 +9,7 @@ from pathlib import Path
 
 from tests.soak.driver import Soak
 from tests.soak.plants import PLANTS
+from tests.soak.weights import WeightsSoak
 from tests.support.hosts import NoNamespacesError, two_hosts
 
 
@@ -18,6 +19,7 @@ def main():
     parser.add_argument("--seconds", type=float, default=600, help="or after this long")
     parser.add_argument("--seed", type=int, default=random.randrange(1 << 32))
     parser.add_argument("--plant", choices=PLANTS, help="a bug that the soak must catch")
+    parser.add_argument("--weights-seconds", type=float, default=120, help="then soak shares")
     arguments = parser.parse_args()
     print(f"seed {arguments.seed}", flush=True)
     started = time.monotonic()
@@ -34,6 +36,15 @@ def main():
         print(f"process {seat} at rest: {trend}")
     took = time.monotonic() - started
     print(f"{soak.counts.total():,} operations in {took:.0f} s: no wrong byte, crash, hang or leak")
+    with (
+        two_hosts() as hosts,
+        tempfile.TemporaryDirectory() as folder,
+        WeightsSoak(hosts, Path(folder), arguments.seed) as weights,
+    ):
+        weights.run(arguments.weights_seconds)
+    for name, count in [*sorted(weights.counts.items()), *weights.faults.items()]:
+        print(f"{count:>10,} {name}")
+    print("every replica always held one published version")
 
 
 if __name__ == "__main__":

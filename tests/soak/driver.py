@@ -54,6 +54,14 @@ def at_rest(site):
     return {**vars(held), "descriptors": held.descriptors - connections, "heap_bytes": heap_bytes()}
 
 
+def partition(hosts, side, seconds):
+    """One host's packets vanish, and neither host is told."""
+    host, other = ("-n", hosts[side], "neighbour"), (IPV4[1 - side], "dev", "wire")
+    ip(*host, "replace", *other, "lladdr", NOBODY, "nud", "permanent")
+    time.sleep(seconds)
+    ip(*host, "delete", *other)
+
+
 class Soak(contextlib.ExitStack):
     def __init__(self, hosts, folder, seed, plant=None):
         super().__init__()
@@ -144,12 +152,7 @@ class Soak(contextlib.ExitStack):
         self.faults["freezes"] += 1
 
     def _partition(self):
-        """One host's packets vanish, and neither host is told."""
-        side = self._dice.randrange(2)
-        host, other = ("-n", self._hosts[side], "neighbour"), (IPV4[1 - side], "dev", "wire")
-        ip(*host, "replace", *other, "lladdr", NOBODY, "nud", "permanent")
-        time.sleep(self._dice.uniform(0.05, 0.4))
-        ip(*host, "delete", *other)
+        partition(self._hosts, self._dice.randrange(2), self._dice.uniform(0.05, 0.4))
         self.faults["partitions"] += 1
 
     def _measure(self, before=None):

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.soak.driver import Soak
+from tests.soak.weights import WeightsSoak
 
 
 def test_a_short_soak_matches_the_model(hosts, tmp_path):
@@ -12,6 +13,13 @@ def test_a_short_soak_matches_the_model(hosts, tmp_path):
     assert {"reads by mapped", "reads by tcp", "writes", "cancels", "fetches", "messages"} <= set(
         soak.counts
     )
+
+
+def test_every_replica_always_holds_one_published_version(hosts, tmp_path):
+    with WeightsSoak(hosts, tmp_path, seed=1) as soak:
+        soak.run(seconds=10)
+    assert len(soak.faults) == 4
+    assert {"syncs", "syncs that failed", "reads from relays"} <= set(soak.counts)
 
 
 # A late close shows in whichever reaches the region first: a transfer, or a notification.

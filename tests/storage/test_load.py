@@ -243,7 +243,7 @@ def test_strided_and_chosen_tensors_are_filled(target):
         (lambda memory: {"b": np.frombuffer(bytes(4), np.uint8)}, "read-only"),
         (lambda memory: {"b": memory[2:6]}, "overlap"),
         (lambda memory: {"b": memory[:4]}, "tied in `into`, but differ"),
-        (lambda memory: {"c": memory[4:8]}, "no tensor named 'c'"),
+        (lambda memory: {"c": memory[4:8]}, "the checkpoint has no 'c'"),
     ],
 )
 def test_a_state_dict_that_does_not_fit_is_left_alone(target, others, cause):
@@ -260,11 +260,25 @@ def test_a_bad_tensor_for_a_later_shard_leaves_the_earlier_ones_alone(tmp_path):
     first = np.zeros(4, np.uint8)
     for bad, kind, cause in [
         (np.ndarray(4, np.uint8, bytearray(1), strides=0), ValueError, "overlaps itself"),
-        ("text", TypeError, "'b' of `into` cannot be filled"),
+        ("text", ValueError, "'b' is uint8.* and a plain value"),
+        (object(), TypeError, "'b' is a object"),
     ]:
         with pytest.raises(kind, match=cause):
             ferry.load(tmp_path, into={"a": first, "b": bad})
         assert not first.any()
+
+
+def test_a_module_is_filled_with_a_cast_and_a_prefix(target):
+    stored = torch.nn.Linear(3, 2)
+    ferry.save(stored.state_dict(), target)
+    model = torch.nn.ModuleDict({"body": torch.nn.Linear(3, 2, dtype=torch.bfloat16)})
+    with pytest.raises(ferry.InvalidArgumentError, match=r"match with prefix='body\.'"):
+        ferry.load(target, into=model)
+    with pytest.raises(ferry.InvalidArgumentError, match="pass cast=True"):
+        ferry.load(target, into=model, prefix="body.")
+    assert ferry.load(target, into=model, prefix="body.", cast=True) is model
+    assert torch.equal(model["body"].weight, stored.weight.bfloat16())
+    assert sorted(ferry.load(target, prefix="body.")) == ["body.bias", "body.weight"]
 
 
 def test_a_filled_tensor_stays_resizable(target):
@@ -278,6 +292,6 @@ def test_bad_arguments(target):
     with pytest.raises(ferry.InvalidArgumentError, match="jax"):
         ferry.load(target, "jax")
     with pytest.raises(TypeError, match="dict of tensors"):
-        ferry.load(target, into=torch.nn.Linear(1, 1))
+        ferry.load(target, into=[np.zeros(4, np.uint8)])
     with pytest.raises(ferry.InvalidArgumentError, match="meta"):
         ferry.load(target, device="meta")

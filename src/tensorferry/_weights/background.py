@@ -15,8 +15,8 @@ T = TypeVar("T")
 class Background(Generic[T]):
     """Ctrl-C in ``wait`` cancels it, and so does cancelling a task that awaits it."""
 
-    def __init__(self, work: Callable[[Waiter], T]) -> None:
-        self._waiter = Waiter()
+    def __init__(self, work: Callable[[Waiter], T], waiter: Waiter | None = None) -> None:
+        self._waiter = waiter or Waiter()
         self._future: concurrent.futures.Future[T] = concurrent.futures.Future()
         self._future.set_running_or_notify_cancel()
         threading.Thread(target=self._run, args=[work], name="ferry-fetch", daemon=True).start()

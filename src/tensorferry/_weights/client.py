@@ -140,14 +140,8 @@ class ShareClient(Closing):
             board.timeout = timeout
             board.refresh(waiter)
             return board
-        ticket = self.target
-        if isinstance(ticket, Url):
-            found = self.engine._peers.look_up(
-                ticket.host_and_port, name=ticket.name, timeout=timeout
-            )
-            if found is None:
-                raise StaleTicketError(f"{ticket.address} has no share named {ticket.name!r}")
-            ticket = found.ticket
+        target = self.target
+        ticket = target.resolve(self.engine, timeout) if isinstance(target, Url) else target
         self._board = board = Board(self.engine, ticket, timeout)
         return board
 

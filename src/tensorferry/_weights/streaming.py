@@ -1,14 +1,21 @@
 """One version's tensors, a batch at a time."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+import operator
+from collections.abc import AsyncIterator, Iterator, Mapping
+from typing import Any, TypeAlias
 
-from tensorferry._errors import PeerLostError, StaleTicketError, VersionDroppedError
+from tensorferry._errors import (
+    InvalidArgumentError,
+    PeerLostError,
+    StaleTicketError,
+    VersionDroppedError,
+)
 from tensorferry._plan.destination import reading
 from tensorferry._plan.manifest import Leaf, Node
 from tensorferry._plan.new_trees import NewTree
 from tensorferry._plan.paths import Path, Selection, dotted
 from tensorferry._plan.trees import hold
+from tensorferry._weights.background import Background
 from tensorferry._weights.client import ShareClient, Wish
 from tensorferry._weights.source import Source
 from tensorferry._weights.waiting import Waiter
@@ -17,40 +24,65 @@ from tensorferry._weights.waiting import Waiter
 _HOLD_SECONDS = 300.0
 
 
-def stream_tensors(
-    client: ShareClient, selection: Selection, wish: Wish, max_bytes: int, timeout: float
-) -> Iterator[tuple[str, Any]]:
+Batch: TypeAlias = list[tuple[str, Any]]
+
+
+class TensorStream:
     """Until the first batch has arrived, a dropped version gives way to a later one."""
 
-    def start(source: Source) -> tuple[list[tuple[str, Any]], Iterator[list[tuple[str, Any]]]]:
-        client.note(hold_seconds=_HOLD_SECONDS)
-        batches = _read_batches(source, selection, max_bytes)
-        return next(batches, []), batches
+    def __init__(
+        self, client: ShareClient, selection: Selection, wish: Wish, max_bytes: int, timeout: float
+    ) -> None:
+        if operator.index(max_bytes) < 1:
+            raise InvalidArgumentError(f"max_bytes is 1 or more, not {max_bytes}")
+        self._client = client
+        self._selection = selection
+        self._wish = wish
+        self._max_bytes = max_bytes
+        self._timeout = timeout
+        self._waiter = Waiter()
+        self._batches: Iterator[Batch] | None = None
 
-    waiter = Waiter()
-    with client:
-        batch, batches = client.obtain(wish, start, timeout, waiter)
-        while batch:
-            batch.reverse()
-            while batch:
-                yield batch.pop()
-            with waiter.beating(client.renew_hold):
-                batch = next(batches, [])
+    def blocking(self) -> Iterator[tuple[str, Any]]:
+        with self._client:
+            while batch := self._next_batch():
+                while batch:
+                    yield batch.pop()
+
+    async def awaiting(self) -> AsyncIterator[tuple[str, Any]]:
+        with self._client:
+            while batch := await Background(lambda _: self._next_batch(), self._waiter):
+                while batch:
+                    yield batch.pop()
+
+    def _next_batch(self) -> Batch:
+        """Its last tensor comes first, so that each is let go of as it is handed out."""
+        if self._batches is None:
+            try:
+                return self._client.obtain(self._wish, self._start, self._timeout, self._waiter)
+            except BaseException:
+                self._client.close()  # It may have connected since a cancelled task closed it.
+                raise
+        with self._waiter.beating(self._client.renew_hold):
+            return next(self._batches, [])
+
+    def _start(self, source: Source) -> Batch:
+        self._client.note(hold_seconds=_HOLD_SECONDS)
+        self._batches = _read_batches(source, self._selection, self._max_bytes)
+        return next(self._batches, [])
 
 
-def _read_batches(
-    source: Source, selection: Selection, max_bytes: int
-) -> Iterator[list[tuple[str, Any]]]:
+def _read_batches(source: Source, selection: Selection, max_bytes: int) -> Iterator[Batch]:
     manifest = source.manifest
     wanted = selection.among(manifest.nodes, "the share")
     lease = source.lease([rank for rank, size in enumerate(manifest.sizes) if size])
 
-    def read(leaves: dict[Path, Node]) -> list[tuple[str, Any]]:
+    def read(leaves: dict[Path, Node]) -> Batch:
         tree = NewTree(manifest, leaves, "the share")
         arrays = tree.allocate()
         carry = lease.carry_for(tree.plan) if lease else reading(source.read)
         tree.plan.run(hold(arrays, writable=True), carry, [])
-        return [(dotted(path), tree.entry(path, arrays)) for path in leaves]
+        return [(dotted(path), tree.entry(path, arrays)) for path in reversed(leaves)]
 
     # Half, since the caller still has the last tensor of one batch while the next arrives.
     for number, leaves in enumerate(_batches(wanted, max_bytes // 2)):

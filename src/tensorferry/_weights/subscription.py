@@ -1,17 +1,16 @@
 """A lasting connection to a share, which keeps a tree in step with it."""
 
 import contextlib
-import operator
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from tensorferry._engine.closing import Closing
 from tensorferry._engine.engine import CoreEngine
 from tensorferry._engine.settings import checked_timeout
 from tensorferry._engine.ticket import Ticket
-from tensorferry._errors import ClosedError, InvalidArgumentError
+from tensorferry._errors import ClosedError
 from tensorferry._plan.destination import Destination, Filling
 from tensorferry._weights import group as groups
 from tensorferry._weights.background import Background
@@ -19,7 +18,7 @@ from tensorferry._weights.client import ShareClient, Wish
 from tensorferry._weights.relaying import Stager
 from tensorferry._weights.source import Identity, Manifests, Source
 from tensorferry._weights.staging import Arrival
-from tensorferry._weights.streaming import stream_tensors
+from tensorferry._weights.streaming import TensorStream
 from tensorferry._weights.urls import ticket_or_url
 from tensorferry._weights.waiting import Waiter
 
@@ -181,12 +180,18 @@ class Subscription(Closing):
         timeout: float | None = None,
     ) -> Iterator[tuple[str, Any]]:
         """Yield the name and a new, whole copy of each tensor of one version."""
-        self._require_open()
-        if operator.index(max_bytes) < 1:
-            raise InvalidArgumentError(f"max_bytes is 1 or more, not {max_bytes}")
-        client = ShareClient(self._engine, self._client.target, self._manifests, patient=True)
-        wish, limit = Wish.of(min_version, version), checked_timeout(timeout, self._engine._timeout)
-        return stream_tensors(client, self._destination.selection, wish, max_bytes, limit)
+        return self._stream(Wish.of(min_version, version), max_bytes, timeout).blocking()
+
+    def tensors_async(
+        self,
+        min_version: int = 0,
+        max_bytes: int = 1 << 30,
+        *,
+        version: int | None = None,
+        timeout: float | None = None,
+    ) -> AsyncIterator[tuple[str, Any]]:
+        """Like ``tensors``, for ``async for``."""
+        return self._stream(Wish.of(min_version, version), max_bytes, timeout).awaiting()
 
     def close(self) -> None:
         """Cancel what is running, stop relaying, and free the staged bytes."""
@@ -203,6 +208,13 @@ class Subscription(Closing):
         self._engine._require_open()
         if self._closed:
             raise ClosedError("the subscription is closed")
+
+    def _stream(self, wish: Wish, max_bytes: int, timeout: float | None) -> TensorStream:
+        """It has its own connection, so one that is left unfinished holds up no other call."""
+        self._require_open()
+        client = ShareClient(self._engine, self._client.target, self._manifests, patient=True)
+        limit = checked_timeout(timeout, self._engine._timeout)
+        return TensorStream(client, self._destination.selection, wish, max_bytes, limit)
 
     @contextlib.contextmanager
     def _turn(self, waiter: Waiter) -> Iterator[None]:

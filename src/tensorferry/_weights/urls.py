@@ -4,8 +4,9 @@ import urllib.parse
 from typing import NamedTuple, Self
 
 from tensorferry._engine.address import Address
+from tensorferry._engine.engine import CoreEngine
 from tensorferry._engine.ticket import Ticket, as_ticket
-from tensorferry._errors import InvalidArgumentError
+from tensorferry._errors import InvalidArgumentError, StaleTicketError, UnavailableError
 
 _SCHEME = "ferry://"
 _MAX_NAME = 255
@@ -35,6 +36,16 @@ class Url(NamedTuple):
     @property
     def address(self) -> str:
         return str(self.host_and_port)
+
+    def resolve(self, engine: CoreEngine, timeout: float) -> Ticket:
+        missing = f"{self.address} has no share named {self.name!r}"
+        try:
+            found = engine._peers.look_up(self.host_and_port, name=self.name, timeout=timeout)
+        except UnavailableError as error:
+            raise StaleTicketError(f"{missing}: {error}") from None
+        if found is None:
+            raise StaleTicketError(missing)
+        return found.ticket
 
     def __str__(self) -> str:
         return f"{_SCHEME}{self.address}/{urllib.parse.quote(self.name)}"

@@ -1,0 +1,1 @@
+"""Weight sync: bookkeeping, resharding, and many replicas."""
