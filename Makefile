@@ -20,7 +20,7 @@ export PATH := $(abspath $(BIN)):$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test setup lint format test-sanitized test-install wheel peers bench bench-ray bench-storage clean
-.PHONY: stub test-all test-races fuzz soak test-gpu bench-messaging bench-collectives bench-limits
+.PHONY: stub test-all test-races fuzz soak test-gpu bench-messaging bench-collectives bench-limits bench-weights
 
 demo: $(VENV)/.built
 	$(BIN)/tensorferry demo
@@ -141,6 +141,9 @@ bench-messaging: setup peers
 
 bench-collectives: setup peers
 	$(CONFINE) $(BIN)/python -m benchmarks.collectives $(ARGS)
+
+bench-weights: setup
+	$(CONFINE) $(BIN)/python -m benchmarks.weights $(ARGS)
 
 bench-limits: setup
 	$(BIN)/python -m benchmarks.limits $(ARGS)

@@ -15,6 +15,7 @@ def test_the_demo_moves_and_verifies_generated_weights(ferry_command):
     done = ferry_command("demo")
     assert "Transport:    mapped" in done.stdout
     assert "GB/s" in done.stdout and "every byte verified" in done.stdout
+    assert "the next sync raised, and the replica keeps version 5" in done.stdout
     assert done.stderr == ""
 
 

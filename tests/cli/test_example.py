@@ -1,17 +1,28 @@
+import shlex
 import subprocess
 import sys
 
 import pytest
 
-from tests.support.outside import ROOT, gpt2_checkpoint
+from tests.support.outside import ROOT, confined, smollm_folder
 
 
-@pytest.mark.slow
-def test_real_gpt2_weights_are_synced_step_after_step():
-    command = [ROOT / "examples/sync_gpt2.py", "--steps", "2", "--checkpoint", gpt2_checkpoint()]
-    done = subprocess.run([sys.executable, *command], capture_output=True, text=True)
+@pytest.mark.timeout(600)
+def test_smollm2_trains_with_fsdp2_and_a_tensor_parallel_replica_follows(tmp_path):
+    def torchrun(role, port):
+        launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+        master = ["--master-addr", "127.0.0.1", "--master-port", str(port)]
+        program = ["-m", f"examples.weight_sync.{role}", "--steps", "2", "--model", model]
+        return f"{shlex.join([*launcher, *master, *program])} > {shlex.quote(str(tmp_path / role))}"
+
+    model = smollm_folder()
+    both = f"{torchrun('serve', 29501)} & {torchrun('train', 29500)} && wait $!"
+    script = f"export GLOO_SOCKET_IFNAME=lo; {both}"
+    done = subprocess.run(
+        [*confined(), "sh", "-c", script], cwd=ROOT, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
-    first, *steps = done.stdout.splitlines()
-    assert first == "version 0: 161 tensors, lm_head tied to wte"
-    assert [step.split()[-1] for step in steps] == ["verified", "verified"]
-    assert steps[0].split()[-2] != steps[1].split()[-2]
+    published, served = ((tmp_path / role).read_text().splitlines() for role in ("train", "serve"))
+    assert len({line.split()[2] for line in published}) == 3
+    assert [line.split()[:3] for line in served] == [line.split() for line in published]
+    assert served[0].split()[3:] != served[-1].split()[3:]

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.harness.local_ray import loopback_environment
-from tests.support.outside import ROOT, confined, gpt2_checkpoint
+from tests.support.outside import ROOT, confined, gpt2_checkpoint, smollm_folder
 from tests.support.ray_programs import run_vendor_program
 
 pytestmark = pytest.mark.slow
@@ -66,6 +66,18 @@ def test_a_trainer_updates_gpt2_in_two_rollout_actors(cluster):
     checksums = re.findall(r"both rollouts updated in \d+ ms, (\w+) verified", done.stdout)
     assert len(set(checksums)) == 2
     assert re.search(r"reward \d\.\d: .The ferry left the harbour and \w", done.stdout)
+
+
+@pytest.mark.timeout(600)
+def test_fsdp2_trainers_on_one_node_keep_a_replica_on_the_other_in_step(cluster):
+    program = ["-m", "examples.weight_sync.on_ray", "--steps", "2", "--model", smollm_folder()]
+    environment = cluster.environment | {"RAY_ADDRESS": cluster.address}
+    done = subprocess.run(
+        [sys.executable, *program], cwd=ROOT, env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert len(set(re.findall(r"version \d: (\w+) verified", done.stdout))) == 2
+    assert "The ferry to the island leaves at " in done.stdout
 
 
 def test_the_benchmark_times_and_checks_a_pair(cluster):

@@ -60,3 +60,18 @@ def gpt2_checkpoint():
         return fetch("model.safetensors")
     except OSError as error:
         pytest.skip(f"needs openai-community/gpt2: {error}")
+
+
+def smollm_folder():
+    """Where there is no network, it has to be in the cache already."""
+    from huggingface_hub import snapshot_download
+
+    from benchmarks.harness.machine import outside_interfaces
+
+    name, files = "HuggingFaceTB/SmolLM2-135M-Instruct", ["*.json", "model.safetensors"]
+    try:
+        return snapshot_download(
+            name, allow_patterns=files, local_files_only=not outside_interfaces()
+        )
+    except OSError as error:
+        pytest.skip(f"needs {name}: {error}")

@@ -127,7 +127,7 @@ def test_a_misfit_is_refused_before_any_byte_changes(fill, misfit, cause):
 
 
 def awkward_values(dtype):
-    """Every value of a small type, and for the others random bits and each tie of the small types."""
+    """Every value of a small type. For the others, random bits and the small types' ties."""
     if dtype.itemsize <= 2:
         bits = torch.arange(256**dtype.itemsize).to(
             {1: torch.uint8, 2: torch.int16}[dtype.itemsize]

@@ -47,7 +47,7 @@ class Head(Closing):
         version = Version(self._number, manifest, self._digest, ranks, list(leasable), self._values)
         self._post(self._with(version))
         if self._published is None and self._name is not None:
-            self._engine._native.start_publishing()
+            self._engine._start_publishing()
             self._region._native.give_name(self._name)
         self._published = self._number
         url = None if self._name is None else str(Url(self._engine._address, self._name))
