@@ -37,8 +37,10 @@ CONVERSATIONS = [
     + fragment(b"some")
     + fragment(b""),
     request(frames.READ, STRIDED, 100, words(7, 100)) + request(frames.NOTIFY, STRIDED, 0, SEALED),
-    request(frames.LEAVE_NOTE, READ_ONLY, 9, b"note") + request(frames.LIST_NOTES, READ_ONLY),
-    request(frames.WATCH, READ_ONLY, 0, b"\xff" * 4) + request(frames.WATCH, STRIDED, 0, bytes(4)),
+    request(frames.LEAVE_NOTE, STRIDED, 9, SEALED) + request(frames.LIST_NOTES, STRIDED),
+    request(frames.LIST_NOTES, READ_ONLY)
+    + request(frames.WATCH, READ_ONLY, 0, b"\xff" * 4)
+    + request(frames.WATCH, STRIDED, 0, bytes(4)),
 ]
 
 
