@@ -103,7 +103,8 @@ def test_snapshots_on_a_device_stay_off_the_host(here, owner, double):
         return site.shared.ticket
 
     kind = double.kind
-    ticket, before, into = owner.call(share), through_host(double), {"weight": here.blank(BIG)}
+    ticket, into = owner.call(share), {"weight": here.blank(BIG)}
+    before = through_host(double)
     here.engine.fetch(ticket, into=into, atomic=False)
     assert through_host(double) == before
     here.expect(into["weight"], pattern(BIG))

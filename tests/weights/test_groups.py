@@ -223,6 +223,12 @@ def test_subscribing_ranks_get_one_version_or_none(ranks, owner):
             site.subscription.sync(newer=True)
         site.into.pop("extra", None)
         assert_at(site.into, versions[-1])
+        waiting = site.subscription.start_prefetch(min_version=1 << 40, timeout=60)
+        if site.rank == 0:
+            time.sleep(0.3)
+            waiting.cancel()
+        with promptly(), pytest.raises(ferry.TransferCancelledError):
+            waiting.wait()
         return site.subscription.start_prefetch().wait().commit()
 
     ticket = owner.call(start_sharing)

@@ -2,6 +2,7 @@
 
 import copy
 import sys
+import threading
 
 import pytest
 import torch
@@ -97,6 +98,14 @@ def test_an_entry_that_a_hook_computes_is_shared_but_not_filled(engine):
     assert engine.fetch(share.ticket)["weight"].unique().tolist() == [8]
     with pytest.raises(ferry.InvalidArgumentError, match="computes 'weight'"):
         engine.fetch(share.ticket, into=model)
+
+
+def test_a_background_prefetch_runs_no_hook_in_its_own_thread(engine, reader):
+    replica, threads = nn.Linear(2, 2), set()
+    replica.register_state_dict_pre_hook(lambda *_: threads.add(threading.current_thread()))
+    subscription = reader.subscribe(engine.share(nn.Linear(2, 2)).ticket, into=replica)
+    subscription.start_prefetch().wait().commit()
+    assert threads == {threading.current_thread()}
 
 
 def test_an_optimizer_travels_with_the_state_that_it_gains(engine):

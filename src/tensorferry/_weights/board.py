@@ -10,7 +10,7 @@ from tensorferry._engine.closing import Closing
 from tensorferry._engine.engine import CoreEngine
 from tensorferry._engine.remote import Remote
 from tensorferry._engine.ticket import Ticket
-from tensorferry._errors import FerryError, OwnerGoneError, PeerLostError
+from tensorferry._errors import FerryError, OwnerGoneError, PeerLostError, TransferCancelledError
 from tensorferry._weights.waiting import Waiter
 
 # A watch ends at the next post. It ends after this long too, which shows that the owner is alive.
@@ -35,6 +35,7 @@ class Board(Closing):
         """Wait for a post that has not been seen here."""
         seen, deadline = self.sequence, time.monotonic() + seconds
         while self.sequence == seen:
+            self.remote._engine._require_open()
             try:
                 watch = self._watch or self._start_watch(min(_WATCH_SECONDS, max(self.timeout, 1)))
                 self._watch = watch
@@ -42,6 +43,8 @@ class Board(Closing):
                     return False
                 self._watch = None
                 self._take(*_native.reply_to(watch))
+            except TransferCancelledError:
+                waiter.check()  # Otherwise it was an earlier call that cancelled the watch.
             except PeerLostError as error:
                 self._reconnect(error)
                 self.refresh(waiter)

@@ -83,6 +83,7 @@ class ShareClient(Closing):
         started, code, source = time.perf_counter(), 0, None
         losses = _Losses(wish, timeout)
         try:
+            group.agree(None, len)
             while True:
                 source, results = None, []
                 chosen = self._choose(wish, losses, waiter) if group.rank == 0 else None

@@ -5,6 +5,7 @@ would interleave with the program's own when a prefetch runs in the background.
 """
 
 import contextlib
+import math
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -44,7 +45,10 @@ class Group(Closing):
         yield
 
     def agree(self, contribution: Any, decide: Callable[[list[Any]], Any]) -> Any:
-        """Return what ``decide`` makes of all contributions on rank 0. Both are JSON values."""
+        """Return what ``decide`` makes of all contributions on rank 0. Both are JSON values.
+
+        Only a call's first step has a deadline. After it, each rank's own timeouts bound its work.
+        """
         return decide([contribution])
 
     def close(self) -> None:
@@ -128,7 +132,7 @@ class _Ranks(Group):
         self._region._native.post(description.encode(**self._post))
 
     def _collect(self, step: list[int]) -> list[Any]:
-        limit = max(_LATE_SECONDS, self._engine._timeout)
+        limit = max(_LATE_SECONDS, self._engine._timeout) if self._steps == 1 else math.inf
         deadline = time.monotonic() + limit
         values: dict[int, Any] = {}
         glance = _GLANCE_SECONDS if len(self._tickets) > 1 else limit
@@ -154,6 +158,7 @@ class _Ranks(Group):
             if seconds is not None:
                 board.changes_within(seconds, self._waiter)
         except FerryError as error:
+            self._waiter.check()
             cause = f"rank {rank} is lost: {error}"
             if rank not in self._boards:
                 cause += (

@@ -45,11 +45,12 @@ class Head(Closing):
         tickets, leasable = zip(*contributions, strict=True)
         manifest, ranks = self._manifests[self._digest].ticket, list(map(Ticket.parse, tickets))
         version = Version(self._number, manifest, self._digest, ranks, list(leasable), self._values)
+        # First, so that Ctrl-C here cannot lead to two versions with one number.
+        is_first, self._published = self._published is None, self._number
         self._post(self._with(version))
-        if self._published is None and self._name is not None:
+        if is_first and self._name is not None:
             self._engine._start_publishing()
             self._region._native.give_name(self._name)
-        self._published = self._number
         url = None if self._name is None else str(Url(self._engine._address, self._name))
         held = [version.number for version in self._catalog.versions]
         return {"held": held, "ticket": str(self._region.ticket), "url": url}

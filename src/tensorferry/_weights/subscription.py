@@ -95,6 +95,7 @@ class Subscription(Closing):
             raise
         self._stager = Stager(self._client, relay)
         self._release = weakref.finalize(self, _close_all, self._stager, self._client, self._group)
+        self._release.atexit = False
         engine._adopt(self)
 
     @property
@@ -157,7 +158,7 @@ class Subscription(Closing):
         timeout: float | None = None,
     ) -> Staged:
         """Bring a version here, and leave ``into`` alone."""
-        return self._prefetch(min_version, version, newer, timeout, Waiter())
+        return self._prefetcher(min_version, version, newer, timeout)(Waiter())
 
     def start_prefetch(
         self,
@@ -168,8 +169,7 @@ class Subscription(Closing):
         timeout: float | None = None,
     ) -> Prefetch:
         """Like ``prefetch``, in the background."""
-        self._require_open()
-        return Prefetch(lambda waiter: self._prefetch(min_version, version, newer, timeout, waiter))
+        return Prefetch(self._prefetcher(min_version, version, newer, timeout))
 
     def tensors(
         self,
@@ -196,6 +196,11 @@ class Subscription(Closing):
     def close(self) -> None:
         """Cancel what is running, stop relaying, and free the staged bytes."""
         self._closed = True
+        if (
+            self._engine._native.inherited
+        ):  # A thread of the parent may have held a lock at the fork.
+            self._release.detach()
+            return
         if waiter := self._waiter:
             waiter.cancel()
         self._release()
@@ -247,22 +252,30 @@ class Subscription(Closing):
         finally:
             self._client.note(fetching=None)
 
-    def _prefetch(
-        self,
-        min_version: int,
-        version: int | None,
-        newer: bool,
-        timeout: float | None,
-        waiter: Waiter,
-    ) -> Staged:
+    def _prefetcher(
+        self, min_version: int, version: int | None, newer: bool, timeout: float | None
+    ) -> Callable[[Waiter], Staged]:
+        """Only the caller's thread looks at ``into``, since that can run a module's hooks."""
+
         def get(source: Source) -> Arrival:
             with self._into_lock:
-                self._destination.look_at(self._into)
                 plan = self._destination.plan(source.manifest)
             return Arrival.of(source, self._stager.stage(source, plan))
 
-        with self._turn(waiter), self._group.call(waiter):
-            return Staged(self, self._obtain(min_version, version, newer, timeout, get, waiter))
+        def prefetch(waiter: Waiter) -> Staged:
+            with self._turn(waiter), self._group.call(waiter):
+                if errors:  # Raised in here, it reaches the other ranks too.
+                    raise errors.pop()
+                return Staged(self, self._obtain(min_version, version, newer, timeout, get, waiter))
+
+        self._require_open()
+        errors: list[Exception] = []
+        try:
+            with self._into_lock:
+                self._destination.look_at(self._into)
+        except Exception as error:
+            errors.append(error)
+        return prefetch
 
     def _commit(self, arrival: Arrival, filling: Filling | None, stream: object) -> None:
         def on_filled(tree: Any) -> None:
