@@ -24,4 +24,5 @@ NB_MODULE(_native, module) {
   bind_slabs(module);
   bind_collectives(module);
   bind_rounds(module);
+  bind_compound(module);
 }

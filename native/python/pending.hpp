@@ -20,6 +20,7 @@ class Pending {
   ~Pending();
 
   Operation& operation() const { return *operation_; }
+  const std::shared_ptr<Operation>& shared() const { return operation_.shared(); }
   bool done();
   bool ends_within(nb::handle timeout);
   // Throws if it failed, or if it has not ended in time.

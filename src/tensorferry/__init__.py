@@ -2,6 +2,7 @@
 
 from tensorferry._api import Engine
 from tensorferry._buffers import Buffer, DeviceArray
+from tensorferry._engine.address_space import AddressSpace
 from tensorferry._engine.engine import Notification
 from tensorferry._engine.region import Region
 from tensorferry._engine.remote import Remote
@@ -40,6 +41,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "AccessDeniedError",
+    "AddressSpace",
     "BlockingChannel",
     "BlockingListener",
     "Buffer",

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import socket
+import threading
 import time
 import weakref
 from collections.abc import Iterable
@@ -14,11 +15,13 @@ from tensorferry._buffers import Spec, on_stream, view_of
 from tensorferry._buffers.arrays import new_array
 from tensorferry._engine import description, settings
 from tensorferry._engine.address import Address
+from tensorferry._engine.address_space import AddressSpace
 from tensorferry._engine.closing import Closing, ClosingWriter
 from tensorferry._engine.default_key import DefaultKey
 from tensorferry._engine.exiting import at_child_exit
 from tensorferry._engine.log import logger
 from tensorferry._engine.peers import Peers
+from tensorferry._engine.published import INBOX_ADDRESS, PublishedRegions
 from tensorferry._engine.region import Region
 from tensorferry._engine.remote import Remote
 from tensorferry._engine.stats import engine_stats
@@ -45,7 +48,7 @@ class Notification:
     peer: str
     """The address that the sender's engine gives for itself."""
     region: Region | None
-    """None if it has been closed since."""
+    """None if it was sent to the engine itself, or the region has been closed since."""
 
 
 class CoreEngine(ClosingWriter):
@@ -85,6 +88,10 @@ class CoreEngine(ClosingWriter):
         self._address = Address(public.host, public.port or self._native.port)
         self._peers = Peers(self._native, self._key, self._address, self._transports, self._timeout)
         self._regions: dict[int, Region] = {}
+        self._published = PublishedRegions()
+        self._publishing = False
+        self._inbox: Region | None = None
+        self._inbox_lock = threading.RLock()
         self._adopted: weakref.WeakSet[Closing] = weakref.WeakSet()
         self._closed = False
         _open_engines.add(self)
@@ -94,6 +101,11 @@ class CoreEngine(ClosingWriter):
     def address(self) -> str:
         """The ``host:port`` that its tickets name."""
         return str(self._address)
+
+    @property
+    def ticket(self) -> Ticket:
+        """Lets its holder ``attach`` to this engine and notify it. It opens no memory."""
+        return self._own_inbox().ticket
 
     @property
     def transports(self) -> tuple[str, ...]:
@@ -138,6 +150,43 @@ class CoreEngine(ClosingWriter):
         self._require_open()
         return Remote(self, as_ticket(ticket), timeout)
 
+    def publish(self, array: object, *, writable: bool = False, stream: object = None) -> Region:
+        """Like ``register``, and peers with the key also find the memory by its address.
+
+        It must be contiguous, and apart from all else that is published.
+        """
+        self.start_publishing()
+        view = view_of(on_stream(array, stream))
+        if not view.contiguous:
+            raise InvalidArgumentError("only a contiguous array can be published")
+        region = self.register(view, writable=writable)
+        try:
+            self._published.add(region, view.address)
+        except BaseException:
+            region.close()
+            raise
+        return region
+
+    def start_publishing(self) -> None:
+        """Let peers with the key ``attach`` by address, as the first ``publish`` does."""
+        inbox = self._own_inbox()
+        with self._inbox_lock:
+            if not self._publishing:
+                self._publish(inbox, INBOX_ADDRESS)
+                self._publishing = True
+
+    def attach(self, peer: Ticket | str) -> AddressSpace:
+        """Another engine's memory by address. This connects to nothing yet.
+
+        Given ``host:port``, it finds what that engine has published, and needs the key. Given that
+        engine's own ``ticket``, it knows the regions that ``set_regions`` lists.
+        """
+        self._require_open()
+        is_address = isinstance(peer, str) and ":" in peer
+        space = AddressSpace(self, Address.parse(str(peer)) if is_address else as_ticket(peer))
+        self._adopt(space)
+        return space
+
     def notifications(self, timeout: float | None = 0) -> list[Notification]:
         """Take all that have arrived, oldest first. If none has, wait up to ``timeout`` for one."""
         deadline = time.monotonic() + settings.checked_timeout(timeout, self._timeout)
@@ -175,6 +224,9 @@ class CoreEngine(ClosingWriter):
             self.close()
 
     def _finish_writes(self) -> None:
+        for adopted in list(self._adopted):
+            if isinstance(adopted, AddressSpace):
+                adopted._finish_writes()
         self._native.finish_writes()
 
     def _close_after_block(self) -> None:
@@ -231,18 +283,26 @@ class CoreEngine(ClosingWriter):
             region.close()
         return region
 
-    def _start_publishing(self) -> None:
-        """From now on, peers that have the key can connect with no ticket and look regions up."""
-        self._key.require()
-        self._native.start_publishing()
+    def _own_inbox(self) -> Region:
+        """It is not among the `_regions`, which keep an engine alive."""
+        self._require_open()
+        with self._inbox_lock:
+            if self._inbox is None:
+                byte = self.empty(1, "uint8")  # Every transport can serve this kind of memory.
+                byte[0] = 0
+                native = _native.Region(self._native, byte, False, b"")
+                self._inbox = Region(weakref.proxy(self), native, False)
+            return self._inbox
 
     def _publish(self, region: Region, position: int) -> None:
-        """Hand its ticket to a peer that asks for a position in it, for APIs with no tickets."""
-        self._start_publishing()
+        """Hand its ticket to any peer with the key that asks for a position in it."""
+        self._key.require()
+        self._native.start_publishing()
         region._native.publish(position)
 
     def _forget(self, region: int) -> None:
         self._regions.pop(region, None)
+        self._published.remove(region)
         if not self._regions:
             _serving.discard(self)
         if self._regions:  # Another thread may have registered one since the check above.

@@ -13,7 +13,6 @@ from tensorferry._engine.blocks import Offsets
 from tensorferry.compat.yr import _arguments as check
 from tensorferry.compat.yr._registrations import Registrations
 from tensorferry.compat.yr._result import ErrorCode, Result
-from tensorferry.compat.yr._target import Target
 
 P = ParamSpec("P")
 
@@ -34,7 +33,7 @@ class _Running:
 
     def __init__(self, engine: ferry.Engine) -> None:
         self.engine = engine
-        self.targets: dict[Address, Target] = {}
+        self.targets: dict[Address, ferry.AddressSpace] = {}
         self.reads = 0
         self.changed = threading.Condition()
         self.stopping = False
@@ -59,7 +58,7 @@ class TransferEngine:
             engine = ferry.Engine(hostname)
             self._close_engine = weakref.finalize(self, engine.close)
             try:
-                engine._start_publishing()
+                engine.start_publishing()
                 self._registrations.serve_all(engine)
             except BaseException:
                 self._close_engine()
@@ -120,7 +119,7 @@ class TransferEngine:
         address = check.target(hostname)
         if not all(entry):
             raise ferry.InvalidArgumentError("the addresses and the length must not be 0")
-        self._read(address, Target.read, entry)
+        self._read(address, *entry)
 
     @_as_result
     def batch_transfer_sync_read(
@@ -139,7 +138,7 @@ class TransferEngine:
         check.check_batch(**columns)
         address = check.target(hostname)
         check.check_positive(**columns)
-        self._read(address, Target.read_batch, tuple(columns.values()))
+        self._read(address, *columns.values())
 
     def finalize(self) -> Result:
         """Wait for this engine's own reads, and free the port."""
@@ -170,15 +169,15 @@ class TransferEngine:
             _refuse_if_stopping(running)
             yield running
 
-    def _read(self, address: Address, read: Callable[..., None], entry: tuple[object, ...]) -> None:
+    def _read(self, address: Address, *entry: Offsets | int) -> None:
         running = self._require_running()
         with running.changed:
             _refuse_if_stopping(running)
             if address not in running.targets:
-                running.targets[address] = Target(running.engine, address)
+                running.targets[address] = running.engine.attach(str(address))
             running.reads += 1
         try:
-            read(running.targets[address], *entry)
+            running.targets[address].read(*entry)
         finally:
             with running.changed:
                 running.reads -= 1
