@@ -20,7 +20,7 @@ export PATH := $(abspath $(BIN)):$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test setup lint format test-sanitized test-install wheel peers bench bench-ray bench-storage clean
-.PHONY: stub test-all test-races fuzz soak test-gpu bench-messaging bench-collectives bench-limits bench-weights
+.PHONY: stub test-all test-races fuzz soak test-gpu bench-messaging bench-collectives bench-limits bench-weights bench-serving
 
 demo: $(VENV)/.built
 	$(BIN)/tensorferry demo
@@ -144,6 +144,9 @@ bench-collectives: setup peers
 
 bench-weights: setup
 	$(CONFINE) $(BIN)/python -m benchmarks.weights $(ARGS)
+
+bench-serving: setup peers
+	$(CONFINE) $(BIN)/python -m benchmarks.serving $(ARGS)
 
 bench-limits: setup
 	$(BIN)/python -m benchmarks.limits $(ARGS)

@@ -11,7 +11,7 @@ from tests.docs.pages import PAGES, blocks, programs, promised_output
 from tests.support.outside import ROOT, confined
 
 IMPORTS = re.compile(r"^.*\bimport\b.*$", re.MULTILINE)
-NETWORKED = re.compile(r"\b(ray|ray_ascend|ucxx|ucp|distributed)\b")
+NETWORKED = re.compile(r"\b(ray|ray_ascend|ucxx|ucp|nixl|distributed)\b")
 
 PROGRAMS = [
     pytest.param(program, id=f"{page.stem}-{number}")

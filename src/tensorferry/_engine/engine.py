@@ -294,10 +294,14 @@ class CoreEngine(ClosingWriter):
                 self._inbox = Region(weakref.proxy(self), native, False)
             return self._inbox
 
-    def _publish(self, region: Region, position: int) -> None:
-        """Hand its ticket to any peer with the key that asks for a position in it."""
+    def _allow_look_ups(self) -> None:
+        """From now on, peers that have the key can connect with no ticket and look regions up."""
         self._key.require()
         self._native.start_publishing()
+
+    def _publish(self, region: Region, position: int) -> None:
+        """Hand its ticket to any peer with the key that asks for a position in it."""
+        self._allow_look_ups()
         region._native.publish(position)
 
     def _forget(self, region: int) -> None:

@@ -49,7 +49,7 @@ class Head(Closing):
         is_first, self._published = self._published is None, self._number
         self._post(self._with(version))
         if is_first and self._name is not None:
-            self._engine._start_publishing()
+            self._engine._allow_look_ups()
             self._region._native.give_name(self._name)
         url = None if self._name is None else str(Url(self._engine._address, self._name))
         held = [version.number for version in self._catalog.versions]

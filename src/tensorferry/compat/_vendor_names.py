@@ -14,6 +14,8 @@ from types import ModuleType
 DROP_INS = {
     "npu.runtime": "tensorferry.compat.npu.runtime",
     "cuda.bindings.cufile": "tensorferry.compat.cufile",
+    "mooncake.engine": "tensorferry.compat.mooncake.engine",
+    "nixl": "tensorferry.compat.nixl",
     "ray_ascend": "tensorferry.compat.ray_ascend",
     "ucxx": "tensorferry.compat.ucxx",
     "yr.datasystem": "tensorferry.compat.yr",

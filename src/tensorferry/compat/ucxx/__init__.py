@@ -1,7 +1,7 @@
 """The ``ucxx`` drop-in: its asyncio API, on channels or on the original's protocol."""
 
+from tensorferry.compat._interfaces import get_address
 from tensorferry.compat.ucxx import exceptions, libucxx, testing, types, utils
-from tensorferry.compat.ucxx._interfaces import get_address
 from tensorferry.compat.ucxx.core import (
     continuous_ucx_progress,
     create_endpoint,

@@ -17,8 +17,8 @@ from tensorferry._messaging.listener import Listener, Port
 from tensorferry._messaging.manager import ChannelManager
 from tensorferry._messaging.steps import AWAIT, FILL_OR_DROP, START, run_async
 from tensorferry._messaging.tags import MatchKey, Probed, Space, forced, key_of
+from tensorferry.compat._interfaces import get_address
 from tensorferry.compat.ucxx._backend import Connection
-from tensorferry.compat.ucxx._interfaces import get_address
 from tensorferry.compat.ucxx._worker_address import WorkerAddress
 from tensorferry.compat.ucxx.exceptions import UCXUnreachableError, UCXUnsupportedError
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorferry.compat.ucxx._interfaces import get_address
+from tensorferry.compat._interfaces import get_address
 
 __all__ = [
     "format_bytes",

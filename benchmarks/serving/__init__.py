@@ -1,0 +1,1 @@
+"""The nixl and mooncake.engine drop-ins beside their originals."""

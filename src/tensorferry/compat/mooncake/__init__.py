@@ -1,0 +1,1 @@
+"""The package above the ``mooncake.engine`` drop-in."""

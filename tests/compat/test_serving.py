@@ -1,0 +1,211 @@
+"""The nixl and mooncake.engine drop-ins: the originals' answers, and our promises beyond those."""
+
+import os
+import subprocess
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from tensorferry.compat import nixl
+from tensorferry.compat.mooncake.engine import TransferEngine
+from tests.compat.test_ucxx import RUN
+from tests.support import MARK, KiB, MiB, eventually, pattern, promptly, settle
+from tests.support.outside import confined, peer_python
+
+NBYTES = 256 * KiB
+
+
+@pytest.mark.parametrize("library", ["nixl", "mooncake"])
+@pytest.mark.parametrize("on", ["local", "tcp", "original"])
+def test_the_shared_cases(library, on):
+    python = [peer_python(library)] if on == "original" else RUN
+    variables = {"UCX_MODULES": "^ib", "TENSORFERRY_TRANSPORTS": "tcp" if on == "tcp" else ""}
+    done = subprocess.run(
+        [*confined(), *python, Path(__file__).with_name(f"{library}_cases.py")],
+        env=os.environ | variables,
+        capture_output=True,
+        text=True,
+        timeout=170,
+    )
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.fixture(autouse=True)
+def _on_loopback_by_tcp(monkeypatch):
+    """Over tcp a read needs its owner, which a test can then freeze."""
+    monkeypatch.setenv("TENSORFERRY_HOST", "127.0.0.1")
+    monkeypatch.setenv("TENSORFERRY_TRANSPORTS", "tcp")
+
+
+def nixl_agent(name, array):
+    agent = nixl.nixl_agent(name)
+    return agent, agent.register_memory([(array.ctypes.data, array.nbytes, 0, "")], "DRAM")
+
+
+def serve_nixl(site, **variables):
+    site.served = pattern(NBYTES).copy()
+    with mock.patch.dict(os.environ, TENSORFERRY_HOST="127.0.0.1", **variables):
+        site.agent, site.descs = nixl_agent("owner", site.served)
+    return site.agent.get_agent_metadata(), site.descs.trim()
+
+
+class Reader:
+    def __init__(self, owner, **variables):
+        self.array = np.full(NBYTES, MARK, np.uint8)
+        self.agent, self.descs = nixl_agent("reader", self.array)
+        metadata, self.theirs = owner.call(serve_nixl, **variables)
+        self.agent.add_remote_agent(metadata)
+
+    def post(self, operation="READ", note=b""):
+        request = self.agent.initialize_xfer(
+            operation, self.descs.trim(), self.theirs, "owner", note
+        )
+        self.agent.transfer(request)
+        return request
+
+    def complete(self, *arguments):
+        request = self.post(*arguments)
+        eventually(lambda: self.agent.check_xfer_state(request) == "DONE")
+
+
+@pytest.fixture
+def owner(spawn):
+    return spawn(engine=False)
+
+
+@pytest.mark.parametrize("connected", [False, True])
+@pytest.mark.parametrize("end", ["release", "deregister"])
+def test_nixl_never_waits_for_a_frozen_owner_and_no_byte_lands_late(owner, connected, end):
+    reader = Reader(owner)
+    if connected:
+        reader.complete()
+        reader.array[:] = MARK
+    with owner.frozen(), promptly():
+        request = reader.post(note=b"read")
+        reader.agent.send_notif("owner", b"heartbeat")
+        assert reader.agent.check_xfer_state(request) == "PROC"
+        with pytest.raises(nixl.nixlRepostActiveError):
+            reader.agent.transfer(request)
+        request.release() if end == "release" else reader.agent.deregister_memory(reader.descs)
+    eventually(
+        lambda: owner.call(lambda site: site.agent.update_notifs()) == {"reader": [b"heartbeat"]}
+    )
+    settle()
+    assert (reader.array == MARK).all()
+    with pytest.raises(nixl.nixlCancelledError):
+        reader.agent.check_xfer_state(request)
+
+
+@pytest.mark.parametrize("operation", ["READ", "WRITE"])
+def test_nixl_leaves_deregistered_memory_alone(owner, operation):
+    reader = Reader(owner)
+    reader.complete()
+    reader.array[:] = MARK
+    owner.call(lambda site: site.agent.deregister_memory(site.descs))
+    with pytest.raises(nixl.nixlNotFoundError):
+        reader.complete(operation)
+    assert (reader.array == MARK).all()
+    assert np.array_equal(owner.call(lambda site: site.served), pattern(NBYTES))
+
+
+def test_nixl_takes_metadata_in_any_order(owner):
+    def register_again(site):
+        old = site.agent.get_agent_metadata()
+        site.agent.deregister_memory(site.descs)
+        site.agent.register_memory(site.descs)
+        return site.agent.get_agent_metadata(), old
+
+    reader = Reader(owner)
+    for metadata in owner.call(register_again):
+        reader.agent.add_remote_agent(metadata)
+        reader.complete()
+    assert np.array_equal(reader.array, pattern(NBYTES))
+
+
+def test_nixl_reports_a_dead_owner_and_does_not_take_its_successor_for_it(owner, spawn):
+    reader = Reader(owner)
+    old = reader.post()
+    eventually(lambda: reader.agent.check_xfer_state(old) == "DONE")
+    owner.kill()
+    with promptly():
+        with pytest.raises(nixl.nixlRemoteDisconnectError):
+            reader.complete()
+        with pytest.raises(nixl.nixlRemoteDisconnectError):
+            eventually(lambda: reader.agent.send_notif("owner", b""))
+    assert reader.agent.check_remote_metadata("owner")
+    metadata, reader.theirs = spawn(engine=False).call(serve_nixl)
+    reader.agent.add_remote_agent(metadata)
+    with pytest.raises(nixl.nixlNotFoundError, match="another agent has taken the name"):
+        reader.agent.transfer(old)
+    reader.complete()
+
+
+def test_nixl_metadata_lets_no_stranger_in(owner, tmp_path):
+    reader = Reader(owner, XDG_CONFIG_HOME=str(tmp_path))
+    with pytest.raises(nixl.nixlBackendError, match="key"):
+        reader.complete()
+    assert (reader.array == MARK).all()
+
+
+def test_nixl_notes_that_nobody_collects_fail_nothing(owner):
+    """Together they are more than the 64 MiB that the engine queues."""
+    reader, count = Reader(owner), 70
+    for _ in range(count):
+        reader.complete("READ", bytes(MiB))
+    eventually(lambda: owner.call(lambda site: len(site.agent.update_notifs()["reader"])) == count)
+
+
+def mooncake_engine():
+    engine = TransferEngine()
+    assert engine.initialize("127.0.0.1:7:npu_0", "P2PHANDSHAKE", "rdma", "") == 0
+    return engine
+
+
+def serve_mooncake(site, **variables):
+    with mock.patch.dict(os.environ, variables):
+        site.mooncake, site.served = mooncake_engine(), pattern(NBYTES).copy()
+    assert site.mooncake.register_memory(site.served.ctypes.data, NBYTES) == 0
+    return f"127.0.0.1:{site.mooncake.get_rpc_port()}", site.served.ctypes.data
+
+
+def test_mooncake_never_reports_a_bad_entry_as_done_and_takes_long_batches(owner):
+    (name, remote), engine = owner.call(serve_mooncake), mooncake_engine()
+    local = np.full(NBYTES, MARK, np.uint8)
+    pair = [local.ctypes.data, local.ctypes.data + 8], [remote, remote + NBYTES], [8, 8]
+    batch, statuses = engine.batch_transfer_async_read(name, *pair), []
+    eventually(lambda: statuses.append(engine.transfer_check_status(batch)) or statuses[-1])
+    assert (statuses[-1], (local == MARK).all()) == (-1, True)
+    offsets = np.arange(0, NBYTES, 16)
+    columns = (local.ctypes.data + offsets).tolist(), (remote + offsets[::-1]).tolist()
+    assert engine.batch_transfer_sync_read(name, *columns, [16] * len(offsets)) == 0
+    assert np.array_equal(local.reshape(-1, 16)[::-1].ravel(), pattern(NBYTES))
+
+
+@pytest.mark.slow
+def test_mooncake_times_out_and_no_byte_lands_later(owner, monkeypatch):
+    monkeypatch.setenv("MC_TRANSFER_TIMEOUT", "5")
+    (name, remote), engine = owner.call(serve_mooncake), mooncake_engine()
+    local = np.full(NBYTES, MARK, np.uint8)
+    assert engine.transfer_sync_read(name, local.ctypes.data, remote, 1) == 0
+    with owner.frozen():
+        assert engine.transfer_sync_read(name, local.ctypes.data + 1, remote, NBYTES - 1) == -1
+    assert engine.send_probe(name) == 0
+    settle()
+    assert (local[1:] == MARK).all()
+    owner.kill()
+    assert engine.send_probe(name) == -102
+
+
+def test_mooncake_logs_why_a_call_failed_and_lets_no_stranger_in(owner, caplog):
+    name, remote = owner.call(serve_mooncake, TENSORFERRY_KEY="another")
+    local = np.zeros(8, np.uint8)
+    assert mooncake_engine().transfer_sync_write(name, local.ctypes.data, remote, 8) == -1
+    assert np.array_equal(owner.call(lambda site: site.served), pattern(NBYTES))
+    engine = TransferEngine()
+    assert (engine.get_rpc_port(), engine.initialize("127.0.0.1", "etcd://x", "tcp", "")) == (
+        -1,
+        -1,
+    )
+    assert all(cause in caplog.text for cause in ("key", "P2PHANDSHAKE"))
