@@ -37,6 +37,23 @@ class Buffer:
         target[:] = source
 
 
+class Run:
+    """XRT aborts the process if a run is destroyed before it has ended."""
+
+    def __init__(self, vendor):
+        self.vendor, self.ended = vendor, False
+        vendor.runs += 1
+
+    def wait(self, milliseconds):
+        time.sleep(0.001)
+        self.ended = self.vendor.state != State.TIMEOUT
+        return self.vendor.state
+
+    def __del__(self):
+        self.vendor.runs -= 1
+        self.vendor.aborted |= not self.ended
+
+
 class Vendor:
     """A pyxrt whose NPU reverses its input."""
 
@@ -49,6 +66,7 @@ class Vendor:
     def __init__(self):
         self.name, self.state, self.refusal = "RyzenAI-npu1", State.COMPLETED, None
         self.groups = [1, -1, 0, 0, 0]
+        self.runs, self.aborted = 0, False
 
     def device(self, index):
         return SimpleNamespace(get_info=lambda key: self.name, register_xclbin=lambda binary: None)
@@ -64,7 +82,7 @@ class Vendor:
         def start(instructions, count, source, target):
             self.instructions = instructions, count
             target.device[:] = source.device[::-1]
-            return SimpleNamespace(wait=lambda ms: time.sleep(0.001) or self.state)
+            return Run(self)
 
         start.group_id = self.groups.__getitem__
         return start
@@ -111,6 +129,27 @@ def test_a_failed_run_is_not_silent(vendor, xclbin, state, error, cause):
     vendor.state = state
     with AppRunner(xclbin) as app, pytest.raises(error, match=f"app.xclbin.*{cause}"):
         app.call(app.allocate(4), app.allocate(4), timeout=0.05)
+
+
+def test_a_run_that_times_out_is_kept_until_it_ends(vendor, xclbin):
+    def call(app, timeout=0.02):
+        app.call(app.allocate(4), app.allocate(4), timeout=timeout)
+
+    with AppRunner(xclbin) as app:
+        vendor.state = State.TIMEOUT
+        for _ in range(2):
+            with pytest.raises(AppTimeoutError):
+                call(app)
+        assert vendor.runs == 1
+        vendor.state = State.COMPLETED
+        call(app, 5)
+        assert vendor.runs == 0
+        vendor.state = State.TIMEOUT
+        with pytest.raises(AppTimeoutError):
+            call(app)
+    del app
+    gc.collect()
+    assert (vendor.runs, vendor.aborted) == (1, False)
 
 
 @pytest.mark.parametrize(

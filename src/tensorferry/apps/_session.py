@@ -1,5 +1,6 @@
 """An application's hold on a device, through whichever pyxrt is in use."""
 
+import ctypes
 import math
 import re
 import time
@@ -43,6 +44,7 @@ class Session:
             )
             warnings.warn(message, UserWarning, stacklevel=3)
         self._instructions: pyxrt.bo | None = None
+        self._unfinished: _NpuRun | None = None
         self._calling = _forks.Lock()
 
     def _load(self, kernel_name: str) -> None:
@@ -78,15 +80,26 @@ class Session:
         if not self._calling.acquire(timeout):
             raise AppTimeoutError(f"{what} timed out after {timeout} s, behind another call")
         try:
-            instructions = self._send(words)
-            execute = _run_on_cpu if _backend.pyxrt() is _xrt else _run_on_npu
-            finished = execute(self.kernel, [instructions, len(words), *arguments], deadline)
+            # A run that was given up may still read the instructions that this call replaces.
+            if finished := self._unfinished is None or self._unfinished.ends_by(deadline):
+                finished = self._execute([self._send(words), len(words), *arguments], deadline)
         except RuntimeError as error:
             raise AppRunError(f"{what} failed: {error}") from error
         finally:
             self._calling.release()
         if not finished:
             raise AppTimeoutError(f"{what} timed out after {timeout} s")
+
+    def _execute(self, arguments: list[Any], deadline: float) -> bool:
+        if _backend.pyxrt() is _xrt:
+            return _run_on_cpu(self.kernel, arguments, deadline)
+        run = self._unfinished = _NpuRun(self.kernel, arguments)
+        if not run.ends_by(deadline):
+            return False
+        self._unfinished = None
+        if run.state.value != _COMPLETED:
+            raise AppRunError(f"the NPU reports {run.state}")
+        return True
 
     def _send(self, words: NDArray[np.uint32]) -> "pyxrt.bo":
         if self._instructions is None or self._instructions.size() < words.nbytes:
@@ -106,12 +119,27 @@ def _run_on_cpu(kernel: "pyxrt.kernel", arguments: list[Any], deadline: float) -
     return True
 
 
-def _run_on_npu(kernel: "pyxrt.kernel", arguments: list[Any], deadline: float) -> bool:
-    run = kernel(*arguments)
-    while (left_ms := 1000 * (deadline - time.monotonic())) > 0:
-        state = run.wait(math.ceil(min(left_ms, _WAIT_SLICE_MS)))
-        if state.value == _COMPLETED:
-            return True
-        if state.value != _TIMEOUT:
-            raise AppRunError(f"the NPU reports {state}")
-    return False
+class _NpuRun:
+    """XRT aborts the process if a run is destroyed before it has ended.
+
+    So until it is seen to end, this keeps a reference to itself that not even the interpreter's
+    exit drops. That keeps the run's kernel and buffers too.
+    """
+
+    def __init__(self, kernel: "pyxrt.kernel", arguments: list[Any]) -> None:
+        self.state: Any = None  # Set once it has ended.
+        self._in_use = kernel, arguments
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+        try:
+            self._run = kernel(*arguments)
+        except Exception:
+            ctypes.pythonapi.Py_DecRef(ctypes.py_object(self))
+            raise
+
+    def ends_by(self, deadline: float) -> bool:
+        while self.state is None and (left_ms := 1000 * (deadline - time.monotonic())) > 0:
+            state = self._run.wait(math.ceil(min(left_ms, _WAIT_SLICE_MS)))
+            if state.value != _TIMEOUT:
+                self.state = state
+                ctypes.pythonapi.Py_DecRef(ctypes.py_object(self))
+        return self.state is not None
