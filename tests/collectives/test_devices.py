@@ -3,6 +3,7 @@
 import ctypes
 import os
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -99,6 +100,10 @@ def test_what_the_library_cannot_take_goes_through_ours(on_hccl):
         assert np.array_equal(wide.to_numpy(), folded([each.astype("d") for each in everyone]))
         group.allreduce(stepped := Array.of("npu", everyone[rank])[::2])
         assert np.array_equal(stepped.to_numpy(), folded(everyone)[::2])
+
+        factors = np.full(6, 3, ml_dtypes.bfloat16)
+        group.allreduce(product := Array.of("npu", factors), "product")
+        assert np.array_equal(product.to_numpy(), factors * factors)
 
         def mixed():
             return Array.of("npu", everyone[1]) if rank else everyone[0].copy()

@@ -43,6 +43,10 @@ _QUEUED: dict[str, list[Any]] = {
 }
 
 
+def can_reduce(op: str, dtype: str) -> bool:
+    return op in OPERATIONS and dtype in REDUCIBLE and (op, dtype) != ("product", "bfloat16")
+
+
 @functools.cache
 def _library(soname: str) -> ctypes.CDLL:
     try:

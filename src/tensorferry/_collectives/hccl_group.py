@@ -178,9 +178,7 @@ def _eligible(tensors: Sequence[Any], op: str | None) -> View | None:
     except (FerryError, TypeError, ValueError):
         return None
     fits = own.on_device and own.device.startswith("npu") and own.contiguous and own.spec.nbytes
-    fits = fits and (
-        op is None or (op in hccl.OPERATIONS and str(own.spec.dtype) in hccl.REDUCIBLE)
-    )
+    fits = fits and (op is None or hccl.can_reduce(op, str(own.spec.dtype)))
     alike = all(each.spec.holds_the_same_as(own.spec) for each in others)
     return own if fits and alike and not own.readonly else None
 
