@@ -50,6 +50,7 @@ foreach(source IN LISTS sources)
 endforeach()
 set_target_properties(nanobind-static PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 
+include(native/device/kernels.cmake)
 include(native/storage/liburing.cmake)
 
 install(TARGETS _native LIBRARY DESTINATION tensorferry)

@@ -5,9 +5,10 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --no-compile
 # Builds in place, so that a second build compiles only what has changed.
 BUILD := --no-build-isolation --no-deps -Ccmake.define.FERRY_WERROR=$(if $(CI),ON,OFF)
-NATIVE := $(shell find native -name '*.cpp' -o -name '*.hpp')
+PTX_FILE := native/device/kernels.ptx
+NATIVE := $(shell find native -name '*.cpp' -o -name '*.hpp') $(PTX_FILE)
 PACKAGE := pyproject.toml CMakeLists.txt $(NATIVE) $(shell find src -name '*.py')
-FORMATTED := $(NATIVE) $(shell find tests benchmarks -name '*.c' -o -name '*.cpp' -o -name '*.hpp')
+FORMATTED := $(shell find native tests benchmarks -name '*.c' -o -name '*.[ch]pp' -o -name '*.cu')
 # Other libraries' programs listen on every interface, so they run where there is only loopback.
 # Where that is forbidden the launcher says why, and then the tests skip and the benchmarks refuse.
 CONFINE = $(shell scripts/loopback-only true && echo scripts/loopback-only)
@@ -20,7 +21,7 @@ export PATH := $(abspath $(BIN)):$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test setup lint format test-sanitized test-install wheel peers bench bench-ray bench-storage clean
-.PHONY: stub test-all test-races fuzz soak test-gpu bench-messaging bench-collectives bench-limits bench-weights bench-serving
+.PHONY: stub ptx test-all test-races fuzz soak test-gpu bench-messaging bench-collectives bench-limits bench-weights bench-serving
 
 demo: $(VENV)/.built
 	$(BIN)/tensorferry demo
@@ -39,10 +40,15 @@ STUB := $(BIN)/python scripts/native_stub.py | $(BIN)/ruff check --fix-only --qu
 stub: setup
 	$(STUB) > $(STUB_FILE)
 
+PTX := $(BIN)/python scripts/compile_kernels.py
+ptx: $(VENV)/.dev
+	ptx=$$($(PTX)) && printf '%s\n' "$$ptx" > $(PTX_FILE)
+
 lint: setup
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(STUB) | diff -u $(STUB_FILE) -
+	$(PTX) | diff -u $(PTX_FILE) -
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror $(FORMATTED)
@@ -103,14 +109,10 @@ build/fuzz/libfuzzer.so: tests/fuzz/coverage.cpp | $(VENV)/.dev
 soak: setup
 	$(BIN)/python -m tests.soak $(ARGS)
 
-# The tests that need a GPU, and those that otherwise use a double of libcuda. They skip without one.
-test-gpu: export TEST_GPU := 1
-test-gpu: setup
-	-nvidia-smi --list-gpus && $(PIP) 'cupy-cuda13x[ctk]'
-	$(BIN)/python -m pytest $(PARALLEL) -k "cuda or gpu" $(ARGS) \
-		tests/gpu tests/devices tests/conformance tests/collectives/test_devices.py
-	$(CONFINE) $(BIN)/python -m pytest tests/cluster/test_gpu.py
-	$(BIN)/python -m benchmarks.devices
+# The tests and the benchmark on a real GPU, with the packages that PYTHON has and no network.
+REPORT ?= build/gpu
+test-gpu:
+	$(PYTHON) scripts/test-gpu $(REPORT) $(ARGS)
 
 # Installs from a wheel built from the sdist, and from a git URL, each in a bare environment.
 # They are built without optimisation, which takes half the time and packages the same.

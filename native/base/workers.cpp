@@ -32,6 +32,19 @@ bool Workers::submit(const std::shared_ptr<Job>& job, unsigned threads_wanted) {
   return true;
 }
 
+void Workers::run(std::function<void()> work) {
+  struct Once final : Job {
+    bool step() override {
+      std::exchange(work, nullptr)();
+      return false;
+    }
+    std::function<void()> work;
+  };
+  auto job = std::make_shared<Once>();
+  job->work = std::move(work);
+  if (!submit(job, 1)) job->step();
+}
+
 void Workers::stop() {
   {
     std::lock_guard lock(mutex_);

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <condition_variable>
 #include <deque>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <thread>
@@ -29,6 +30,8 @@ class Workers {
   // Runs the job on `threads_wanted` threads. False if no thread is available, and the caller must
   // then run the job itself.
   bool submit(const std::shared_ptr<Job>& job, unsigned threads_wanted);
+  // Runs `work` once on one of the threads, or here if there is none. It must not throw.
+  void run(std::function<void()> work);
   // Finishes the jobs that are queued.
   void stop();
 

@@ -1,5 +1,6 @@
 #include "device/copies.hpp"
 
+#include <cstring>
 #include <map>
 
 #include "base/status.hpp"
@@ -8,45 +9,140 @@
 namespace ferry {
 namespace {
 
-// The pool never holds more streams than threads have used at once.
-struct IdleStreams {
+constexpr uint64_t kTableBytes = 256 * KiB;
+// The device works on one batch while the host lists the next.
+constexpr size_t kMaxBatchEntries = 1024;
+constexpr size_t kMinKernelRuns = 4;
+// About twice the thread blocks that the largest GPUs run at once.
+constexpr uint32_t kMaxThreadBlocks = 2048;
+constexpr uint32_t kUnitsPerThreadBlock = 4 * Driver::kThreadsPerBlock;
+// The entries of a launch get equally many thread blocks, so a larger one is launched alone.
+constexpr uint32_t kMaxGroupedUnits = 16 * kUnitsPerThreadBlock;
+
+static_assert(kMaxBatchEntries * sizeof(kernels::Strided) <= kTableBytes);
+static_assert(sizeof(kernels::Strided) <= Driver::kThreadsPerBlock * sizeof(kernels::U64));
+
+// The pool never holds more queues than threads have used at once.
+struct IdleQueues {
   std::mutex mutex;
-  std::multimap<Device, Driver::Stream> by_device;
+  std::multimap<Device, DeviceCopies::Queue> by_device;
 };
 
 }  // namespace
 
 DeviceCopies::~DeviceCopies() {
-  attempt([this] { finish(); });
-  attempt([this] { give_back_stream(); });
+  attempt([this] { wait(); });
+  attempt([this] { give_back_queue(); });
 }
 
-void DeviceCopies::start(Device device, const Driver::Copy& copy) {
-  if (stream_ == nullptr || device != device_) move_to(device);
-  running_ = true;
-  (*driver_)->start(copy, stream_);
+void DeviceCopies::add(Device device, const Driver::Copy& copy) {
+  move_to(device);
+  if (copy.count > 1 && (*driver_)->takes_as_matrix(copy)) {
+    running_ = true;
+    return (*driver_)->start_matrix(copy, queue_.stream);
+  }
+  if (copy.path != path_) flush_runs();
+  path_ = copy.path;
+  for (uint64_t i = 0; i < copy.count; ++i) {
+    runs_.push_back(copy.run(i));
+    if (runs_.size() == kMaxBatchEntries) flush_runs();
+  }
+}
+
+bool DeviceCopies::can_launch_on(Device device) {
+  if (kernels_ == Kernels::kAvoid) return false;
+  move_to(device);
+  if (!can_launch_) {
+    bool loaded = kernels_loaded(device);
+    if (loaded && queue_.table == nullptr)
+      attempt([this] { queue_.table = (*driver_)->allocate_pinned(kTableBytes); });
+    can_launch_ = loaded && queue_.table != nullptr;
+  }
+  return *can_launch_;
+}
+
+void DeviceCopies::add_strided(Device device, Cursor& to, Cursor& from, uint64_t nbytes) {
+  if (!can_launch_on(device)) throw Error(Code::kUnavailable, "the copy kernels are not loaded");
+  while (nbytes > 0) {
+    kernels::Strided copy = take_strided(to, from, nbytes);
+    nbytes -= uint64_t{copy.count} * copy.unit_bytes;
+    bool alone = copy.count > kMaxGroupedUnits;
+    if (alone) flush_strided();
+    strided_.push_back(copy);
+    if (alone || strided_.size() == kMaxBatchEntries) flush_strided();
+  }
+}
+
+void DeviceCopies::flush() {
+  flush_runs();
+  flush_strided();
 }
 
 void DeviceCopies::finish() {
-  if (std::exchange(running_, false)) (*driver_)->wait_for(stream_);
+  flush();
+  wait();
+}
+
+void DeviceCopies::flush_runs() {
+  if (runs_.empty()) return;
+  std::span<Driver::Run> for_driver = runs_;
+  if (path_ == Driver::Path{Driver::Way::kWithin}) {
+    std::span<Driver::Run> small = std::ranges::partition(
+        runs_, [](const Driver::Run& run) { return run.nbytes > kMaxKernelRunBytes; });
+    if (small.size() >= kMinKernelRuns && can_launch_on(device_)) {
+      launch<Driver::Run>(Driver::Kernel::kRuns, small, 1);
+      for_driver = for_driver.first(runs_.size() - small.size());
+    }
+  }
+  running_ = true;
+  if (!for_driver.empty()) (*driver_)->start_runs(path_, for_driver, queue_.stream);
+  runs_.clear();
+}
+
+void DeviceCopies::flush_strided() {
+  if (strided_.empty()) return;
+  uint32_t units = std::ranges::max(strided_, {}, &kernels::Strided::count).count;
+  uint32_t blocks = std::min<uint32_t>((units - 1) / kUnitsPerThreadBlock + 1,
+                                       kMaxThreadBlocks / strided_.size());
+  launch<kernels::Strided>(Driver::Kernel::kStrided, strided_, blocks);
+  strided_.clear();
+}
+
+template <class Entry>
+void DeviceCopies::launch(Driver::Kernel kernel, std::span<const Entry> entries,
+                          uint32_t blocks_per_entry) {
+  if (table_used_ + entries.size_bytes() > kTableBytes) wait();
+  std::byte* table = queue_.table + table_used_;
+  std::memcpy(table, entries.data(), entries.size_bytes());
+  table_used_ += entries.size_bytes();
+  running_ = true;
+  (*driver_)->launch({kernel, table, static_cast<uint32_t>(entries.size()), blocks_per_entry},
+                     queue_.stream);
+}
+
+void DeviceCopies::wait() {
+  if (std::exchange(running_, false)) (*driver_)->wait_for(queue_.stream);
+  table_used_ = 0;
 }
 
 void DeviceCopies::move_to(Device device) {
+  if (queue_.stream != nullptr && device == device_) return;
   finish();
-  give_back_stream();
+  give_back_queue();
+  can_launch_.reset();
   driver_.emplace(device_ = device);
-  IdleStreams& idle = per_process<IdleStreams>();
+  IdleQueues& idle = per_process<IdleQueues>();
   std::unique_lock lock(idle.mutex);
   auto found = idle.by_device.extract(device);
   lock.unlock();
-  stream_ = found ? found.mapped() : (*driver_)->make_stream();
+  queue_ = found ? found.mapped() : Queue{(*driver_)->make_stream()};
 }
 
-void DeviceCopies::give_back_stream() {
-  if (stream_ == nullptr) return;
-  IdleStreams& idle = per_process<IdleStreams>();
+void DeviceCopies::give_back_queue() {
+  if (queue_.stream == nullptr) return;
+  IdleQueues& idle = per_process<IdleQueues>();
   std::lock_guard lock(idle.mutex);
-  idle.by_device.emplace(device_, std::exchange(stream_, nullptr));
+  idle.by_device.emplace(device_, std::exchange(queue_, {}));
 }
 
 }  // namespace ferry

@@ -3,43 +3,101 @@
 namespace ferry {
 namespace {
 
-enum class Route { kOnHost, kAcross, kStaged };
+enum class Route { kOnHost, kByDriver, kByKernel, kStaged };
 
-Route route_between(const Span& to, const Span& from) {
-  if (!to.on_device() && !from.on_device()) return Route::kOnHost;
-  if (to.device.kind != from.device.kind || to.has_short_runs() || from.has_short_runs())
-    return Route::kStaged;
-  bool connected = to.device == from.device || OnDevice(to.device)->connect_to(from.device.index);
-  return connected ? Route::kAcross : Route::kStaged;
-}
+// Chooses how the bytes between two spans go. It remembers the last pair, as a batch repeats one.
+class Router {
+ public:
+  Router(DeviceCopies& copies, const ForeignMemory* source) : copies_(copies), source_(source) {}
 
-// The route of the next bytes, and how many take it. A batch of small blocks thus shares one wait.
-std::pair<Route, uint64_t> next_leg(Cursor to, Cursor from, uint64_t limit) {
-  std::optional<Route> route;
-  uint64_t nbytes = 0;
-  while (nbytes < limit) {
-    Cursor::Stretch out = to.stretch(), in = from.stretch();
-    Route next = route_between(*out.span, *in.span);
-    if (route.value_or(next) != next) break;
-    route = next;
-    if (route == Route::kStaged) limit = std::min(limit, Staging::kBytes);
-    uint64_t step = std::min({out.length, in.length, limit - nbytes});
-    to.skip(step);
-    from.skip(step);
-    nbytes += step;
+  Route between(const Span& to, const Span& from) {
+    if (std::pair(&to, &from) != last_) {
+      route_ = choose(to, from);
+      last_ = {&to, &from};
+    }
+    return route_;
   }
-  return {*route, nbytes};
+
+  // How many of the next bytes are staged. A batch of small blocks thus shares one wait.
+  uint64_t staged_bytes(Cursor to, Cursor from, uint64_t limit) {
+    uint64_t nbytes = 0;
+    for (limit = std::min(limit, Staging::kBytes); nbytes < limit;) {
+      Cursor::Stretch out = to.stretch(), in = from.stretch();
+      if (between(*out.span, *in.span) != Route::kStaged) break;
+      uint64_t step = std::min({out.length, in.length, limit - nbytes});
+      to.skip(step);
+      from.skip(step);
+      nbytes += step;
+    }
+    return nbytes;
+  }
+
+ private:
+  Route choose(const Span& to, const Span& from) {
+    if (!to.on_device() && !from.on_device()) return Route::kOnHost;
+    auto suits_kernel = [](const Span& span) {
+      return !span.axes.empty() && span.run <= DeviceCopies::kMaxKernelRunBytes;
+    };
+    if (to.device == from.device && (suits_kernel(to) || suits_kernel(from)) &&
+        copies_.can_launch_on(to.device))
+      return Route::kByKernel;
+    bool few_calls = (!to.has_short_runs() && !from.has_short_runs()) || forms_matrices(to, from);
+    return few_calls && driver_reaches(to, from) ? Route::kByDriver : Route::kStaged;
+  }
+
+  // Whether the driver copies whole rows of these short runs within one device.
+  static bool forms_matrices(const Span& to, const Span& from) {
+    if (to.device != from.device) return false;
+    uint64_t length = std::min(to.run, from.run);
+    auto stride = [&](const Span& span) -> int64_t {
+      return span.run == length && !span.axes.empty() ? span.axes.back().stride : length;
+    };
+    bool runs_nest =
+        (to.axes.empty() || to.run == length) && (from.axes.empty() || from.run == length);
+    return runs_nest &&
+           OnDevice(to.device)->takes_as_matrix(
+               {{Driver::Way::kWithin}, to.base, from.base, length, 2, stride(to), stride(from)});
+  }
+
+  bool driver_reaches(const Span& to, const Span& from) const {
+    if (!to.on_device()) return is_pinned(to, from.device.kind);
+    if (!from.on_device()) return source_ == kHere && is_pinned(from, to.device.kind);
+    return to.device == from.device || (to.device.kind == from.device.kind &&
+                                        OnDevice(to.device)->connect_to(from.device.index));
+  }
+
+  DeviceCopies& copies_;
+  const ForeignMemory* const source_;
+  std::pair<const Span*, const Span*> last_{};
+  Route route_ = Route::kOnHost;
+};
+
+Driver::Path path_between(const Span& to, const Span& from) {
+  if (!to.on_device()) return {Driver::Way::kToHost};
+  if (!from.on_device()) return {Driver::Way::kToDevice};
+  if (to.device == from.device) return {Driver::Way::kWithin};
+  return {.way = Driver::Way::kFromPeer, .peer = from.device.index};
 }
 
-void start_across(DeviceCopies& copies, Cursor& to, Cursor& from, uint64_t nbytes) {
+// The bytes lie in the current stretch of each cursor.
+void add_for_driver(DeviceCopies& copies, Cursor& to, Cursor& from, uint64_t nbytes) {
+  const Span &target = *to.stretch().span, &source = *from.stretch().span;
+  Device device = target.on_device() ? target.device : source.device;
+  Driver::Path path = path_between(target, source);
   while (nbytes > 0) {
-    iovec in = Cursor(from).take_run(nbytes);
-    Device device = to.stretch().span->device;
-    iovec out = to.take_run(in.iov_len);
-    copies.start(device, {Driver::Way::kAcross, static_cast<std::byte*>(out.iov_base),
-                          static_cast<std::byte*>(in.iov_base), out.iov_len});
-    from.skip(out.iov_len);
-    nbytes -= out.iov_len;
+    Cursor::Row out = Cursor(to).take_row(nbytes, UINT64_MAX);
+    Cursor::Row in = Cursor(from).take_row(nbytes, UINT64_MAX);
+    uint64_t length = std::min(out.length, in.length);
+    // The side with the longer runs has its first run cut into those of the other.
+    for (Cursor::Row* row : {&out, &in}) {
+      if (row->length > length)
+        *row = {row->first, length, row->length / length, static_cast<int64_t>(length)};
+    }
+    uint64_t count = std::min(out.count, in.count);
+    copies.add(device, {path, out.first, in.first, length, count, out.stride, in.stride});
+    to.skip(length * count);
+    from.skip(length * count);
+    nbytes -= length * count;
   }
 }
 
@@ -61,9 +119,13 @@ Cursor::Row ascending(Cursor::Row row) {
 void download_row(DeviceCopies& copies, Device device, const Cursor::Row& row, std::byte* to,
                   bool pinned) {
   Cursor::Row from = ascending(row);
-  copies.start(device,
-               {Driver::Way::kToHost, to, from.first, row.length, row.stride == 0 ? 1 : row.count,
-                static_cast<int64_t>(row.length), from.stride, pinned});
+  copies.add(device, {{Driver::Way::kToHost, !pinned},
+                      to,
+                      from.first,
+                      row.length,
+                      row.stride == 0 ? 1 : row.count,
+                      static_cast<int64_t>(row.length),
+                      from.stride});
   if (row.count == 1 || row.stride > 0) return;
   copies.finish();
   if (row.stride < 0) return reverse_runs(to, row);
@@ -74,8 +136,13 @@ void upload_row(DeviceCopies& copies, Device device, const Cursor::Row& row, std
                 bool pinned) {
   if (row.stride < 0) reverse_runs(from, row);
   Cursor::Row to = ascending(row);
-  copies.start(device, {Driver::Way::kToDevice, to.first, from, row.length, row.count, to.stride,
-                        static_cast<int64_t>(row.length), pinned});
+  copies.add(device, {{Driver::Way::kToDevice, !pinned},
+                      to.first,
+                      from,
+                      row.length,
+                      row.count,
+                      to.stride,
+                      static_cast<int64_t>(row.length)});
 }
 
 void start_staged(DeviceCopies& copies, Driver::Way way, Cursor& cursor, const Staging& staging,
@@ -83,19 +150,26 @@ void start_staged(DeviceCopies& copies, Driver::Way way, Cursor& cursor, const S
   bool downloads = way == Driver::Way::kToHost;
   for (std::byte *at = staging.data() + offset, *end = at + nbytes; at < end;) {
     Cursor::Stretch stretch = cursor.stretch();
-    if (!stretch.span->on_device()) {
-      uint64_t step = std::min<uint64_t>(stretch.length, end - at);
-      SpanCursor staged(Span::contiguous(at, step));
-      copy_on_host(downloads ? staged.cursor() : cursor, downloads ? cursor : staged.cursor(), step,
-                   source, Stores::kCached);
-      at += step;
+    Device device = stretch.span->device;
+    if (stretch.span->on_device() &&
+        !(stretch.span->has_short_runs() && staging.pinned_for(device) &&
+          copies.can_launch_on(device))) {
+      Cursor::Row row = cursor.take_row(end - at, UINT64_MAX);
+      (downloads ? download_row : upload_row)(copies, device, row, at, staging.pinned_for(device));
+      at += row.length * row.count;
       continue;
     }
-    Cursor::Row row = cursor.take_row(end - at, UINT64_MAX);
-    Device device = stretch.span->device;
-    (downloads ? download_row : upload_row)(copies, device, row, at, staging.pinned_for(device));
-    at += row.length * row.count;
+    uint64_t step = std::min<uint64_t>(stretch.length, end - at);
+    SpanCursor staged(Span::contiguous(at, step));
+    Cursor &to = downloads ? staged.cursor() : cursor, &from = downloads ? cursor : staged.cursor();
+    if (stretch.span->on_device()) {
+      copies.add_strided(device, to, from, step);
+    } else {
+      copy_on_host(to, from, step, source, Stores::kCached);
+    }
+    at += step;
   }
+  copies.flush();
 }
 
 }  // namespace
@@ -128,18 +202,32 @@ void erase(Cursor& to, uint64_t nbytes) {
   copy(to, SpanCursor(Span::strided(zeros, sizeof zeros, {&repeated, 1})).cursor(), nbytes);
 }
 
-void copy(Cursor& to, Cursor& from, uint64_t nbytes, const ForeignMemory* source, Stores stores) {
+void copy(Cursor& to, Cursor& from, uint64_t nbytes, const ForeignMemory* source, Stores stores,
+          Kernels kernels) {
   if (!to.layout().on_device() && !from.layout().on_device())
     return copy_on_host(to, from, nbytes, source, stores);
   std::optional<Staging> staging;
-  DeviceCopies copies;
+  DeviceCopies copies(kernels);
+  Router router(copies, source);
   while (nbytes > 0) {
-    auto [route, step] = next_leg(to, from, nbytes);
+    Cursor::Stretch out = to.stretch(), in = from.stretch();
+    Route route = router.between(*out.span, *in.span);
+    uint64_t step = std::min({out.length, in.length, nbytes});
     if (route == Route::kOnHost) {
       copy_on_host(to, from, step, source, stores);
-    } else if (route == Route::kAcross) {
-      start_across(copies, to, from, step);
+    } else if (route == Route::kByDriver && out.span->axes.empty() && in.span->axes.empty()) {
+      // The blocks of a cache come this way, thousands at a time.
+      copies.add((out.span->on_device() ? out : in).span->device,
+                 {path_between(*out.span, *in.span), out.span->base + out.offset,
+                  in.span->base + in.offset, step});
+      to.skip(step);
+      from.skip(step);
+    } else if (route == Route::kByDriver) {
+      add_for_driver(copies, to, from, step);
+    } else if (route == Route::kByKernel) {
+      copies.add_strided(out.span->device, to, from, step);
     } else {
+      step = router.staged_bytes(to, from, nbytes);
       if (!staging) staging.emplace((to.layout().on_device() ? to : from).layout().device());
       start_download(copies, from, *staging, 0, step, source);
       copies.finish();

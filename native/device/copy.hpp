@@ -8,10 +8,10 @@
 
 namespace ferry {
 
-// Between devices it copies directly, and between a device and the host through a staging buffer.
+// A device copies directly, except that pageable host memory passes through a staging buffer.
 // Throws what a driver or `source` does, and kOutOfRange for an unmapped address.
 void copy(Cursor& to, Cursor& from, uint64_t nbytes, const ForeignMemory* source = kHere,
-          Stores stores = Stores::kCached);
+          Stores stores = Stores::kCached, Kernels kernels = Kernels::kAvoid);
 // Like `copy`, but to and from a plain buffer.
 void gather(std::byte* to, Cursor& from, uint64_t nbytes);
 void scatter(Cursor& to, const std::byte* from, uint64_t nbytes);

@@ -65,7 +65,29 @@ Driver& driver_with(Device device) {
                                       library.visibility_variable);
 }
 
+[[noreturn]] void throw_unsupported() {
+  throw Error(Code::kUnavailable, "the driver of this device has no such call");
+}
+
 }  // namespace
+
+void Driver::load_kernels() { throw_unsupported(); }
+
+void Driver::launch(const Launch&, Stream) { throw_unsupported(); }
+
+void Driver::call_in_order(void (*)(void*), void*, Stream) { throw_unsupported(); }
+
+bool Driver::is_capturing(Stream) { throw_unsupported(); }
+
+uint64_t Driver::id_of(Stream) { throw_unsupported(); }
+
+UniqueFd Driver::export_chunk(const Block&) { throw_unsupported(); }
+
+uint64_t Driver::import_chunks(std::span<const Block>, const std::function<UniqueFd(size_t)>&) {
+  throw_unsupported();
+}
+
+void Driver::end_import_of_chunks(std::span<const Block>, uint64_t) { throw_unsupported(); }
 
 Driver& Driver::of(Device::Kind kind) { return *find_driver(kind, true); }
 
@@ -91,12 +113,17 @@ Device device_holding(uint64_t address) {
   return {};
 }
 
+bool is_pinned(const Span& span, Device::Kind kind) {
+  auto [low, high] = span.reach();
+  return Driver::of(kind).is_pinned(low, high);
+}
+
 std::vector<Driver::Block> blocks_under(Device device, uint64_t low, uint64_t high) {
   OnDevice driver(device);
   std::vector<Driver::Block> blocks;
-  for (uint64_t at = low; at < high; at = blocks.back().address + blocks.back().nbytes) {
+  for (uint64_t at = low; at < high; at = blocks.back().end()) {
     std::optional<Driver::Block> block;
-    if (driver->device_holding(at) == device.index) block = driver->block_holding(at);
+    if (driver->device_holding(at) == device.index) block = driver->block_holding(at, high);
     if (!block || at - block->address >= block->nbytes) {
       char address[24];
       std::snprintf(address, sizeof address, "%#llx", static_cast<unsigned long long>(at));

@@ -1,47 +1,76 @@
 #pragma once
 
 #include <array>
+#include <functional>
 #include <optional>
 
+#include "base/unique_fd.hpp"
+#include "device/kernels.hpp"
 #include "memory/layout.hpp"
 
 namespace ferry {
 
 // One vendor's library, loaded on first use. A call that fails throws an error that names the
-// library, the call and the remedy.
+// library, the call and the remedy. A method marked "blocking" may wait for every kernel on the
+// device, so it is called only through blocking_calls.hpp.
 class Driver {
  public:
   using Stream = void*;
   using Event = void*;
   using Uuid = std::array<char, 16>;
-  // Lets another process open a block.
+  // Names a block to another process.
   using Handle = std::array<char, 72>;
+  using Run = kernels::Run;
 
   // One allocation, as the driver made it.
   struct Block {
     uint64_t address;
     uint64_t nbytes;
+
+    uint64_t end() const { return address + nbytes; }
+    auto operator<=>(const Block&) const = default;
   };
 
-  enum class Way { kToDevice, kToHost, kAcross };
+  enum class Way { kToDevice, kToHost, kWithin, kFromPeer };
+
+  struct Path {
+    Way way = Way::kWithin;
+    bool pageable = false;  // The host side is not pinned.
+    int peer = 0;           // For `kFromPeer`, the index of the source's device.
+
+    bool touches_host() const { return way == Way::kToDevice || way == Way::kToHost; }
+    bool operator==(const Path&) const = default;
+  };
 
   // `count` runs of `length` bytes, at equal distances on each side.
   struct Copy {
-    Way way;
+    Path path;
     std::byte* to;
     const std::byte* from;
     uint64_t length;
     uint64_t count = 1;
     int64_t to_stride = 0;
     int64_t from_stride = 0;
-    bool pinned = true;  // Whether the host side is pinned.
 
-    // Whether a 2D copy call can do this copy. Between devices, those refuse arbitrary strides.
-    bool is_matrix() const {
-      auto [low, high] = std::minmax(to_stride, from_stride);
-      return count > 1 && way != Way::kAcross && low >= static_cast<int64_t>(length) &&
-             high <= INT32_MAX;
+    Run run(uint64_t index) const {
+      return {reinterpret_cast<uintptr_t>(to) + index * to_stride,
+              reinterpret_cast<uintptr_t>(from) + index * from_stride, length};
     }
+    // Whether the strides are such as a 2D copy call takes.
+    bool has_pitches() const {
+      auto [low, high] = std::minmax(to_stride, from_stride);
+      return low >= static_cast<int64_t>(length) && high <= INT32_MAX;
+    }
+  };
+
+  enum class Kernel { kRuns, kStrided };
+  static constexpr uint32_t kThreadsPerBlock = 256;
+
+  struct Launch {
+    Kernel kernel;
+    const void* table;  // In pinned memory, which the kernel reads when it runs.
+    uint32_t entries;
+    uint32_t blocks_per_entry;
   };
 
   static Driver& of(Device::Kind kind);
@@ -50,29 +79,47 @@ class Driver {
 
   virtual ~Driver() = default;
 
-  // `device_holding` and `current_device` never start the driver.
+  // `device_holding`, `is_pinned` and `current_device` never start the driver.
   virtual std::optional<int> device_holding(uint64_t address) = 0;
+  virtual bool is_pinned(uint64_t low, uint64_t high) = 0;
   virtual std::optional<int> current_device() = 0;
 
   virtual int device_count() = 0;
   // All zeros if the vendor has no UUIDs.
   virtual Uuid uuid(int index) = 0;
-  // Whether a block may stay open here after its owner has stopped exporting it.
-  virtual bool imports_may_linger() const = 0;
+  virtual bool has_kernels() const { return false; }
+  // If true, an exporter may end its export only after every importer has closed it, and closing
+  // is quick. If false, an import may outlast its export, and closing it is blocking.
+  virtual bool importers_close_first() const = 0;
 
   // The methods below act on the device that `OnDevice` has selected.
-  virtual std::optional<Block> block_holding(uint64_t address) = 0;
+
+  // The block that holds `low`. A driver that cannot tell gives the pages up to `high`.
+  virtual std::optional<Block> block_holding(uint64_t low, uint64_t high) = 0;
   virtual std::byte* allocate(uint64_t nbytes) = 0;
-  virtual void free(std::byte* memory) = 0;
-  // Pinned memory is never freed.
+  virtual void free(std::byte* memory) = 0;  // Blocking.
+  // This memory is never freed.
   virtual std::byte* allocate_pinned(uint64_t nbytes) = 0;
-  // Whether `kAcross` can take its bytes from that other device.
+  virtual void pin(std::byte* memory, uint64_t nbytes) = 0;
+  virtual void unpin(std::byte* memory) = 0;  // Blocking.
+  // Whether `kFromPeer` can take its bytes from that other device.
   virtual bool connect_to(int index) = 0;
 
   // The new stream runs beside the user's streams, and is never destroyed.
   virtual Stream make_stream() = 0;
-  virtual void start(const Copy& copy, Stream stream) = 0;
+  virtual void start_runs(Path path, std::span<const Run> runs, Stream stream) = 0;
+  virtual bool takes_as_matrix(const Copy& copy) = 0;
+  virtual void start_matrix(const Copy& copy, Stream stream) = 0;
   virtual void wait_for(Stream stream) = 0;
+
+  // Only a driver that `has_kernels` has these five. They also take a stream of the user's.
+  virtual void load_kernels();  // Blocking.
+  virtual void launch(const Launch& launch, Stream stream);
+  // The stream goes on when `function` returns. The function must not call the driver.
+  virtual void call_in_order(void (*function)(void*), void* argument, Stream stream);
+  virtual bool is_capturing(Stream stream);
+  // Unlike a handle, an id is not used again once its stream is destroyed.
+  virtual uint64_t id_of(Stream stream);
 
   // Marks the work queued so far on a stream of the user's.
   virtual Event record(uint64_t stream) = 0;
@@ -80,9 +127,19 @@ class Driver {
   virtual void forget(Event event) = 0;
 
   virtual Handle export_block(const Block& block) = 0;
-  virtual void end_export(const Block& block) = 0;
+  virtual void end_export(const Handle&) {}
   virtual uint64_t import_block(const Handle& handle, uint64_t nbytes) = 0;
   virtual void end_import(const Handle& handle, uint64_t address) = 0;
+
+  // A chunk is a block of virtual memory management, which is shared through a file descriptor.
+  // This returns an id that no other chunk of this process ever has, or nothing if the block is no
+  // chunk that can be shared.
+  virtual std::optional<Handle> identify_chunk(const Block&) { return std::nullopt; }
+  virtual UniqueFd export_chunk(const Block& chunk);
+  // Maps a peer's adjacent chunks side by side, and returns the address of the first.
+  virtual uint64_t import_chunks(std::span<const Block> chunks,
+                                 const std::function<UniqueFd(size_t)>& descriptor_of);
+  virtual void end_import_of_chunks(std::span<const Block> chunks, uint64_t address);  // Blocking.
 
  protected:
   friend class OnDevice;
@@ -90,14 +147,6 @@ class Driver {
   // Returns what `deselect` needs to leave the thread as it was.
   virtual void* select(int index) = 0;
   virtual void deselect(void* before) = 0;
-
-  // For drivers that copy one run at a time.
-  template <class Start>
-  static void for_each_run(const Copy& copy, Start&& start) {
-    for (int64_t i = 0; i < static_cast<int64_t>(copy.count); ++i) {
-      start(copy.to + i * copy.to_stride, copy.from + i * copy.from_stride);
-    }
-  }
 };
 
 // Selects a device on the calling thread for as long as it lives. Throws if there is no such one.
@@ -119,6 +168,8 @@ class OnDevice {
 std::string name_of(Device device);
 // The device whose memory this is, or the host.
 Device device_holding(uint64_t address);
+// Whether a span of this process's host memory is all pinned for that kind of device.
+bool is_pinned(const Span& span, Device::Kind kind);
 // The blocks under a range of addresses, in order. Throws kOutOfRange where the device has none.
 std::vector<Driver::Block> blocks_under(Device device, uint64_t low, uint64_t high);
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/threads.hpp"
+#include "device/driver.hpp"
 #include "device/staging.hpp"
 #include "memory/mapping.hpp"
 
@@ -16,23 +17,47 @@ constexpr Duration kLastPieceTime = std::chrono::microseconds(300);
 constexpr size_t kMaxPieceBlocks = 1024;
 // A device copies this much in about a millisecond, and each piece costs a wait.
 constexpr uint64_t kDevicePieceBytes = 1024 * MiB;
+constexpr uint64_t kPinnedPieceBytes = 64 * MiB;
+// Without a kernel, short runs may have to pass through the host.
+constexpr uint64_t kStagedPieceBytes = 16 * MiB;
+constexpr size_t kMaxDevicePieceBlocks = 32 * 1024;
 // Source and destination together no longer fit a core's share of a usual last-level cache.
 constexpr uint64_t kStreamingBytes = 12 * MiB;
 // Bytes that wait for the guard stay in the core's cache, and are enough to be worth a system call.
 constexpr uint64_t kBufferedBytes = 256 * KiB;
+
+namespace {
+
+// The size of a piece if a device does the copy with no help from the processor, and otherwise 0.
+uint64_t piece_bytes_on_device(const Layout& to, const CopySource& source, bool guarded) {
+  const Layout& from = source.layout;
+  if (!to.on_device() && !from.on_device()) return 0;
+  Device::Kind kind = (to.on_device() ? to : from).device().kind;
+  bool short_runs = to.has_short_runs() || from.has_short_runs();
+  if (to.on_device() && from.on_device())
+    return short_runs && !Driver::of(kind).has_kernels() ? kStagedPieceBytes : kDevicePieceBytes;
+  if (short_runs || guarded || source.foreign) return 0;
+  const Layout& on_host = to.on_device() ? from : to;
+  for (size_t i = 0; i < on_host.size(); ++i) {
+    if (!is_pinned(on_host[i], kind)) return 0;
+  }
+  return kPinnedPieceBytes;
+}
+
+}  // namespace
 
 Stores ParallelCopy::stores_for(uint64_t nbytes) {
   return nbytes >= kStreamingBytes ? Stores::kStreaming : Stores::kCached;
 }
 
 ParallelCopy::ParallelCopy(Params params, Workers& workers)
-    : params_(std::move(params)), workers_(workers) {
+    : params_(std::move(params)), workers_(workers), piece_blocks_(kMaxPieceBlocks) {
   uint64_t nbytes = params_.plan->nbytes();
-  auto direct = [](const Layout* side) { return side->on_device() && !side->has_short_runs(); };
-  if (direct(params_.to) && direct(&params_.from->layout)) {
-    between_devices_ = true;
+  between_devices_ = params_.to->on_device() && params_.from->layout.on_device();
+  piece_bytes_ = piece_bytes_on_device(*params_.to, *params_.from, params_.guard.word != nullptr);
+  if (piece_bytes_ > 0) {
     threads_wanted_ = 1;
-    piece_bytes_ = kDevicePieceBytes;
+    piece_blocks_ = kMaxDevicePieceBlocks;
     return;
   }
   uint64_t worthwhile =
@@ -69,28 +94,47 @@ void ParallelCopy::run_inline(const Gate& end, Instant deadline) {
   for (Instant until = now() + kLastPieceTime; !end.done() && now() < until;) relax();
 }
 
-void ParallelCopy::copy_and_check(const Piece& piece) {
-  Cursor to(*params_.to, piece.to), from(params_.from->layout, piece.from), copied = to;
-  Status status =
-      attempt([&] { copy(to, from, piece.nbytes, params_.from->foreign, params_.stores); });
+void ParallelCopy::copy_piece(const Piece& piece) {
+  Cursor to(*params_.to, piece.to), from(params_.from->layout, piece.from);
+  if (!params_.from->bounce) return copy_under_pins(to, from, piece.nbytes);
+  for (uint64_t left = piece.nbytes; left > 0;) {
+    DeviceBounce::Readable bounced = params_.from->bounce->take(from, left);
+    Extent whole{0, bounced.layout.nbytes()};
+    Cursor in(bounced.layout, {&whole, 1});
+    copy_under_pins(to, in, whole.length);
+    left -= whole.length;
+  }
+}
+
+void ParallelCopy::copy_under_pins(Cursor& to, Cursor& from, uint64_t nbytes) {
+  Gate::Pin pin(params_.gate);
+  if (!pin) throw Error(Code::kCancelled, "the destination was withdrawn");
+  Gate::Pin source_pin(params_.from->gate);
+  if (params_.from->gate && !source_pin) throw Error(Code::kCancelled, "the source was withdrawn");
+  params_.guard.word ? copy_while_guarded(to, from, nbytes) : copy_and_check(to, from, nbytes);
+}
+
+void ParallelCopy::copy_and_check(Cursor& to, Cursor& from, uint64_t nbytes) {
+  Cursor copied = to;
+  Status status = attempt(
+      [&] { copy(to, from, nbytes, params_.from->foreign, params_.stores, Kernels::kAllow); });
   if (Status source = params_.check_source(); !source.ok()) {
     status = std::move(source);
-    attempt([&] { erase(copied, piece.nbytes); });
+    attempt([&] { erase(copied, nbytes); });
   }
   if (!status.ok()) throw Error(std::move(status));
 }
 
-void ParallelCopy::copy_while_guarded(const Piece& piece) {
+void ParallelCopy::copy_while_guarded(Cursor& to, Cursor& from, uint64_t total) {
   auto require = [](bool held) {
     if (!held) throw Error(Code::kCancelled, "the source was withdrawn");
   };
-  Cursor to(*params_.to, piece.to), from(params_.from->layout, piece.from);
   bool by_processor =
       !params_.to->raw() && !params_.to->has_short_runs() && !params_.to->on_device();
   auto store = [&](Cursor& in, uint64_t nbytes) {
     if (!by_processor) {
       require(params_.guard.holds());
-      return copy(to, in, nbytes, kHere, params_.stores);
+      return copy(to, in, nbytes, kHere, params_.stores, Kernels::kAllow);
     }
     bool held = true;
     while (held && nbytes > 0) {
@@ -104,17 +148,17 @@ void ParallelCopy::copy_while_guarded(const Piece& piece) {
     require(held);
   };
   if (by_processor && params_.from->foreign == kHere && !params_.from->layout.on_device())
-    return store(from, piece.nbytes);
+    return store(from, total);
   // The kernel or a driver makes this copy, so the bytes wait for the guard in a buffer.
   thread_local Mapping on_host = Mapping::anonymous(kBufferedBytes);
   std::optional<DeviceStaging> on_device;
   if (between_devices_) on_device.emplace(params_.to->device());
   Span room = on_device ? on_device->span() : Span::contiguous(on_host.data(), on_host.nbytes());
   SpanCursor buffer(room);
-  for (uint64_t left = piece.nbytes, step; left > 0; left -= step) {
+  for (uint64_t left = total, step; left > 0; left -= step) {
     step = std::min(left, room.nbytes);
     Cursor in = buffer.cursor(), out = in;
-    copy(in, from, step, params_.from->foreign);
+    copy(in, from, step, params_.from->foreign, Stores::kCached, Kernels::kAllow);
     store(out, step);
   }
 }
@@ -125,15 +169,10 @@ bool ParallelCopy::step() {
   if (!issuing_) return false;
   ++copying_;
   Status status = attempt([&] {
-    params_.plan->next_chunk(piece, piece_bytes_, kMaxPieceBlocks);
+    params_.plan->next_chunk(piece, piece_bytes_, piece_blocks_);
     issuing_ = !params_.plan->exhausted();
     lock.unlock();
-    Gate::Pin pin(params_.gate);
-    if (!pin) throw Error(Code::kCancelled, "the destination was withdrawn");
-    Gate::Pin source_pin(params_.from->gate);
-    if (params_.from->gate && !source_pin)
-      throw Error(Code::kCancelled, "the source was withdrawn");
-    params_.guard.word ? copy_while_guarded(piece) : copy_and_check(piece);
+    copy_piece(piece);
   });
   if (!status.ok()) {
     if (Status source = params_.check_source(); !source.ok()) status = std::move(source);

@@ -4,6 +4,7 @@
 
 #include "base/gate.hpp"
 #include "base/workers.hpp"
+#include "device/bounce.hpp"
 #include "device/copy.hpp"
 #include "memory/plan.hpp"
 #include "memory/streaming_copy.hpp"
@@ -16,9 +17,11 @@ struct CopySource {
   const ForeignMemory* foreign = kHere;
   Gate* gate = nullptr;  // If set, the memory may be touched only under a pin.
   std::vector<std::shared_ptr<const void>> keepers;
+  const DeviceBounce* bounce = nullptr;  // Set if some spans can be read only through it.
 };
 
-// Carries out a plan between two layouts, on as many threads as call `step()`.
+// Carries out a plan between two layouts, on as many threads as call `step()`. With device memory
+// it may wait for a kernel or for a peer, so a reactor must leave it to the workers.
 class ParallelCopy : public Job, public std::enable_shared_from_this<ParallelCopy> {
  public:
   // Everything that the params point to must live until `on_end` has been called.
@@ -53,14 +56,17 @@ class ParallelCopy : public Job, public std::enable_shared_from_this<ParallelCop
   bool step() override;
 
  private:
-  void copy_and_check(const Piece& piece);
-  void copy_while_guarded(const Piece& piece);
+  void copy_piece(const Piece& piece);
+  void copy_under_pins(Cursor& to, Cursor& from, uint64_t nbytes);
+  void copy_and_check(Cursor& to, Cursor& from, uint64_t nbytes);
+  void copy_while_guarded(Cursor& to, Cursor& from, uint64_t nbytes);
 
   Params params_;
   Workers& workers_;
   bool between_devices_ = false;
   unsigned threads_wanted_;
   uint64_t piece_bytes_;
+  size_t piece_blocks_;
 
   std::mutex mutex_;
   bool issuing_ = true;

@@ -10,9 +10,13 @@ namespace {
 // Neither vendor can wake a thread for whichever of many events comes first, so one thread polls.
 constexpr Duration kMinPause = std::chrono::microseconds(20);
 constexpr Duration kMaxPause = std::chrono::milliseconds(5);
+// A call with a timeout of 0 asks not to wait for a peer, and still gives a short kernel its time.
+constexpr Duration kMinTimeout = std::chrono::milliseconds(100);
 
 class QueuedWork final : public Operation {
  public:
+  explicit QueuedWork(Duration timeout) : timeout_(std::max(timeout, kMinTimeout)) {}
+
   void add(const UserStream& user_stream) {
     marks_.reserve(marks_.size() + 1);
     marks_.push_back(
@@ -30,6 +34,8 @@ class QueuedWork final : public Operation {
         driver->forget(marks_.back().event);
       }
     });
+    if (status.ok() && !marks_.empty() && age() > timeout_)
+      status = {Code::kTimeout, std::string("timed out: ") + kStreamIsBusy};
     if (marks_.empty() || !status.ok()) finish(std::move(status));
     return closed();
   }
@@ -46,6 +52,7 @@ class QueuedWork final : public Operation {
     for (const Mark& mark : marks_) attempt([&] { OnDevice(mark.device)->forget(mark.event); });
   }
 
+  const Duration timeout_;
   const Instant since_ = now();
   std::vector<Mark> marks_;
 };
@@ -86,8 +93,9 @@ class Watcher {
 
 }  // namespace
 
-std::shared_ptr<Operation> after_queued_work(const std::set<UserStream>& user_streams) {
-  auto work = std::make_shared<QueuedWork>();
+std::shared_ptr<Operation> after_queued_work(const std::set<UserStream>& user_streams,
+                                             Duration timeout) {
+  auto work = std::make_shared<QueuedWork>(timeout);
   Status status = attempt([&] {
     for (const UserStream& user_stream : user_streams) work->add(user_stream);
     // Even an idle stream takes a few microseconds to reach an event.

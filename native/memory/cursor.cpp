@@ -49,8 +49,8 @@ Cursor::Stretch Cursor::stretch() {
     span_index_ = layout_->index_at(rest_.offset);
   }
   const Span& span = (*layout_)[span_index_];
-  uint64_t end = layout_->start_of(span_index_) + span.nbytes;
-  return {&span, std::min(rest_.length, end - rest_.offset)};
+  uint64_t offset = rest_.offset - layout_->start_of(span_index_);
+  return {&span, std::min(rest_.length, span.nbytes - offset), offset};
 }
 
 Cursor::Row Cursor::take_row(uint64_t limit, uint64_t max_count) {
@@ -81,6 +81,28 @@ Cursor::Row Cursor::take_row(uint64_t limit, uint64_t max_count) {
   rest_.offset += row.length * row.count;
   rest_.length -= row.length * row.count;
   return row;
+}
+
+Span Cursor::take_span(uint64_t limit) {
+  auto [whole, length, offset] = stretch();
+  limit = std::min(limit, length);
+  iovec run = Cursor(*this).take_run(limit);
+  Span part = *whole;
+  part.base = static_cast<std::byte*>(run.iov_base);
+  part.nbytes = part.run = run.iov_len;
+  part.axes.clear();
+  // An axis can be added for as long as all those inside it are taken whole.
+  bool inner_whole = part.run == whole->run;
+  uint64_t index = offset / whole->run;
+  for (auto axis = whole->axes.rbegin(); inner_whole && axis != whole->axes.rend(); ++axis) {
+    uint64_t count = std::min(axis->count - index % axis->count, limit / part.nbytes);
+    if (count > 1) part.axes.insert(part.axes.begin(), {count, axis->stride});
+    part.nbytes *= count;
+    inner_whole = count == axis->count;
+    index /= axis->count;
+  }
+  skip(part.nbytes);
+  return part;
 }
 
 iovec Cursor::take_run(uint64_t limit) {

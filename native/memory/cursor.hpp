@@ -26,6 +26,7 @@ class Cursor {
   struct Stretch {
     const Span* span;
     uint64_t length;
+    uint64_t offset;  // In the span.
   };
 
   Cursor() = default;
@@ -33,8 +34,6 @@ class Cursor {
       : layout_(&layout), next_extent_(extents.data()) {}
 
   const Layout& layout() const { return *layout_; }
-  // The index of the span that holds the run taken last.
-  size_t span_index() const { return span_index_; }
 
   // Takes the next adjacent bytes, `limit` at most.
   iovec take_run(uint64_t limit);
@@ -45,6 +44,8 @@ class Cursor {
 
   // Takes at most `limit` bytes in `max_count` runs.
   Row take_row(uint64_t limit, uint64_t max_count);
+  // Takes as many of the next bytes, `limit` at most, as one span can describe.
+  Span take_span(uint64_t limit);
   // Returns the next stretch without advancing the cursor.
   Stretch stretch();
 

@@ -69,7 +69,7 @@ void Layout::append(Span span) {
   typed_ |= span.dtype != nullptr;
   dtype_ = parts_.empty() || dtype_ == span.dtype ? span.dtype : nullptr;
   writes_tensors_ |= span.moved != nullptr;
-  on_host_ |= !span.on_device();
+  if (span.on_device()) device_bytes_ += span.nbytes;
   if (span.on_device()) device_ = span.device;
   uint64_t start = std::exchange(nbytes_, nbytes_ + span.nbytes);
   parts_.push_back({std::move(span), start});

@@ -86,7 +86,8 @@ class Layout {
   // `has_short_runs` and `on_device` are true if they hold for at least one span.
   bool has_short_runs() const { return has_short_runs_; }
   bool on_device() const { return device_.kind != Device::kHost; }
-  bool all_on_device() const { return on_device() && !on_host_; }
+  bool all_on_device() const { return on_device() && device_bytes_ == nbytes_; }
+  uint64_t device_bytes() const { return device_bytes_; }
   // The device of the last span that is in device memory.
   Device device() const { return device_; }
 
@@ -110,9 +111,9 @@ class Layout {
 
   std::vector<Part> parts_;
   uint64_t nbytes_ = 0;
+  uint64_t device_bytes_ = 0;
   bool raw_ = false;
   bool has_short_runs_ = false;
-  bool on_host_ = false;
   bool typed_ = false;
   bool writes_tensors_ = false;
   const std::string* dtype_ = nullptr;

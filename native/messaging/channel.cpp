@@ -98,6 +98,10 @@ void Channel::send(std::shared_ptr<Send> send) {
   });
 }
 
+void Channel::resume_sending() {
+  defer_while_open([this] { outbound_.announce(); });
+}
+
 void Channel::withdraw(uint64_t offer, std::shared_ptr<Send> copy) {
   defer_while_open([=, this] { outbound_.withdraw(offer, copy); });
 }

@@ -74,6 +74,8 @@ class Channel final : public Connection {
     if (timed) timed_ += change;
   }
   void send(std::shared_ptr<Send> send);
+  // Called when a send no longer waits for its stream.
+  void resume_sending();
   // `copy`, if set, has the same bytes in memory of its own.
   void withdraw(uint64_t offer, std::shared_ptr<Send> copy);
   // Null if the channel has stopped, or holds as many such copies as it may.

@@ -126,6 +126,7 @@ void Inbound::pull(Fetch& fetch) {
                               .stores = ParallelCopy::stores_for(message->nbytes),
                               .gate = receive.get(),
                               .check_source = check_source};
+  if (to.on_device()) return pull_to_device(fetch, std::move(params), std::move(plan));
   Status imported =
       attempt([&] { params.from = channel_.peer_memory()->import(message->memory, to.device()); });
   if (!imported.ok()) {
@@ -151,6 +152,33 @@ void Inbound::pull(Fetch& fetch) {
   };
   state_.queue({.kind = ChannelFrame::kPulling, .id = id});
   std::make_shared<ParallelCopy>(std::move(params), context_.workers)->start();
+}
+
+// A worker does the import too, since that may start the driver or wait for the sender.
+void Inbound::pull_to_device(Fetch& fetch, ParallelCopy::Params params,
+                             std::shared_ptr<Plan> plan) {
+  fetch.pulling = true;
+  fetch.receive->note_backend(&PeerMemory::backend_of(fetch.message->memory).info);
+  fetch.receive->note_touched(fetch.message->nbytes);
+  streaming_ = false;
+  uint64_t id = fetch.message->offer;
+  state_.queue({.kind = ChannelFrame::kPulling, .id = id});
+  context_.workers.run([params = std::move(params), plan, channel = channel_.self(), id,
+                        number = fetch.number, memory = fetch.message->memory,
+                        receive = fetch.receive, &workers = context_.workers]() mutable {
+    Status outcome = attempt([&] {
+      params.from = channel->peer_memory()->import(memory, params.to->device());
+      if (params.from->layout.nbytes() != plan->nbytes())
+        throw_malformed("the memory that it offered differs in size from its message");
+      require(ParallelCopy::run(std::move(params), workers));
+    });
+    attempt([&] {
+      if (outcome.code == Code::kPathRefused)
+        log(Level::kInfo, "a message from " + channel->peer().name +
+                              " comes through the stream: " + outcome.cause);
+      channel->pull_ended(id, number, receive, std::move(outcome));
+    });
+  });
 }
 
 void Inbound::pull_ended(uint64_t id, uint64_t number, Receive& receive, const Status& outcome) {

@@ -71,6 +71,7 @@ class Inbound {
   Fetch* find(uint64_t id, uint64_t number);
   void begin(Fetch fetch);
   void pull(Fetch& fetch);
+  void pull_to_device(Fetch& fetch, ParallelCopy::Params params, std::shared_ptr<Plan> plan);
   void stripe(Fetch& fetch);
   void stream(Fetch& fetch);
   void complete(Fetch& fetch);

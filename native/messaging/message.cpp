@@ -66,7 +66,12 @@ MessageOp::MessageOp(std::shared_ptr<Channel> channel, Params params)
   if (channel_) channel_->count_op(1, params_.timeout.has_value());
 }
 
+bool MessageOp::ready() const {
+  return !params_.ready || (params_.ready->done() && params_.ready->outcome().ok());
+}
+
 void MessageOp::settle() {
+  if (params_.ready) params_.ready->finish({Code::kCancelled, "its message has ended"});
   // This call tells the user that the peer is lost, so closing the channel need not.
   if (channel_ && outcome().code == Code::kPeerLost && !report()) channel_->ended()->mark_seen();
   if (channel_) channel_->count_op(-1, params_.timeout.has_value());
@@ -91,8 +96,14 @@ Send::Send(std::shared_ptr<Channel> channel, Params params, uint8_t form, std::s
 }
 
 void Send::start() {
-  if (note_.size() <= kMaxNoteBytes) return channel()->send(shared_from_this());
-  finish({Code::kInvalid, "describing these buffers takes more than 8 MiB"});
+  if (note_.size() > kMaxNoteBytes)
+    return void(finish({Code::kInvalid, "describing these buffers takes more than 8 MiB"}));
+  channel()->send(shared_from_this());
+  if (!params().ready) return;
+  params().ready->when_done([self = shared_from_this()] {
+    if (!self->ready()) self->finish(self->params().ready->outcome());
+    self->channel()->resume_sending();
+  });
 }
 
 void Send::note_offer(uint64_t id, std::shared_ptr<SharedWords> own,
@@ -123,6 +134,12 @@ Receive::Receive(std::shared_ptr<Channel> channel, std::shared_ptr<TagMatcher> m
       was_claimed_(claimed_ != nullptr) {}
 
 void Receive::start() {
+  if (params().ready) {
+    matcher_->note_unready(shared_from_this());
+    params().ready->when_done([self = shared_from_this()] {
+      if (!self->ready()) self->finish(self->params().ready->outcome());
+    });
+  }
   if (!was_claimed_) return matcher_->post(shared_from_this());
   std::shared_ptr<Message> message = std::move(claimed_);
   if (Status status = objection(*message); !status.ok()) finish(std::move(status));
@@ -170,7 +187,20 @@ bool Receive::take(const std::shared_ptr<Message>& message) {
     message_.reset();
     if (auto origin = message->origin.lock(); origin && message->offer)
       origin->drop(message->offer);
-  } else if (message->offer == 0) {
+  } else if (ready()) {
+    land();
+  } else {
+    // The receive keeps its message meanwhile, so that later receives get the later messages.
+    params().ready->when_done([self = shared_from_this()] {
+      if (Pin pin(self.get()); pin && self->ready()) self->land();
+    });
+  }
+  return true;
+}
+
+void Receive::land() {
+  std::shared_ptr<Message> message = message_;
+  if (message->offer == 0) {
     Status copied =
         attempt([&] { copy_head(params().layout, message->layout(), message->nbytes); });
     if (finish(std::move(copied)) && outcome().ok()) message->release_charge();
@@ -180,7 +210,6 @@ bool Receive::take(const std::shared_ptr<Message>& message) {
     message->gone = true;
     finish({Code::kPeerLost, "the sender of the message has gone"});
   }
-  return true;
 }
 
 void Receive::match_again() {

@@ -46,6 +46,8 @@ class MessageOp : public Operation {
     Layout layout;
     // If set, this timeout also limits the wait for a match.
     std::optional<Duration> timeout;
+    // If set, the layout may be touched only once this has succeeded.
+    std::shared_ptr<Operation> ready;
   };
 
   // Only a receive from the pooled matcher can do without a channel.
@@ -68,6 +70,9 @@ class MessageOp : public Operation {
   // The copy back end that moves its bytes, or null if the stream does.
   void note_backend(Transport backend) { backend_ = backend; }
   Transport backend() const { return backend_; }
+
+  // False while the user's stream may still use the layout, and for good if that wait has failed.
+  bool ready() const;
 
  protected:
   void settle() override;
@@ -144,6 +149,8 @@ class Receive final : public MessageOp, public std::enable_shared_from_this<Rece
   Status confirm() const override { return params().layout.check_in_place(); }
   void settle() override;
   Status shortfall(const Message& message) const;
+  // Moves the bytes of `message_`, under a pin.
+  void land();
 
   const std::shared_ptr<TagMatcher> matcher_;
   const Mode mode_;

@@ -13,7 +13,7 @@ void Outbound::announce() {
   while (!waiting_.empty() && state_.outbox.size() < kMaxBacklog) {
     std::shared_ptr<Send> send = waiting_.front();
     Gate::Pin pin(send.get());
-    if (pin && !try_eager(*send) && !try_offer(send)) return;
+    if (pin && !(send->ready() && (try_eager(*send) || try_offer(send)))) return;
     waiting_.pop_front();
   }
 }
@@ -149,7 +149,10 @@ void Outbound::expire(const Heartbeat& heartbeat, Instant time) {
     // The copy of a withdrawn message has no channel, and no caller to time out.
     if (offer.send->channel()) judge(*offer.send, offer.matched, offer.since);
   }
-  for (const auto& send : waiting_) judge(*send, false, send->since());
+  for (const auto& send : waiting_) {
+    // The wait for a stream times itself out.
+    if (send->ready()) judge(*send, false, send->since());
+  }
 }
 
 void Outbound::tidy() {

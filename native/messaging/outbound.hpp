@@ -20,7 +20,7 @@ class Outbound {
   Outbound(Connection& connection, ChannelState& state) : connection_(connection), state_(state) {}
 
   void add(std::shared_ptr<Send> send) { waiting_.push_back(std::move(send)); }
-  // Puts the waiting sends in the outbox, in order, as far as the windows allow.
+  // Puts the waiting sends in the outbox, in order, as far as their streams and the windows allow.
   void announce();
   bool has_waiting() const { return !waiting_.empty(); }
   // With a `copy`, the offer stands until the peer says that it is done with it.

@@ -68,6 +68,13 @@ void TagMatcher::post(const std::shared_ptr<Receive>& receive) {
   }
 }
 
+void TagMatcher::note_unready(const std::shared_ptr<Receive>& receive) {
+  std::lock_guard lock(mutex_);
+  if (stream_waits_.size() == stream_waits_.capacity())
+    std::erase_if(stream_waits_, [](const auto& wait) { return wait.expired(); });
+  stream_waits_.push_back(receive->params().ready);
+}
+
 void TagMatcher::forget(Receive& receive) {
   std::shared_ptr<Receive> dropped;
   std::lock_guard lock(mutex_);
@@ -120,10 +127,15 @@ void TagMatcher::fail_waiting(const std::function<Status(const Receive&)>& verdi
 
 void TagMatcher::close(const Status& why) {
   Queues<Message> dropped;
+  std::vector<std::weak_ptr<Operation>> stream_waits;
   {
     std::lock_guard lock(mutex_);
     why_closed_ = why;
     dropped.swap(arrived_);
+    stream_waits.swap(stream_waits_);
+  }
+  for (const auto& weak : stream_waits) {
+    if (auto wait = weak.lock()) wait->finish(why);
   }
   fail_waiting([&](const Receive&) { return why; });
 }

@@ -15,6 +15,8 @@ class TagMatcher {
   // Matches or queues a new message, or a message that a receive has given back.
   void deliver(std::shared_ptr<Message> message);
   void post(const std::shared_ptr<Receive>& receive);
+  // Lets `close` end a receive that may take a message and then wait for its stream.
+  void note_unready(const std::shared_ptr<Receive>& receive);
   void forget(Receive& receive);
   void withdraw(Message& message);
   // Whether the message is queued here, and so not taken by a receive.
@@ -43,6 +45,7 @@ class TagMatcher {
   std::mutex mutex_;
   Queues<Message> arrived_;
   Queues<Receive> waiting_;
+  std::vector<std::weak_ptr<Operation>> stream_waits_;
   std::atomic<bool> awaited_{false};
   uint64_t last_order_ = 0;
   Status why_closed_;

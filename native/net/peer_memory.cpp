@@ -10,9 +10,11 @@ constexpr uint64_t kMinPulledBlockBytes = 512;
 constexpr const char* kNoDevices = "it cannot reach device memory";
 
 bool ExportedMemory::pays(const Layout& layout, uint64_t nbytes, size_t blocks) {
-  return nbytes >= kMinPulledBytes && !layout.has_short_runs() &&
-         nbytes / std::max(blocks, layout.size()) >= kMinPulledBlockBytes &&
-         (!layout.on_device() || layout.all_on_device());
+  if (nbytes < kMinPulledBytes) return false;
+  if (!layout.has_short_runs() && nbytes / std::max(blocks, layout.size()) >= kMinPulledBlockBytes)
+    return true;
+  // A stream would take device memory through the host, which costs more than any short runs.
+  return layout.device_bytes() > layout.nbytes() / 2;
 }
 
 Export* ExportedMemory::by(const CopyBackend& backend, const Layout& layout) {
@@ -108,7 +110,10 @@ std::shared_ptr<const CopySource> PeerMemory::import(std::string_view descriptio
     Span span = decode_span(in);
     if (span.on_device() && !devices)
       throw_malformed("a span is on a device that it did not export");
-    source->layout.append((span.on_device() ? devices : host)->translate(std::move(span)));
+    const Import& import = span.on_device() ? *devices : *host;
+    span = import.translate(std::move(span));
+    if (span.device.index == DeviceBounce::kUnmapped) source->bounce = import.bounce();
+    source->layout.append(std::move(span));
   }
   return source;
 }

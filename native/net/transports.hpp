@@ -83,6 +83,8 @@ class Import {
   virtual Span translate(Span span) const { return span; }
   virtual const ForeignMemory* foreign() const { return kHere; }
   virtual Gate* gate() const { return nullptr; }
+  // Reaches the spans that `translate` has left unmapped.
+  virtual const DeviceBounce* bounce() const { return nullptr; }
   // Holding these for a moment makes the next import of the same memory faster.
   virtual std::vector<std::shared_ptr<const void>> worth_keeping() const { return {}; }
 };

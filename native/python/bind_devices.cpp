@@ -4,8 +4,10 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "base/log.hpp"
+#include "device/blocking_calls.hpp"
 #include "device/driver.hpp"
-#include "python/buffer_ref.hpp"
+#include "python/pending.hpp"
 
 namespace ferry::python {
 namespace {
@@ -26,8 +28,10 @@ class DeviceMemory {
   DeviceMemory(const DeviceMemory&) = delete;
   ~DeviceMemory() {
     if (data_ == nullptr || generation_.inherited()) return;
-    // Freeing waits for all the work on the device.
-    without_gil([this] { attempt([this] { OnDevice(device_)->free(data_); }); });
+    without_gil([this] {
+      try_blocking_call(device_,
+                        [device = device_, data = data_] { OnDevice(device)->free(data); });
+    });
   }
 
   uintptr_t address() const { return reinterpret_cast<uintptr_t>(data_); }
@@ -37,6 +41,51 @@ class DeviceMemory {
   Device device_;
   std::byte* data_ = nullptr;
 };
+
+// Keeps a host array page-locked for a kind of device, and alive until it is unlocked again. If the
+// driver refuses, copies go through staging buffers as they would have.
+class Pin {
+ public:
+  Pin(DeviceId device, nb::handle array) : device_(device_from(device)) {
+    BufferRef::collect();
+    Layout layout = buffer_ref_->borrow(array, {.writable = true});
+    if (layout.on_device() || layout.size() > 1 || (layout.size() == 1 && !layout[0].axes.empty()))
+      throw Error(Code::kInvalid, "only one contiguous array on the host can be pinned");
+    if (layout.nbytes() == 0) return;
+    without_gil([&] {
+      Status status = attempt([&] { OnDevice(device_)->pin(layout[0].base, layout.nbytes()); });
+      if (!status.ok()) return log(Level::kInfo, "an array stays pageable: " + status.cause);
+      data_ = layout[0].base;
+    });
+  }
+  Pin(const Pin&) = delete;
+  ~Pin() {
+    if (data_ == nullptr || generation_.inherited()) return;
+    std::shared_ptr<Operation> unpinned;
+    without_gil([&] {
+      unpinned = try_blocking_call(
+          device_, [device = device_, data = data_] { OnDevice(device)->unpin(data); });
+    });
+    // If the array went first, the driver would take new memory at its address for the old pages.
+    if (!unpinned->done()) BufferRef::end_after(*unpinned, std::move(buffer_ref_));
+  }
+
+  bool locked() const { return data_ != nullptr; }
+
+ private:
+  ForkGeneration generation_;
+  Device device_;
+  std::unique_ptr<BufferRef> buffer_ref_ = std::make_unique<BufferRef>();
+  std::byte* data_ = nullptr;
+};
+
+// Ends when the work that is queued on the buffers' streams by now has run. Empty if it has.
+std::optional<Pending> mark_streams(nb::handle buffers, nb::handle timeout) {
+  std::shared_ptr<Operation> ready;
+  BufferRef().borrow(buffers, {.ready = &ready, .timeout = timeout_from(timeout, kForever)});
+  if (!ready) return std::nullopt;
+  return Pending(std::move(ready), "waiting for", "a device's stream");
+}
 
 auto export_dlpack(uintptr_t address, const std::vector<size_t>& shape,
                    const std::vector<int64_t>& steps, std::pair<uint8_t, uint8_t> type,
@@ -57,6 +106,9 @@ void bind_devices(nb::module_& module) {
   nb::class_<DeviceMemory>(module, "DeviceMemory")
       .def(nb::init<DeviceId, uint64_t>(), "device"_a, "nbytes"_a)
       .def_prop_ro("address", &DeviceMemory::address);
+  nb::class_<Pin>(module, "Pin")
+      .def(nb::init<DeviceId, nb::handle>(), "device"_a, "array"_a)
+      .def_prop_ro("locked", &Pin::locked);
   module.def(
       "device_count",
       [=](int32_t kind) {
@@ -84,6 +136,7 @@ void bind_devices(nb::module_& module) {
       "device"_a, "low"_a, "high"_a);
   module.def(
       "await_streams", [](nb::handle buffers) { BufferRef().borrow(buffers, {}); }, "buffers"_a);
+  module.def("mark_streams", mark_streams, "buffers"_a, "timeout"_a.none());
   module.def("export_dlpack", export_dlpack, "address"_a, "shape"_a, "steps"_a, "dtype"_a,
              "device"_a, "owner"_a);
 }

@@ -7,6 +7,7 @@ namespace {
 // Points `params` at a private copy of its bytes, and returns that.
 std::shared_ptr<std::byte> stage(MessageOp::Params& params) {
   std::shared_ptr<std::byte> staged;
+  if (params.ready) await(*params.ready);
   without_gil([&] { staged = copy_of_bytes(params.layout); });
   Layout source = std::exchange(params.layout, {});
   for (size_t i = 0; i < source.size(); ++i) {

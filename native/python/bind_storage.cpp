@@ -1,5 +1,7 @@
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
@@ -11,7 +13,9 @@
 #include "python/pending.hpp"
 #include "storage/arena.hpp"
 #include "storage/batch.hpp"
+#include "storage/cufile_abi.hpp"
 #include "storage/file.hpp"
+#include "storage/stream_io.hpp"
 
 namespace ferry::python {
 namespace {
@@ -106,7 +110,8 @@ class OpenFile {
                                     .may_end_early = may_end_early,
                                     .may_go_unseen = background};
       auto buffer_ref = std::make_unique<BufferRef>();
-      Layout local = buffer_ref->borrow(buffers, {.writable = !writes});
+      Layout local = buffer_ref->borrow(
+          buffers, {.writable = !writes, .ready = &options.ready, .timeout = options.timeout});
       std::shared_ptr<FileTransfer> transfer;
       bool done = false;
       without_gil([&] {
@@ -169,6 +174,49 @@ int64_t result_of(const Batch::Ending& ending) {
     default:
       return -EINVAL;
   }
+}
+
+// A count of bytes, a negated errno, or a negated error number of cuFile's.
+int64_t stream_result_for(const Status& outcome, uint64_t nbytes) {
+  switch (outcome.code) {
+    case Code::kOk:
+      return nbytes;
+    case Code::kFile:
+      return -outcome.number;
+    case Code::kDenied:
+      return -cufile::kInvalidMappingRange;
+    case Code::kCancelled:
+    case Code::kClosed:
+      return -cufile::kHandleNotRegistered;
+    default:
+      return -cufile::kInvalidValue;
+  }
+}
+
+// `numbers` are the size and the two offsets, each a value and a cell. `room` is None unless the
+// buffer is registered.
+bool enqueue_on_stream(const OpenFile& file, bool writes, uintptr_t base,
+                       std::optional<uint64_t> room,
+                       const std::array<std::pair<int64_t, uintptr_t>, 3>& numbers,
+                       uintptr_t result_cell, uint64_t stream) {
+  auto number = [&](size_t i) { return StreamIo::Number{numbers[i].first, numbers[i].second}; };
+  bool queued = false;
+  without_gil([&] {
+    Device device = device_holding(base);
+    uint64_t end = base + std::max<uint64_t>(number(0).value + number(2).value, 1);
+    uint64_t allocated = blocks_under(device, base, end).back().end() - base;
+    queued = enqueue({file.file(),
+                      direction_of(writes),
+                      {device, stream},
+                      base,
+                      std::min(allocated, room.value_or(allocated)),
+                      number(0),
+                      number(1),
+                      number(2),
+                      result_cell,
+                      stream_result_for});
+  });
+  return queued;
 }
 
 void bind_batch(nb::module_& module) {
@@ -261,6 +309,8 @@ void bind_storage(nb::module_& module) {
             self.file()->count_in(metrics.shared());
           },
           "metrics"_a)
+      .def("enqueue", enqueue_on_stream, "writes"_a, "base"_a, "room"_a.none(), "numbers"_a,
+           "result_cell"_a, "stream"_a)
       .def("start_sync", &OpenFile::start_sync, "keeper"_a)
       .def("finish_writes", &OpenFile::finish_writes)
       .def("close", &OpenFile::close, "quietly"_a);

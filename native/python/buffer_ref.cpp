@@ -130,7 +130,7 @@ Layout BufferRef::borrow(nb::handle buffers, Params params) {
   }
   if (user_streams_.empty()) return layout;
   std::shared_ptr<Operation> ready;
-  without_gil([&] { ready = after_queued_work(std::exchange(user_streams_, {})); });
+  without_gil([&] { ready = after_queued_work(std::exchange(user_streams_, {}), params.timeout); });
   if (params.ready != nullptr) {
     *params.ready = std::move(ready);
   } else if (ready) {
@@ -216,7 +216,10 @@ Span BufferRef::borrow_described(nb::handle object, Params params) {
   }
   span.device = {static_cast<Device::Kind>(nb::cast<int32_t>(placement[0])),
                  nb::cast<int32_t>(placement[1])};
-  if (span.nbytes > 0) user_streams_.insert({span.device, nb::cast<uint64_t>(placement[2])});
+  for (nb::object stream : {placement[2], placement[3]}) {
+    if (span.nbytes > 0 && !stream.is_none())
+      user_streams_.insert({span.device, nb::cast<uint64_t>(stream)});
+  }
   return span;
 }
 

@@ -19,6 +19,7 @@ class BufferRef {
     // Device memory may be touched only after the work queued on its stream. Without this,
     // `borrow` waits for that. With it, the wait is left here, and is null if there is none.
     std::shared_ptr<Operation>* ready = nullptr;
+    Duration timeout = kForever;  // Of that wait.
   };
 
   // `view_of` turns what the buffer protocol cannot describe into a `View`. `type_name` names a

@@ -72,9 +72,11 @@ inline MessageOp::Params params_for(const Channel* channel, BufferRef& buffer_re
                                     nb::handle timeout) {
   BufferRef::collect();
   if (channel && channel->closing()) throw Error(Code::kClosed, "the channel is closed");
-  MessageOp::Params params{key, buffer_ref.borrow(buffers, borrowing)};
+  MessageOp::Params params{key};
+  if (!timeout.is_none()) params.timeout = borrowing.timeout = timeout_from(timeout, kForever);
+  borrowing.ready = &params.ready;
+  params.layout = buffer_ref.borrow(buffers, borrowing);
   if (borrowing.writable) params.layout.require_disjoint();
-  if (!timeout.is_none()) params.timeout = timeout_from(timeout, kForever);
   // Borrowing may have released the GIL, and a send that ended meanwhile is in nobody's way.
   BufferRef::collect();
   buffer_ref.use_for_message(params.layout, borrowing.writable);

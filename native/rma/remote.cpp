@@ -10,7 +10,7 @@ namespace {
 void copy_range(const Layout& to, const CopySource& from, uint64_t offset) {
   Extent to_range{0, to.nbytes()}, from_range{offset, to.nbytes()};
   Cursor out(to, {&to_range, 1}), in(from.layout, {&from_range, 1});
-  copy(out, in, to.nbytes(), from.foreign);
+  copy(out, in, to.nbytes(), from.foreign, Stores::kCached, Kernels::kAllow);
 }
 
 void require_type(const std::string& dtype, Extent in_region, const Listing& listing) {
@@ -88,7 +88,7 @@ std::string Remote::try_backend(const CopyBackend& backend, Duration timeout, co
   if (!status.ok()) throw Error(std::move(status));
   if (source->layout.nbytes() != listing_.nbytes)
     throw_malformed("the memory that it listed differs in size from its region");
-  if (source->foreign && source->layout.has_short_runs() &&
+  if (source->foreign && source->layout.has_short_runs() && !source->layout.on_device() &&
       owner.memory->why_not_allowed(peer_->transport()).empty())
     return "the region is so finely strided that the owner packs it faster";
   path_ = {&backend.info, std::move(source)};
@@ -153,6 +153,7 @@ void Remote::tidy() {
 
 bool Remote::try_read_directly(const Path& path, const Layout& to, uint64_t offset) {
   const CopySource& source = *path.source;
+  if (source.bounce) return false;
   bool timed = peer_->sample_due(path.transport);
   Instant started = timed ? now() : Instant{};
   Plan::Block block{offset, 0, to.nbytes()};

@@ -119,7 +119,11 @@ Coroutine ServerConnection::serve() {
       while (!wire().read(payload_)) co_await Pause{};
     }
     if (!accepted.ok()) {
+      device_pull_.reset();
       refuse(accepted);
+    } else if (device_pull_) {
+      while (!device_pull_->done()) co_await Pause{};
+      report_pull(std::exchange(device_pull_, nullptr)->outcome());
     } else if (request_.op == Op::kRead) {
       between_frames_ = false;
       reply();
@@ -277,8 +281,7 @@ void ServerConnection::open_region() {
 
 // The owner does a local write by reading the writer's memory.
 void ServerConnection::pull() {
-  PeerMemory& writer = *peer_memory();
-  if (!writer.trusted()) throw Error(Code::kPathRefused, "the writer is another user");
+  if (!peer_memory()->trusted()) throw Error(Code::kPathRefused, "the writer is another user");
   Decoder body(body_);
   body.get_list(extents_);
   nbytes_ = check_access(Direction::kWrite);
@@ -290,28 +293,41 @@ void ServerConnection::pull() {
   };
   if (Status status = still_wanted(); !status.ok()) throw Error(std::move(status));
 
-  const CopyBackend& backend = PeerMemory::backend_of(body.rest());
-  transport_ = &backend.info;
-  Status status = attempt([&] {
-    auto source = writer.import(body.rest(), region_->layout().device());
-    if (source->layout.nbytes() != nbytes_)
+  transport_ = &PeerMemory::backend_of(body.rest()).info;
+  Plan plan;
+  plan.reserve(extents_.size());
+  for (uint64_t from = 0; const Extent& to : extents_)
+    plan.add({std::exchange(from, from + to.length), to.offset, to.length});
+  Stores stores = request_.flags & Request::kLarge ? Stores::kStreaming : Stores::kCached;
+  // It owns all that it uses, since the connection may close while it runs.
+  auto copy = [writer = peer_memory(), memory = std::string(body.rest()), region = region_, words,
+               plan = std::move(plan), stores, still_wanted, wanted,
+               &workers = context_.workers]() mutable {
+    auto source = writer->import(memory, region->layout().device());
+    if (source->layout.nbytes() != plan.nbytes())
       throw Error(Code::kInvalid, "the source and the ranges differ in size");
-    Plan plan;
-    plan.reserve(extents_.size());
-    for (uint64_t from = 0; const Extent& to : extents_)
-      plan.add({std::exchange(from, from + to.length), to.offset, to.length});
-    Status copied = ParallelCopy::run(
-        {.to = &region_->layout(),
-         .from = std::move(source),
-         .plan = &plan,
-         .stores = request_.flags & Request::kLarge ? Stores::kStreaming : Stores::kCached,
-         .gate = region_.get(),
-         .check_source = still_wanted,
-         .guard = wanted},
-        context_.workers);
-    if (!copied.ok()) throw Error(region_->closed() ? region_closed() : copied);
+    Status copied = ParallelCopy::run({.to = &region->layout(),
+                                       .from = std::move(source),
+                                       .plan = &plan,
+                                       .stores = stores,
+                                       .gate = region.get(),
+                                       .check_source = still_wanted,
+                                       .guard = wanted},
+                                      workers);
+    if (!copied.ok()) throw Error(region->closed() ? region_closed() : copied);
+  };
+  if (!region_->layout().on_device()) return report_pull(attempt(copy));
+  device_pull_ = std::make_shared<Operation>();
+  context_.workers.run([copy = std::move(copy), ended = device_pull_,
+                        self = std::static_pointer_cast<Connection>(shared_from_this())]() mutable {
+    ended->finish(attempt(copy));
+    self->notify();
   });
-  bool lasting = status.code == Code::kPathRefused && !writer.why_not_usable(backend).empty();
+}
+
+void ServerConnection::report_pull(const Status& status) {
+  bool lasting = status.code == Code::kPathRefused &&
+                 !peer_memory()->why_not_usable(*copy_backend_with(transport_->bit)).empty();
   status.ok() ? reply() : refuse(status, lasting ? Reply::kLasting : 0);
   wire().flush();
   wire().end_turn();

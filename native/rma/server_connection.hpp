@@ -22,6 +22,7 @@ class ServerConnection final : public Connection {
  private:
   void advance(bool signalled) override;
   void on_tidy() override;
+  Wants wants() override { return {!device_pull_ && wire().wants().input, wire().wants().output}; }
   void on_closing(const Status& why) override;
   void on_closed(const Status& why) override;
 
@@ -47,6 +48,7 @@ class ServerConnection final : public Connection {
   void reply(uint64_t value = 0, std::string_view text = {});
   void refuse(const Status& why, uint16_t flags = 0);
   void report_payload();
+  void report_pull(const Status& status);
   void count_request();
 
   const std::shared_ptr<Server> server_;
@@ -67,6 +69,7 @@ class ServerConnection final : public Connection {
   Transport transport_ = nullptr;
   uint64_t nbytes_ = 0;
   Status refusal_;
+  std::shared_ptr<Operation> device_pull_;  // Set while a worker copies into device memory.
   Request request_;
   std::string body_;
   std::shared_ptr<Region> region_;

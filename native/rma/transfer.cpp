@@ -1,5 +1,7 @@
 #include "rma/transfer.hpp"
 
+#include "device/user_streams.hpp"
+
 namespace ferry {
 namespace {
 
@@ -90,8 +92,7 @@ Reasons Transfer::passed_over() const {
 
 const char* Transfer::why_stalled() const {
   bool waits = options_.ready && !options_.ready->done();
-  return waits ? "the work queued before it on its stream has not finished"
-               : RemoteOp::why_stalled();
+  return waits ? kStreamIsBusy : RemoteOp::why_stalled();
 }
 
 void Transfer::follow(const std::vector<std::shared_ptr<Transfer>>& earlier) {
@@ -218,10 +219,9 @@ void Transfer::list_source(InFlightRequest& sent, const Piece& piece) {
   sent.body += offer_->descriptor;
   Cursor cursor(request_->local, piece.from);
   for (uint64_t left = piece.nbytes; left > 0;) {
-    iovec run = cursor.take_run(left);
-    left -= run.iov_len;
-    encode_span(body, Span::contiguous(run.iov_base, run.iov_len,
-                                       request_->local[cursor.span_index()].device));
+    Span span = cursor.take_span(left);
+    left -= span.nbytes;
+    encode_span(body, span);
   }
 }
 

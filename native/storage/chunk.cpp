@@ -149,7 +149,7 @@ void Chunk::prepare() {
 void Chunk::copy_bounce(uint64_t nbytes) {
   Cursor local(*params_->local, {&local_, 1});
   if (staging_) {
-    DeviceCopies copies;
+    DeviceCopies copies(Kernels::kAllow);
     writes() ? start_download(copies, local, *staging_, lead_, nbytes)
              : start_upload(copies, local, *staging_, lead_, nbytes);
     return copies.finish();

@@ -8,6 +8,9 @@
 namespace ferry::cufile {
 
 inline constexpr int kOpaqueDescriptor = 1;
+inline constexpr int kInvalidMappingRange = 5017;
+inline constexpr int kInvalidValue = 5022;
+inline constexpr int kHandleNotRegistered = 5027;
 
 struct Result {
   int error;

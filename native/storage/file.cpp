@@ -159,8 +159,18 @@ void File::launch_in_turn(const std::shared_ptr<FileTransfer>& transfer,
                           const Disk::Launch& launch) {
   fail_on_error(*transfer, [&] {
     auto turn = transfer->writes() ? write_order_.admit(transfer, transfer->span()) : nullptr;
-    if (!turn) return launch();
-    turn->when_done([transfer, launch] { fail_on_error(*transfer, launch); });
+    std::shared_ptr<Operation> ready = transfer->options().ready;
+    if (!turn && !ready) return launch();
+    auto launch_now = [transfer, launch, ready] {
+      fail_on_error(*transfer, [&] {
+        if (ready) require(ready->outcome());
+        launch();
+      });
+    };
+    auto launch_when_ready = [ready, launch_now] {
+      ready ? ready->when_done(launch_now) : launch_now();
+    };
+    turn ? turn->when_done(launch_when_ready) : launch_when_ready();
   });
 }
 

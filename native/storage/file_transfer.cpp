@@ -35,6 +35,7 @@ uint64_t FileTransfer::nbytes() const { return std::min(blocks_.nbytes, file_end
 
 void FileTransfer::settle() {
   open_to_caller();
+  if (options_.ready) options_.ready->finish({Code::kCancelled, "its transfer has ended"});
   Route used = route();
   size_t slot = static_cast<size_t>(used.carrier) << 2 | used.gpu_direct << 1 | used.direct;
   series_

@@ -33,6 +33,8 @@ class FileTransfer final : public Operation,
     bool may_end_early = false;  // The end of the file is no error. For one range only.
     bool insists_on_direct = false;
     bool may_go_unseen = false;  // Its user may never ask for its outcome.
+    // If set, the buffers may be touched only once this has succeeded.
+    std::shared_ptr<Operation> ready;
   };
 
   // A chunk that a thread has taken. It keeps the transfer from being done.

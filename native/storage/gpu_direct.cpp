@@ -1,6 +1,10 @@
 #include "storage/gpu_direct.hpp"
 
+#include <strings.h>
 #include <unistd.h>
+
+#include <algorithm>
+#include <fstream>
 
 #include "base/unique_fd.hpp"
 #include "device/driver.hpp"
@@ -13,6 +17,19 @@ namespace {
 constexpr VendorLibrary::Identity kIdentity{"libcufile.so.0",
                                             "install NVIDIA's nvidia-gds package"};
 constexpr const char* kRemedy = "run NVIDIA's `gdscheck -p`";
+
+// With Linux's P2PDMA, libcufile needs no module of NVIDIA's. It uses that only if it is told to.
+bool p2pdma_is_configured() {
+  if (const char* chosen = std::getenv("CUFILE_USE_PCIP2PDMA")) return !strcasecmp(chosen, "true");
+  const char* path = std::getenv("CUFILE_ENV_PATH_JSON");
+  std::ifstream settings(path != nullptr ? path : "/etc/cufile.json");
+  // The file is JSON with comments, which the stock one uses to show its options.
+  for (std::string line; std::getline(settings, line);) {
+    std::erase_if(line, [](unsigned char letter) { return std::isspace(letter); });
+    if (line.find("\"use_pci_p2pdma\":true") < line.find("//")) return true;
+  }
+  return false;
+}
 
 class Cufile {
   const VendorLibrary library_{kIdentity};
@@ -62,8 +79,10 @@ class Cufile {
 bool GpuDirect::open(int fd, Device device) {
   std::call_once(opening_, [&] {
     Status status = attempt([&] {
-      if (access("/proc/driver/nvidia-fs/version", F_OK) != 0) {
-        throw Error(Code::kUnavailable, "the kernel module nvidia-fs is not loaded");
+      if (access("/proc/driver/nvidia-fs/version", F_OK) != 0 && !p2pdma_is_configured()) {
+        throw Error(Code::kUnavailable,
+                    "the kernel module nvidia-fs is not loaded, and libcufile is not set to "
+                    "use_pci_p2pdma");
       }
       OnDevice selected(device);
       const Cufile& library = Cufile::instance();

@@ -6,12 +6,14 @@ import sys
 import types
 import weakref
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 import tensorferry as ferry
+from tensorferry._buffers import dtypes
 from tests.support import BIG, assert_same, pattern
-from tests.support.device_arrays import Array
+from tests.support.device_arrays import Array, NpuArray
 from tests.support.drivers import driver_of
 
 cuda_only = pytest.mark.parametrize("kind", ["cuda"])
@@ -89,3 +91,90 @@ def test_a_torch_without_the_device_is_named(engine, double):
         pytest.skip("this torch has CUDA")
     with pytest.raises(ferry.UnavailableError, match=r"torch\.empty on cuda:0 failed.*; pass a"):
         engine.empty(8, torch.float32, device="cuda:0")
+
+
+class LikeJax:
+    """As in jaxlib, its DLPack waits for its values, and its CUDA array interface does not."""
+
+    def __init__(self, values):
+        self.driver = driver_of("cuda")
+        with self.driver.on(0):
+            self.stream = self.driver.new_stream()
+        self.array = Array.of("cuda", values, stream=self.stream)
+
+    @property
+    def __cuda_array_interface__(self):
+        fields = {"version": 2, "shape": self.array.shape, "typestr": self.array.dtype.str}
+        return {**fields, "data": (self.array.address, True)}
+
+    def __dlpack_device__(self):
+        return NpuArray.__dlpack_device__(self.array)
+
+    def __dlpack__(self, **options):
+        with self.driver.on(0):
+            self.driver.synchronize(self.stream)
+        return NpuArray(self.array.allocation, self.array.ghost).__dlpack__(**options)
+
+
+@cuda_only
+def test_a_jax_result_is_moved_once_it_is_computed_and_never_written(engine, owner):
+    remote = engine.open(owner.serve(BIG))
+    remote.write(LikeJax(pattern(BIG, seed=1)))
+    owner.expect_pattern(seed=1)
+    with pytest.raises(ferry.InvalidArgumentError, match="read-only"):
+        remote.read(LikeJax(pattern(BIG)))
+
+
+class LikeCupy:
+    """As in CuPy, `asarray` takes the type from the interface's `typestr` alone."""
+
+    __module__ = "cupy"
+
+    def __init__(self, source, dtype=None):
+        self.source, self.__cuda_array_interface__ = source, source.__cuda_array_interface__
+        self.dtype = np.dtype(dtype or self.__cuda_array_interface__["typestr"])
+
+    def view(self, dtype):
+        return LikeCupy(self.source, dtype)
+
+
+@cuda_only
+@pytest.mark.parametrize("dtype", ["f4", ml_dtypes.bfloat16, ml_dtypes.float8_e5m2, "i4,f8"])
+def test_a_cupy_array_keeps_its_type(here, monkeypatch, dtype):
+    cupy = types.SimpleNamespace(asarray=LikeCupy)
+    monkeypatch.setattr(
+        dtypes, "optional_module", lambda name: {"ml_dtypes": ml_dtypes}.get(name, cupy)
+    )
+    sent = LikeCupy(here.array(pattern(96).view(dtype)), dtype)
+    result = here.engine.open(here.engine.register(sent).ticket).read()
+    assert (type(result), result.dtype) == (LikeCupy, sent.dtype)
+    assert result.source.to_numpy().tobytes() == pattern(96).tobytes()
+
+
+@pytest.mark.parametrize("kind", ["npu"])
+def test_a_tensor_in_a_private_npu_format_is_refused(spawn, double):
+    def register(site):
+        import torch
+
+        torch.utils.rename_privateuse1_backend("npu")
+        torch.npu = sys.modules["torch.npu"] = types.SimpleNamespace(current_stream=lambda _: 0)
+        tensor = torch._C._from_dlpack(site.filled(BIG).__dlpack__())
+        sys.modules["torch_npu"] = types.SimpleNamespace(get_npu_format=lambda _: 2)
+        site.engine.register(tensor)
+        sys.modules["torch_npu"].get_npu_format = lambda _: 29
+        site.engine.register(tensor)
+
+    with pytest.raises(ferry.InvalidArgumentError, match=r"FRACTAL_NZ.*npu_format_cast"):
+        spawn(fresh=True).call(register)
+
+
+@cuda_only
+def test_an_old_torch_is_refused(spawn):
+    def register(site):
+        import torch
+
+        torch.__version__ = "2.7.1+cu126"
+        site.engine.register(torch.ones(3))
+
+    with pytest.raises(ferry.UnavailableError, match=r"2\.7\.1.*pip install 'torch>=2\.8'"):
+        spawn(fresh=True).call(register)

@@ -7,17 +7,10 @@ import pytest
 
 import tensorferry as ferry
 from tensorferry.compat import ucxx
+from tests.devices.counts import count_there, through_host
 from tests.support import BIG, HUGE, MiB, assert_same, eventually, marked, outside, pattern
 from tests.support.device_arrays import Array
 from tests.support.drivers import driver_of
-
-
-def through_host(driver):
-    return driver.count("bytes to host") + driver.count("bytes to device")
-
-
-def count_there(child, what):
-    return child.call(lambda site: driver_of(site.case.name).count(what))
 
 
 @pytest.fixture(params=["another process", "this process"])
@@ -110,21 +103,23 @@ def test_snapshots_on_a_device_stay_off_the_host(here, owner, double):
     here.expect(into["weight"], pattern(BIG))
 
 
-def test_memory_that_cannot_be_exported_is_staged_and_says_why(here, owner, double):
-    def serve(site):
-        site.served = site.filled(BIG)
-        driver_of(site.case.name).forbid_export(site.served.address)
-        return site.engine.register(site.served, writable=True).ticket
+def test_a_device_that_exports_nothing_is_staged_and_says_why(here, spawn, double):
+    export = {"cuda": "cuIpcGetMemHandle", "npu": "aclrtIpcMemGetExportKey"}[double.kind]
 
+    def serve(site):
+        site.failing = driver_of(site.case.name).failing(export, 1)
+        site.failing.__enter__()
+        return site.serve(BIG)
+
+    owner = spawn(fresh=True)
     remote = here.engine.open(owner.call(serve))
     assert remote.transport == "ring"
     assert f"cannot be exported: {double.soname}'s" in remote.passed_over["mapped"]
     here.expect(remote.read(), pattern(BIG))
 
-    src = here.filled(BIG, seed=1)
-    double.forbid_export(src.address)
-    transfer = remote.start_write(src)
-    transfer.wait()
+    with double.failing(export, 1):
+        transfer = remote.start_write(here.filled(BIG, seed=1))
+        transfer.wait()
     assert transfer.transport == "ring"
     assert "cannot be exported" in transfer.passed_over["mapped"]
     owner.expect_pattern(seed=1)

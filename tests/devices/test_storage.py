@@ -73,6 +73,7 @@ def test_a_failed_copy_fails_a_files_transfer(here, path, double):
     ("broken", "reason"),
     [
         (None, None),
+        ("module, with P2PDMA", None),
         ("module", "nvidia-fs is not loaded"),
         ("cuFileDriverOpen", "cuFileDriverOpen failed"),
         ("cuFileDriverGetProperties", "no storage here supports it"),
@@ -84,12 +85,16 @@ def test_a_failed_copy_fails_a_files_transfer(here, path, double):
 def test_gpudirect_storage_is_used_where_it_works(spawn, engine, path, double, broken, reason):
     def run(site, library):
         os.environ["CUFILE_DOUBLE_FAILS"] = str(broken)
-        if broken != "module":
+        os.environ["CUFILE_ENV_PATH_JSON"] = str(settings)
+        if not str(broken).startswith("module"):
             os.mkdir("/proc/driver/nvidia-fs")
             open("/proc/driver/nvidia-fs/version", "w").close()
         cufile = ctypes.CDLL(library)
         return *exercise(site, path, True), cufile.double_moved_bytes(), cufile.double_handles()
 
+    settings = path.with_name("cufile.json")
+    comment = "" if broken == "module, with P2PDMA" else "// "
+    settings.write_text(f'{{"properties": {{\n  {comment}"use_pci_p2pdma" : true\n}}}}')
     headers = doubles.cufile_include()
     if os.geteuid() != 0 or not shutil.which("unshare") or not os.path.isdir("/proc/driver"):
         pytest.skip("needs root, to stand in for a kernel module")
@@ -173,6 +178,70 @@ def test_cufile_keeps_its_place_in_a_devices_stream(driver, handle, path):
         driver.synchronize(stream)
     assert cells[3] == BIG
     assert_same(contents(path)[:BIG], pattern(BIG, seed=1))
+
+
+@pytest.fixture
+def queue_io(handle, driver):
+    """Queues an operation on a stream, and returns its size, two offsets and result."""
+    with driver.on(0):
+        stream = driver.new_stream()
+
+    def queue(verb, array, size, file_offset=0):
+        cells = (ctypes.c_int64 * 4)(size, file_offset, 0, -1)
+        addresses = (ctypes.addressof(cells) + 8 * i for i in range(4))
+        verb(handle, array.address, *addresses, stream)
+        return cells
+
+    queue.stream = stream
+    # The first operation loads the kernels, which waits for the device.
+    first = queue(cufile.read_async, scratch := Array.empty(driver.kind, 1, "u1"), 1)
+    cufile.stream_synchronize(stream)
+    assert (first[3], np.asarray(scratch)[0]) == (1, pattern(1)[0])
+    return queue
+
+
+@pytest.mark.parametrize("kind", ["cuda"])
+def test_cufile_returns_before_a_devices_stream_gets_to_it(here, queue_io, double, path):
+    nbytes = 33 * MiB + 5
+    src = Array.of("cuda", pattern(nbytes, seed=1), stream=queue_io.stream)
+    dst, copied = here.blank(nbytes + 9), here.blank(nbytes)
+    here.expect(copied, marked(nbytes))
+    with double.holding(queue_io.stream):
+        written = queue_io(cufile.write_async, src, nbytes, 3)
+        read = queue_io(cufile.read_async, dst, nbytes + 9, 3)
+        with double.on(0):
+            double.copy_later(copied.address, dst.address, nbytes, queue_io.stream)
+        assert (written[3], read[3]) == (-1, -1)
+    cufile.stream_synchronize(queue_io.stream)
+    assert (written[3], read[3]) == (nbytes, nbytes)
+    with double.on(0):
+        double.synchronize(queue_io.stream)
+    assert_same(contents(path)[3:], pattern(nbytes, seed=1))
+    here.expect(copied, pattern(nbytes, seed=1))
+    here.expect(dst[nbytes:], marked(9))
+
+
+@pytest.mark.parametrize("kind", ["cuda"])
+@pytest.mark.parametrize(
+    ("late", "result"),
+    [
+        ((50, 7, 11), 50),
+        ((101, 0, 0), -cufile.OpError.INVALID_VALUE),
+        ((100, -1, 0), -cufile.OpError.INVALID_VALUE),
+        ((100, 0, SMALL - 99), -cufile.OpError.INVALID_MAPPING_RANGE),
+    ],
+)
+def test_cufile_reads_its_numbers_when_the_stream_gets_there(here, queue_io, double, late, result):
+    dst, expected = here.blank(SMALL), marked(SMALL)
+    here.expect(dst, expected)
+    with double.holding(queue_io.stream):
+        cells = queue_io(cufile.read_async, dst, 100)
+        cells[:3] = late
+    cufile.stream_synchronize(queue_io.stream)
+    assert cells[3] == result
+    if result > 0:
+        expected[11:61] = pattern(57)[7:]
+    here.expect(dst, expected)
 
 
 def test_transfer_engine_takes_device_addresses(here, owner, kind):

@@ -4,10 +4,12 @@ import signal
 import threading
 import types
 
+import numpy as np
 import pytest
 
 import tensorferry as ferry
-from tests.support import BIG, BRIEF, SMALL, assert_same, marked, pattern
+from tensorferry._buffers import arrays
+from tests.support import BIG, BRIEF, PATIENCE, SMALL, assert_same, eventually, marked, pattern
 from tests.support.device_arrays import Array
 from tests.support.drivers import driver_of
 
@@ -160,3 +162,118 @@ def test_a_stream_is_checked_for_device_memory_only(here, remote, double):
     with pytest.raises(ferry.UnavailableError, match=f"{double.soname}'s .*Record.* failed"):
         remote.read(here.blank(SMALL), stream=0xBAD0)
     assert_same(remote.read(marked(SMALL), stream="default"), pattern(SMALL))
+
+
+@pytest.fixture
+def channels(here):
+    listener = here.engine.listen_blocking()
+    with here.engine.connect_blocking(listener.address) as channel, listener.accept() as other:
+        yield channel, other
+
+
+@pytest.mark.parametrize("nbytes", [SMALL, BIG])
+def test_sends_wait_in_the_background_and_keep_their_order(
+    channels, produced, stream, double, nbytes
+):
+    channel, other = channels
+    with double.holding(stream):
+        first = channel.start_send(produced(1, nbytes), stream=stream)
+        second = channel.start_send(pattern(nbytes, 2))
+        with pytest.raises(ferry.TransferTimeoutError):
+            other.recv(marked(nbytes), timeout=BRIEF)
+        assert not (first.done() or second.done())
+    for seed in (1, 2):
+        other.recv(dst := marked(nbytes))
+        assert_same(dst, pattern(nbytes, seed))
+    first.wait()
+    second.wait()
+
+
+@pytest.mark.parametrize("nbytes", [SMALL, BIG])
+def test_receives_wait_in_the_background_and_keep_their_order(
+    channels, produced, stream, double, nbytes
+):
+    channel, other = channels
+    with double.holding(stream):
+        first = other.start_recv(dst := produced(9, nbytes), stream=stream)
+        sends = [channel.start_send(pattern(nbytes, seed)) for seed in (1, 2)]
+        other.recv(second := marked(nbytes))
+        assert not first.done()
+    for pending in (first, *sends):
+        pending.wait()
+    assert_same(dst, pattern(nbytes, 1))
+    assert_same(second, pattern(nbytes, 2))
+
+
+@pytest.mark.parametrize("nbytes", [SMALL, BIG])
+def test_a_message_behind_a_stuck_stream_can_be_given_up(
+    channels, produced, stream, double, nbytes
+):
+    channel, other = channels
+    array, events = produced(9, nbytes), double.count("live events")
+    with double.holding(stream):
+        with pytest.raises(ferry.TransferTimeoutError, match="on its stream"):
+            channel.send(array, stream=stream, timeout=BRIEF)
+        cancelled = channel.start_send(array, stream=stream)
+        behind = channel.start_send(pattern(nbytes, 1))
+        assert cancelled.cancel()
+        with pytest.raises(ferry.TransferTimeoutError, match="on its stream"):
+            other.recv(array, stream=stream, timeout=BRIEF)
+        other.recv(dst := marked(nbytes))
+        behind.wait()
+        assert_same(dst, pattern(nbytes, 1))
+
+        closed = other.start_recv(array, stream=stream)
+        channel.send(b"it is matched")
+        channel.send(b"before this", tag=1)
+        other.recv(bytearray(16), tag=1)
+        other.close()
+        with pytest.raises(ferry.TransferCancelledError):
+            closed.wait(PATIENCE)
+        eventually(lambda: double.count("live events") == events)
+
+
+def test_files_wait_in_the_background_and_keep_their_order(
+    here, produced, stream, double, tmp_path
+):
+    with here.engine.open_file(tmp_path / "data", "w") as file:
+        file.write(pattern(2 * BIG))
+        with double.holding(stream):
+            first = file.start_write(produced(1), stream=stream)
+            second = file.start_write(pattern(SMALL, 2))
+            reading = file.start_read(dst := produced(9), BIG, stream=stream)
+            cancelled = file.start_write(produced(3), BIG, stream=stream)
+            assert cancelled.cancel()
+            with pytest.raises(ferry.TransferTimeoutError, match="on its stream"):
+                file.read(produced(9), stream=stream, timeout=BRIEF)
+            assert not (first.done() or second.done() or reading.done())
+        second.wait()
+        reading.wait()
+        expected = np.concatenate([pattern(SMALL, 2), pattern(BIG, 1)[SMALL:]])
+        assert_same(file.read(marked(BIG)), expected)
+        assert_same(dst, pattern(2 * BIG)[BIG:])
+
+
+@pytest.mark.parametrize("kind", ["cuda"])
+@pytest.mark.parametrize("verb", ["read", "recv_tree", "recv_many"])
+def test_a_new_array_also_waits_for_the_stream_that_allocated_it(
+    here, remote, channels, produced, stream, double, monkeypatch, verb
+):
+    """torch hands out a freed block while work on the current stream may still write to it."""
+    channel, other = channels
+    with double.on(0):
+        side = double.new_stream()
+    recycled = produced(9)
+    recycled.stream = stream
+    monkeypatch.setattr(arrays, "_wrap", lambda spec, array: recycled)
+    if verb == "read":
+        remote.read(stream=side)
+    else:
+        send = channel.send_tree if verb == "recv_tree" else channel.send_many
+        sender = threading.Thread(target=send, args=([here.filled(BIG)],))
+        sender.start()
+        getattr(other, verb)(stream=side)
+        sender.join()
+    with double.on(0):
+        double.synchronize(stream)
+    assert_same(recycled, pattern(BIG))

@@ -5,10 +5,12 @@
 // bytes.
 
 #include <fcntl.h>
+#include <pthread.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <chrono>
 #include <condition_variable>
 #include <cstdio>
@@ -35,6 +37,18 @@ constexpr size_t kMaxAllocation = size_t{16} << 30;
 // Work runs when it is waited for, or when it is asked about after this long.
 constexpr auto kDelay = std::chrono::milliseconds(1);
 
+// How many of the `kDevices` the process sees.
+int device_count() {
+  const char* chosen = std::getenv("DOUBLE_DEVICES");
+  return chosen != nullptr ? std::min(std::atoi(chosen), kDevices) : kDevices;
+}
+
+// For what would be undefined on hardware.
+[[noreturn]] void fail(const char* what) {
+  std::fprintf(stderr, "the double: %s\n", what);
+  std::abort();
+}
+
 // What an IPC handle holds.
 struct Name {
   int64_t pid;
@@ -44,11 +58,30 @@ struct Name {
   uint64_t nbytes;
 };
 
+// Physical memory of the virtual memory calls.
+struct Physical {
+  ~Physical() { close(fd); }
+
+  int fd;
+  size_t nbytes;
+  int device;
+  unsigned handle_types;
+};
+
 struct Allocation {
+  struct Chunk {
+    std::shared_ptr<Physical> physical;
+    uint64_t id;
+    bool accessible = false;
+  };
+
+  // Without a descriptor it is a reserved range, into which chunks can be mapped.
   Allocation(int fd, size_t nbytes, int device) : fd(fd), nbytes(nbytes), device(device) {
     void* reserved = mmap(nullptr, nbytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     address = reinterpret_cast<uintptr_t>(reserved);
-    bytes = static_cast<char*>(mmap(nullptr, nbytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0));
+    bytes = static_cast<char*>(
+        fd >= 0 ? mmap(nullptr, nbytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0)
+                : mmap(nullptr, nbytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
     madvise(bytes, nbytes, MADV_DONTFORK);
   }
   ~Allocation() {
@@ -62,6 +95,30 @@ struct Allocation {
     return fstat(fd, &status) == 0 ? status.st_ino : 0;
   }
 
+  bool is_reserved() const { return fd < 0; }
+
+  const std::pair<const uintptr_t, Chunk>* chunk_at(uintptr_t at) const {
+    auto after = chunks.upper_bound(at);
+    if (after == chunks.begin()) return nullptr;
+    return at - (--after)->first < after->second.physical->nbytes ? &*after : nullptr;
+  }
+
+  // The start and size of the whole allocation, or of one chunk of a reserved range.
+  std::pair<uintptr_t, size_t> block_at(uintptr_t at) const {
+    auto* chunk = chunk_at(at);
+    return chunk ? std::pair(chunk->first, chunk->second.physical->nbytes)
+                 : std::pair(address, nbytes);
+  }
+
+  bool is_accessible(uintptr_t at, uintptr_t end) const {
+    while (is_reserved() && at < end) {
+      auto* chunk = chunk_at(at);
+      if (chunk == nullptr || !chunk->second.accessible) return false;
+      at = chunk->first + chunk->second.physical->nbytes;
+    }
+    return true;
+  }
+
   int fd;
   size_t nbytes;
   int device;
@@ -69,6 +126,7 @@ struct Allocation {
   char* bytes;
   bool exportable = true;
   int imported_from = -1;  // The device that it really is on.
+  std::map<uintptr_t, Chunk> chunks;
 };
 
 struct Stream {
@@ -117,7 +175,8 @@ std::shared_ptr<Allocation> allocation_at(uintptr_t address, size_t nbytes = 1) 
   if (after == machine.allocations.begin()) return nullptr;
   auto found = std::prev(after)->second;
   uintptr_t offset = address - found->address;
-  return offset < found->nbytes && nbytes <= found->nbytes - offset ? found : nullptr;
+  bool inside = offset < found->nbytes && nbytes <= found->nbytes - offset;
+  return inside && found->is_accessible(address, address + nbytes) ? found : nullptr;
 }
 
 bool is_pinned(const void* memory, size_t nbytes) {
@@ -146,16 +205,24 @@ void* allocate_pinned(size_t nbytes) {
   return memory;
 }
 
+void pin(void* memory, size_t nbytes) {
+  machine.pinned[reinterpret_cast<uintptr_t>(memory)] = nbytes;
+  machine.counts["registered bytes"] += nbytes;
+}
+
+bool unpin(void* memory) {
+  auto found = machine.pinned.extract(reinterpret_cast<uintptr_t>(memory));
+  if (found) machine.counts["registered bytes"] -= found.mapped();
+  return !found.empty();
+}
+
 Name name_of(const Allocation& allocation, int fd) {
   return {getpid(), fd, allocation.device, allocation.inode(), allocation.nbytes};
 }
 
-// Null if the exporter is this process, or is gone, or if the memory is open here already.
+// Null if the exporter is this process, or is gone.
 std::shared_ptr<Allocation> import(const Name& name, int device) {
   if (name.pid == getpid()) return nullptr;
-  for (const auto& [_, each] : machine.allocations) {
-    if (each->imported_from >= 0 && each->inode() == name.inode) return nullptr;
-  }
   std::string path = "/proc/" + std::to_string(name.pid) + "/fd/" + std::to_string(name.fd);
   struct stat status;
   if (stat(path.c_str(), &status) != 0 || status.st_ino != name.inode) return nullptr;
@@ -215,16 +282,24 @@ bool has_happened(const Event& event) {
   return event.stream->finished >= event.place;
 }
 
-// Freeing waits for the device, as it does on hardware. Closing an import does not.
+// Begins a call that waits for every kernel on the device, and notes which thread has made it.
+void wait_for_kernels(Lock& lock, int device) {
+  char thread[16] = {};
+  pthread_getname_np(pthread_self(), thread, sizeof thread);
+  ++machine.counts[std::string("blocking calls on ") + thread];
+  machine.released.wait(lock, [device] {
+    auto busy = [device](const Stream* stream) { return stream->device == device && stream->held; };
+    return !busy(&machine.defaults[device]) && std::ranges::none_of(machine.streams, busy);
+  });
+}
+
 bool release(uintptr_t address, bool imported) {
   auto found = machine.allocations.find(address);
   if (found == machine.allocations.end() || (found->second->imported_from >= 0) != imported) {
     return false;
   }
-  if (imported && found->second.use_count() > 1) {
-    std::fputs("the double: an import was closed while a copy from it was queued\n", stderr);
-    std::abort();
-  }
+  if (imported && found->second.use_count() > 1)
+    fail("an import was closed while a copy from it was queued");
   for (Stream& stream : machine.defaults) run_due(stream, Clock::time_point::max());
   machine.counts["open imports"] -= imported;
   machine.allocations.erase(found);

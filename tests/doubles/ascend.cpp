@@ -24,11 +24,37 @@ struct Attributes {
 
 Context contexts[kDevices] = {{0}, {1}};
 thread_local Context* current = nullptr;
-auto& exports = *new std::map<std::string, std::pair<uintptr_t, int>>;  // Address and descriptor.
+
+struct RuntimeAttributes {
+  int memory_type;
+  int location;
+  uint32_t device;
+  uint32_t page_bytes;
+};
+
+struct Key {
+  uintptr_t address;
+  int fd;
+  long number;
+};
+
+auto& exports = *new std::map<std::string, Key>;
 auto& imports = *new std::map<std::string, uintptr_t>;
 auto& peers = *new std::set<std::pair<int, int>>;
 
 uintptr_t address_of(const void* memory) { return reinterpret_cast<uintptr_t>(memory); }
+
+int location_of(const void* memory) {
+  return allocation_at(address_of(memory)) ? 1 : is_pinned(memory, 1) ? 0 : 2;
+}
+
+bool is_from_another_device(const End& end) {
+  return end.allocation && end.allocation->imported_from >= 0 &&
+         end.allocation->imported_from != end.allocation->device;
+}
+
+// An importer locks the byte of the memory's file that has its key's number.
+flock byte_of_key(long number, short type) { return {type, SEEK_SET, number, 1}; }
 
 // Returns an error, or fills in both ends.
 int plan(End& to, End& from, void* dst, size_t room, const void* src, size_t nbytes, int kind) {
@@ -41,8 +67,7 @@ int plan(End& to, End& from, void* dst, size_t room, const void* src, size_t nby
     bool connected = peers.contains({here, there}) && peers.contains({there, here});
     return here == there || connected ? 0 : kUnsupported;
   }
-  const Allocation& memory = *(kind == kToHost ? from : to).allocation;
-  return memory.imported_from < 0 || memory.imported_from == memory.device ? 0 : kUnsupported;
+  return is_from_another_device(to) || is_from_another_device(from) ? kUnsupported : 0;
 }
 
 }  // namespace
@@ -106,12 +131,16 @@ EXPORT int aclrtDeviceEnablePeerAccess(int32_t peer, uint32_t flags) {
 EXPORT int aclrtPointerGetAttributes(const void* memory, Attributes* attributes) {
   STARTED;
   auto found = allocation_at(address_of(memory));
-  *attributes = {found ? static_cast<uint32_t>(found->device) : 0,
-                 found                  ? 1
-                 : is_pinned(memory, 1) ? 0
-                                        : 2,
-                 kPage,
-                 {}};
+  *attributes = {found ? static_cast<uint32_t>(found->device) : 0, location_of(memory), kPage, {}};
+  return 0;
+}
+
+// It is libruntime's, on which the real library depends.
+EXPORT int rtPointerGetAttributes(RuntimeAttributes* attributes, const void* memory) {
+  STARTED;
+  auto found = allocation_at(address_of(memory));
+  *attributes = {found ? 2 : 1, location_of(memory),
+                 found ? static_cast<uint32_t>(found->device) : 0, kPage};
   return 0;
 }
 
@@ -132,8 +161,9 @@ EXPORT int aclrtMalloc(void** memory, size_t nbytes, int policy) {
 
 EXPORT int aclrtFree(void* memory) {
   IN_CONTEXT;
+  wait_for_kernels(lock, current->device);
   for (const auto& [_, exported] : exports) {
-    machine.counts["freed while exported"] += exported.first == address_of(memory);
+    machine.counts["freed while exported"] += exported.address == address_of(memory);
   }
   return release(address_of(memory), false) ? 0 : kBadArgument;
 }
@@ -142,6 +172,17 @@ EXPORT int aclrtFree(void* memory) {
 EXPORT int aclrtMallocHost(void** memory, size_t nbytes) {
   IN_CONTEXT;
   return *memory = static_cast<char*>(allocate_pinned(nbytes + 64)) + 64, 0;
+}
+
+EXPORT int aclrtHostRegisterV2(void* memory, uint64_t nbytes, uint32_t) {
+  IN_CONTEXT;
+  if (address_of(memory) % kPage != 0 || is_pinned(memory, 1)) return kBadArgument;
+  return pin(memory, nbytes), 0;
+}
+
+EXPORT int aclrtHostUnregister(void* memory) {
+  IN_CONTEXT;
+  return unpin(memory) ? 0 : kBadArgument;
 }
 
 EXPORT int aclrtCreateStream(void** stream) {
@@ -170,6 +211,7 @@ EXPORT int aclrtMemcpy(void* dst, size_t room, const void* src, size_t nbytes, i
   IN_CONTEXT;
   End to{}, from{};
   if (int error = plan(to, from, dst, room, src, nbytes, kind)) return error;
+  if (is_from_another_device(to) || is_from_another_device(from)) return kUnsupported;
   return copy_now(to, from, nbytes), 0;
 }
 
@@ -188,14 +230,19 @@ EXPORT int aclrtMemcpyAsync(void* dst, size_t room, const void* src, size_t nbyt
 EXPORT int aclrtMemcpy2dAsync(void* dst, size_t dst_pitch, const void* src, size_t src_pitch,
                               size_t width, size_t rows, int kind, void* handle) {
   IN_CONTEXT;
-  if (kind == kAcross || rows == 0 || width > std::min(dst_pitch, src_pitch)) return kBadArgument;
-  size_t reach = (kind == kToHost ? src_pitch : dst_pitch) * (rows - 1) + width;
+  if (rows == 0 || width > std::min(dst_pitch, src_pitch)) return kBadArgument;
   End to{}, from{};
-  if (int error = plan(to, from, dst, reach, src, reach, kind)) return error;
+  if (int error = plan(to, from, dst, width, src, width, kind)) return error;
   to.pitch = dst_pitch;
   from.pitch = src_pitch;
+  for (auto [end, memory] : {std::pair<End*, const void*>(&to, dst), {&from, src}}) {
+    size_t reach = end->pitch * (rows - 1) + width;
+    if (end->allocation ? !allocation_at(address_of(memory), reach) : !is_pinned(memory, reach))
+      return kBadArgument;
+  }
   Stream* stream = stream_of(handle, current->device);
-  if (stream == nullptr || !is_pinned(kind == kToHost ? dst : src, width)) return kBadArgument;
+  if (stream == nullptr || (kind == kAcross && to.allocation->device != from.allocation->device))
+    return kBadArgument;
   return enqueue(*stream, [=] { copy_now(to, from, width, rows); }), 0;
 }
 
@@ -234,9 +281,10 @@ EXPORT int aclrtIpcMemGetExportKey(void* memory, size_t nbytes, char* key, size_
     return kBadArgument;
   }
   Name name = name_of(*found, fcntl(found->fd, F_DUPFD_CLOEXEC, 0));
-  std::snprintf(key, kKeyBytes, "%lx %x %x %lx %lx %lx", name.pid, name.fd, name.device, name.inode,
-                name.nbytes, machine.counts[__func__]);
-  exports[key] = {found->address, name.fd};
+  std::snprintf(key, kKeyBytes, "%lx %x %x %lx %lx %lx %lx", name.pid, name.fd, name.device,
+                name.inode, name.nbytes, machine.counts[__func__],
+                address_of(memory) - found->address);
+  exports[key] = {found->address, name.fd, machine.counts[__func__]};
   ++machine.counts["open exports"];
   return 0;
 }
@@ -244,14 +292,17 @@ EXPORT int aclrtIpcMemGetExportKey(void* memory, size_t nbytes, char* key, size_
 EXPORT int aclrtIpcMemImportByKey(void** memory, const char* key, uint64_t flags) {
   IN_CONTEXT;
   Name name;
-  if (std::sscanf(key, "%lx %x %x %lx %lx", &name.pid, &name.fd, &name.device, &name.inode,
-                  &name.nbytes) != 5 ||
-      (name.device != current->device && flags != 1)) {
+  long number, offset;
+  if (std::sscanf(key, "%lx %x %x %lx %lx %lx %lx", &name.pid, &name.fd, &name.device, &name.inode,
+                  &name.nbytes, &number, &offset) != 7 ||
+      imports.contains(key) || (name.device != current->device && flags != 1)) {
     return kBadArgument;
   }
   auto opened = import(name, current->device);
   if (!opened) return kBadArgument;
-  return *memory = reinterpret_cast<void*>(imports[key] = opened->address), 0;
+  flock in_use = byte_of_key(number, F_RDLCK);
+  fcntl(opened->fd, F_OFD_SETLK, &in_use);
+  return *memory = reinterpret_cast<void*>((imports[key] = opened->address) + offset), 0;
 }
 
 EXPORT int aclrtIpcMemClose(const char* key) {
@@ -261,5 +312,8 @@ EXPORT int aclrtIpcMemClose(const char* key) {
   auto exported = exports.extract(key);
   if (!exported) return kBadArgument;
   --machine.counts["open exports"];
-  return close(exported.mapped().second);
+  flock in_use = byte_of_key(exported.mapped().number, F_WRLCK);
+  fcntl(exported.mapped().fd, F_OFD_GETLK, &in_use);
+  machine.counts["keys closed while imported"] += in_use.l_type != F_UNLCK;
+  return close(exported.mapped().fd);
 }

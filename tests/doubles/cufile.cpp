@@ -15,6 +15,9 @@
 
 namespace ours = ferry::cufile;
 static_assert(int{ours::kOpaqueDescriptor} == int{CU_FILE_HANDLE_TYPE_OPAQUE_FD});
+static_assert(ours::kInvalidMappingRange == CU_FILE_INVALID_MAPPING_RANGE);
+static_assert(ours::kInvalidValue == CU_FILE_INVALID_VALUE);
+static_assert(ours::kHandleNotRegistered == CU_FILE_HANDLE_NOT_REGISTERED);
 static_assert(sizeof(ours::Result) == sizeof(CUfileError_t));
 static_assert(offsetof(ours::Result, error) == offsetof(CUfileError_t, err));
 static_assert(sizeof(ours::Description) == sizeof(CUfileDescr_t));

@@ -8,7 +8,7 @@ from tests.support import BIG, HUGE, SMALL
 
 
 @pytest.mark.parametrize("setting", ["expandable_segments:True", "backend:cudaMallocAsync"])
-def test_memory_that_cannot_be_exported_still_moves(torch, spawn, engine, here, setting):
+def test_memory_without_an_ipc_handle_stays_on_the_device(torch, spawn, engine, here, setting):
     def use(site, ticket):
         remote = site.engine.open(ticket)
         remote.write(on_gpu(HUGE, 2))
@@ -16,9 +16,8 @@ def test_memory_that_cannot_be_exported_still_moves(torch, spawn, engine, here, 
 
     child = spawn(launcher=["env", f"PYTORCH_CUDA_ALLOC_CONF={setting}"])
     remote = engine.open(child.call(serve, HUGE))
-    assert remote.transport == "ring"
-    assert "expandable_segments and cudaMallocAsync" in remote.passed_over["mapped"]
     assert holds(remote.read())
+    assert (remote.transport, remote.passed_over) == ("mapped", {})
     remote.write(on_gpu(HUGE, 1))
     assert child.call(lambda site: holds(site.served, 1))
     assert child.call(use, serve(here, HUGE)) == ("mapped", True)

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from importlib.util import find_spec
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -24,6 +25,14 @@ def test_cupy_arrays_arrive_as_cupy_arrays(cupy, engine, owner):
     result = engine.open(owner.call(serve)).read()
     assert isinstance(result, cupy.ndarray)
     assert_same(result.get(), np.arange(1 << 20).reshape(1024, -1)[::-1])
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.dtype("i4,f4")])
+def test_cupy_arrays_keep_a_type_that_has_no_typestr(cupy, engine, dtype):
+    sent = cupy.asarray(pattern(4096)).view(dtype)
+    result = engine.open(engine.register(sent).ticket).read()
+    assert (type(result), result.dtype) == (cupy.ndarray, dtype)
+    assert_same(result.view("u1").get(), pattern(4096))
 
 
 @pytest.mark.parametrize("stream", ["own", "per thread"])

@@ -13,7 +13,7 @@ from numpy.lib.array_utils import byte_bounds
 from tensorferry import _native
 from tensorferry._buffers import dtypes
 from tensorferry._buffers.emulated import _capsule_pointer
-from tests.support.drivers import driver_of
+from tests.support.drivers import CHUNK, driver_of
 
 _FLAGS_OFFSET, _READ_ONLY = 24, 1  # In DLPack's versioned tensor.
 
@@ -27,8 +27,23 @@ class Allocation:
 
     def __del__(self, getpid=os.getpid):
         if getpid() == self.pid and hasattr(self, "address"):
-            with self.driver.on(self.index):
-                self.driver.free(self.address)
+            self.driver.free(self.address, self.index)
+
+
+class Expandable:
+    """Memory as torch allocates it with `expandable_segments`."""
+
+    def __init__(self, kind, nbytes, index=0, exportable=True):
+        self.driver, self.index, self.source = driver_of(kind), index, None
+        with self.driver.on(index):
+            self.address = self.driver.allocate_chunks(nbytes // CHUNK + 1, exportable)
+
+
+def pinned(kind, nbytes):
+    """A NumPy array in page-locked memory, which is never freed."""
+    with driver_of(kind).on(0):
+        address = driver_of(kind).allocate_pinned(nbytes)
+    return np.frombuffer((ctypes.c_uint8 * nbytes).from_address(address), np.uint8)
 
 
 class Array:
@@ -38,9 +53,9 @@ class Array:
         self.allocation, self.ghost = allocation, ghost
 
     @staticmethod
-    def empty(kind, shape, dtype, index=0):
+    def empty(kind, shape, dtype, index=0, allocate=Allocation):
         nbytes = int(np.prod(shape)) * np.dtype(dtype).itemsize
-        allocation = Allocation(kind, nbytes, index)
+        allocation = allocate(kind, nbytes, index)
         fields = {"version": 3, "shape": (nbytes,), "typestr": "|u1"}
         fields["data"] = (allocation.address, False)
         flat = np.asarray(types.SimpleNamespace(__array_interface__=fields))

@@ -12,10 +12,15 @@ from ctypes import byref, c_int, c_long, c_size_t, c_void_p
 from tests.support import doubles
 
 REAL_GPU = os.environ.get("TEST_GPU") == "1"
+CHUNK = 2 << 20
 
 
 class Driver:
     """Every call goes to the default stream unless it is given another."""
+
+    def __init__(self):
+        self.library = self.load()
+        self._held, self._unfreed = set(), []
 
     def call(self, name, *arguments):
         result = getattr(self.library, name)(*arguments)
@@ -41,7 +46,17 @@ class Driver:
             self.library.double_fail(call.encode(), 0, c_long(0))
 
     def hold(self, stream, held=True):
+        (self._held.add if held else self._held.discard)(stream)
         self.library.double_hold(c_void_p(stream), 0, held)
+        while self._unfreed and not self._held:
+            self.free(*self._unfreed.pop())
+
+    def free(self, address, index=0):
+        """Freeing waits for the kernels that a test holds, so it is put off until they end."""
+        if self._held:
+            return self._unfreed.append((address, index))
+        with self.on(index):
+            self.call(self.free_call, c_void_p(address))
 
     @contextlib.contextmanager
     def holding(self, stream=0):
@@ -58,6 +73,7 @@ class Driver:
 
 class Cuda(Driver):
     kind, dlpack_kind, soname = "cuda", 2, "libcuda.so.1"
+    free_call = "cuMemFree_v2"
 
     @classmethod
     def missing(cls):
@@ -76,7 +92,7 @@ class Cuda(Driver):
         return doubles.loaded("cuda.cpp", cls.soname, f"-I{doubles.cuda_include()}")
 
     def __init__(self):
-        self.library = self.load()
+        super().__init__()
         self.call("cuInit", 0)
         self.context = functools.cache(
             lambda index: self.made_by("cuDevicePrimaryCtxRetain", index)
@@ -97,8 +113,21 @@ class Cuda(Driver):
     def allocate(self, nbytes):
         return self.made_by("cuMemAlloc_v2", c_size_t(nbytes))
 
-    def free(self, address):
-        self.call("cuMemFree_v2", c_void_p(address))
+    def allocate_chunks(self, count, exportable=True):
+        """Side by side on the current device, as torch's expandable segments are. Never freed."""
+        location = (1, self.current())
+        properties, access = (c_int * 8)(1, exportable, *location), (c_int * 3)(*location, 3)
+        size, whole, none = c_size_t(CHUNK), c_size_t(count * CHUNK), c_size_t(0)
+        base = self.made_by("cuMemAddressReserve", whole, none, none, none)
+        for address in range(base, base + count * CHUNK, CHUNK):
+            chunk = c_void_p(self.made_by("cuMemCreate", size, properties, none))
+            self.call("cuMemMap", c_void_p(address), size, none, chunk, none)
+            self.call("cuMemRelease", chunk)
+        self.call("cuMemSetAccess", c_void_p(base), whole, access, c_size_t(1))
+        return base
+
+    def allocate_pinned(self, nbytes):
+        return self.made_by("cuMemHostAlloc", c_size_t(nbytes), 1)
 
     def new_stream(self):
         return self.made_by("cuStreamCreate", 1)
@@ -132,6 +161,7 @@ class Cuda(Driver):
 
 class Ascend(Driver):
     kind, dlpack_kind, soname = "npu", 12, "libascendcl.so"
+    free_call = "aclrtFree"
 
     @classmethod
     def missing(cls):
@@ -139,10 +169,13 @@ class Ascend(Driver):
 
     @classmethod
     def load(cls):
-        return doubles.loaded("ascend.cpp", cls.soname)
+        """`TEST_CANN` names an older release, whose library lacks some calls."""
+        release = os.environ.get("TEST_CANN")
+        hidden = [f"-Wl,--version-script={doubles.SOURCES}/cann-{release}.map"] if release else []
+        return doubles.loaded("ascend.cpp", cls.soname, *hidden)
 
     def __init__(self):
-        self.library = self.load()
+        super().__init__()
         self.library.aclInit(None)
 
     @contextlib.contextmanager
@@ -161,8 +194,8 @@ class Ascend(Driver):
     def allocate(self, nbytes):
         return self.made_by("aclrtMalloc", c_size_t(nbytes), 0)
 
-    def free(self, address):
-        self.call("aclrtFree", c_void_p(address))
+    def allocate_pinned(self, nbytes):
+        return self.made_by("aclrtMallocHost", c_size_t(nbytes))
 
     def new_stream(self):
         return self.made_by("aclrtCreateStream")

@@ -1,98 +1,40 @@
-// Device memory between the processes of one host and user, through the driver's IPC handles.
+// Device memory between the processes of one host and user: the importing side, and the back end.
 
-#include "base/codec.hpp"
-#include "device/driver.hpp"
-#include "net/transports.hpp"
+#include <set>
+
+#include "copy/device_ipc/device_export.hpp"
+#include "copy/device_ipc/mappings.hpp"
+#include "wire/listing.hpp"
 
 namespace ferry {
 namespace {
 
-// One allocation as its owner describes it.
-struct SharedBlock {
-  Driver::Block block;
-  Device device;
-  Driver::Uuid uuid;
-  Driver::Handle handle;
-};
-
-// The device spans of a layout, offered to local peers. A peer in this same process cannot open our
-// handles, so it uses the addresses themselves, under a pin on this gate.
-class DeviceExport final : public Export,
-                           public Gate,
-                           public std::enable_shared_from_this<DeviceExport> {
+// The bounce buffers of one exporting process that are open here. They stay open for as long as
+// anything imported from that process does, since opening one costs more than copying from it.
+class OpenBounceBuffers {
  public:
-  explicit DeviceExport(const Layout& layout);
+  static std::shared_ptr<OpenBounceBuffers> of(const Token& process) {
+    struct All {
+      std::mutex mutex;
+      std::map<Token, std::weak_ptr<OpenBounceBuffers>> by_process;
+    };
+    All& all = per_process<All>();
+    std::lock_guard lock(all.mutex);
+    std::erase_if(all.by_process, [](const auto& entry) { return entry.second.expired(); });
+    std::shared_ptr<OpenBounceBuffers> found = all.by_process[process].lock();
+    if (!found) all.by_process[process] = found = std::make_shared<OpenBounceBuffers>();
+    return found;
+  }
 
-  // The first call asks the driver for the handles.
-  std::string descriptor() override;
-  void revoke() override;
+  void keep(std::shared_ptr<const DeviceMapping> mapping) {
+    std::lock_guard lock(mutex_);
+    mappings_.insert(std::move(mapping));
+  }
 
  private:
-  struct Range {
-    Device device;
-    uint64_t low;
-    uint64_t high;
-  };
-
-  void find_blocks();
-  void settle() override;
-
-  const Token token_ = random_token();
-  std::vector<Range> ranges_;
-
   std::mutex mutex_;
-  bool described_ = false;
-  std::vector<SharedBlock> blocks_;
-  size_t exported_ = 0;  // How many of the leading `blocks_` have been exported.
-  std::string why_not_;
+  std::set<std::shared_ptr<const DeviceMapping>> mappings_;
 };
-
-class DeviceImport final : public Import {
- public:
-  // A block that is open in this process, for all who hold it.
-  struct Opened;
-
-  DeviceImport(std::string_view description, Device near);
-
-  Gate* gate() const override { return direct_.get(); }
-  Span translate(Span span) const override;
-  std::vector<std::shared_ptr<const void>> worth_keeping() const override;
-
- private:
-  struct Entry {
-    uint64_t nbytes;
-    Device device;
-    std::shared_ptr<const Opened> opened;
-    uint64_t address;
-  };
-
-  std::shared_ptr<DeviceExport> direct_;
-  std::map<uint64_t, Entry> blocks_;  // By the owner's address.
-};
-
-struct Exports {
-  std::mutex mutex;
-  std::map<Token, std::weak_ptr<DeviceExport>> by_token;
-};
-
-// A process may open a handle only once.
-struct OpenBlocks {
-  struct Block {
-    Device device;
-    uint64_t address;
-    size_t users;
-  };
-
-  std::mutex mutex;
-  std::map<Driver::Handle, Block> by_handle;
-};
-
-std::shared_ptr<DeviceExport> export_in_this_process(const Token& token) {
-  Exports& exports = per_process<Exports>();
-  std::lock_guard lock(exports.mutex);
-  auto found = exports.by_token.find(token);
-  return found == exports.by_token.end() ? nullptr : found->second.lock();
-}
 
 // Indices differ from process to process, and each device that we touch costs a context.
 Device device_for(const SharedBlock& shared, Device near) {
@@ -106,142 +48,147 @@ Device device_for(const SharedBlock& shared, Device near) {
   return {kind, 0};
 }
 
-DeviceExport::DeviceExport(const Layout& layout) {
-  for (size_t i = 0; i < layout.size(); ++i) {
-    auto [low, high] = layout[i].reach();
-    if (layout[i].on_device()) ranges_.push_back({layout[i].device, low, high});
-  }
+bool may_linger(Device device) { return !Driver::of(device.kind).importers_close_first(); }
+
+std::shared_ptr<const DeviceMapping> open_handle(Device device, const Driver::Handle& handle,
+                                                 uint64_t nbytes) {
+  return share_mapping(std::string(bytes_of(handle)), [&]() -> DeviceMapping {
+    uint64_t address = OnDevice(device)->import_block(handle, nbytes);
+    return {device, address, [=] { OnDevice(device)->end_import(handle, address); }};
+  });
 }
 
-void DeviceExport::find_blocks() {
-  std::ranges::sort(ranges_, {}, &Range::low);
-  uint64_t covered = 0;
-  for (const Range& range : ranges_) {
-    if (range.high <= covered) continue;
-    Driver::Uuid uuid = Driver::of(range.device.kind).uuid(range.device.index);
-    for (const auto& block : blocks_under(range.device, std::max(range.low, covered), range.high)) {
-      blocks_.push_back({block, range.device, uuid, {}});
-      covered = block.address + block.nbytes;
-    }
-  }
-}
+class DeviceImport final : public Import, private DeviceBounce {
+ public:
+  DeviceImport(std::string_view description, Device near);
 
-std::string DeviceExport::descriptor() {
-  Pin pin(this);
-  std::lock_guard lock(mutex_);
-  if (pin && !std::exchange(described_, true)) {
-    why_not_ = attempt([this] {
-                 find_blocks();
-                 for (SharedBlock& shared : blocks_) {
-                   shared.handle = OnDevice(shared.device)->export_block(shared.block);
-                   ++exported_;
-                 }
-               }).cause;
-  }
-  std::string description;
-  Encoder out(description);
-  out.put(token_);
-  out.put_list<char>(pin ? why_not_ : "it has been withdrawn");
-  out.put_rest<SharedBlock>(blocks_);
-  if (pin) {
-    Exports& exports = per_process<Exports>();
-    std::lock_guard listed(exports.mutex);
-    exports.by_token[token_] = weak_from_this();
-  }
-  return description;
-}
+  Gate* gate() const override { return direct_.get(); }
+  Span translate(Span span) const override;
+  const DeviceBounce* bounce() const override { return this; }
+  std::vector<std::shared_ptr<const void>> worth_keeping() const override;
 
-void DeviceExport::revoke() {
-  close();
-  wait();
-}
+ private:
+  struct Entry {
+    uint64_t nbytes;
+    Device device;
+    std::shared_ptr<const DeviceMapping> mapping;  // Null if the memory is bounced.
+  };
 
-void DeviceExport::settle() {
-  for (size_t i = 0; i < exported_; ++i) {
-    attempt([&] { OnDevice(blocks_[i].device)->end_export(blocks_[i].block); });
-  }
-  Exports& exports = per_process<Exports>();
-  std::lock_guard lock(exports.mutex);
-  exports.by_token.erase(token_);
-}
+  void open(std::span<const SharedBlock> listed, Device near);
+  std::shared_ptr<const DeviceMapping> open_chunks(std::span<const SharedBlock> listed,
+                                                   size_t first, size_t end, Device device);
+  Batch fetch(std::span<const Span> spans) const override;
 
-struct DeviceImport::Opened {
-  Opened(const SharedBlock& shared, Device near) : handle(shared.handle) {
-    OpenBlocks& open = per_process<OpenBlocks>();
-    std::lock_guard lock(open.mutex);
-    if (!open.by_handle.contains(handle)) {
-      Device on = device_for(shared, near);
-      uint64_t opened = OnDevice(on)->import_block(handle, shared.block.nbytes);
-      open.by_handle[handle] = {on, opened, 0};
-    }
-    OpenBlocks::Block& block = open.by_handle[handle];
-    ++block.users;
-    device = block.device;
-    address = block.address;
-  }
-
-  ~Opened() {
-    OpenBlocks& open = per_process<OpenBlocks>();
-    std::lock_guard lock(open.mutex);
-    if (--open.by_handle[handle].users > 0) return;
-    open.by_handle.erase(handle);
-    attempt([this] { OnDevice(device)->end_import(handle, address); });
-  }
-
-  Driver::Handle handle;
-  Device device;
-  uint64_t address;
+  Token token_, process_;
+  std::shared_ptr<DeviceExport> direct_;
+  // It is declared before the mappings so that it ends after them.
+  std::optional<ExportConnection> connection_;
+  std::map<uint64_t, Entry> entries_;  // By the owner's address.
+  Device bounce_device_;
+  std::shared_ptr<OpenBounceBuffers> bounce_buffers_;
 };
 
 DeviceImport::DeviceImport(std::string_view description, Device near) {
   Decoder in(description);
-  direct_ = export_in_this_process(in.get<Token>());
+  token_ = in.get<Token>();
+  process_ = in.get<Token>();
   std::string why_not;
   std::vector<SharedBlock> listed;
   in.get_list(why_not);
   in.get_rest(listed);
-  if (!direct_ && !why_not.empty()) {
+  direct_ = DeviceExport::in_this_process(token_);
+  if (direct_) return;
+  if (!why_not.empty())
     throw Error(Code::kPathRefused, "the device memory cannot be exported: " + printable(why_not));
-  }
-  Status status = attempt([&] {
-    for (const SharedBlock& shared : listed) {
-      Entry entry{shared.block.nbytes, shared.device, nullptr, shared.block.address};
-      if (!direct_) {
-        entry.opened = std::make_shared<const Opened>(shared, near);
-        entry.device = entry.opened->device;
-        entry.address = entry.opened->address;
-      }
-      blocks_[shared.block.address] = std::move(entry);
-    }
-  });
-  if (!status.ok()) {
+  if (Status status = attempt([&] { open(listed, near); }); !status.ok())
     throw Error(Code::kPathRefused, "the device memory cannot be opened here: " + status.cause);
+}
+
+void DeviceImport::open(std::span<const SharedBlock> listed, Device near) {
+  for (size_t first = 0, end; first < listed.size(); first = end) {
+    const SharedBlock& shared = listed[first];
+    for (end = first + 1; end < listed.size() && listed[end].sharing == SharedBlock::kNextChunk;)
+      ++end;
+    Entry entry{listed[end - 1].block.end() - shared.block.address, device_for(shared, near)};
+    if (shared.sharing == SharedBlock::kBounced) {
+      bounce_device_ = entry.device;
+      bounce_buffers_ = OpenBounceBuffers::of(process_);
+    } else if (shared.sharing == SharedBlock::kByHandle) {
+      // The exporter keeps its handles open for as long as we are connected.
+      if (!may_linger(entry.device) && !connection_) connection_.emplace(token_);
+      entry.mapping = open_handle(entry.device, shared.handle, entry.nbytes);
+    } else {
+      entry.mapping = open_chunks(listed, first, end, entry.device);
+    }
+    entries_[shared.block.address] = std::move(entry);
   }
 }
 
+std::shared_ptr<const DeviceMapping> DeviceImport::open_chunks(std::span<const SharedBlock> listed,
+                                                               size_t first, size_t end,
+                                                               Device device) {
+  std::string key(bytes_of(process_));
+  std::vector<Driver::Block> chunks;
+  for (const SharedBlock& shared : listed.subspan(first, end - first)) {
+    if (!chunks.empty() && shared.block.address != chunks.back().end())
+      throw_malformed("the chunks of a device export are not adjacent");
+    chunks.push_back(shared.block);
+    key += bytes_of(shared.handle);
+  }
+  return share_mapping(key, [&]() -> DeviceMapping {
+    ExportConnection exporter(token_);
+    uint64_t address = OnDevice(device)->import_chunks(chunks, [&](size_t index) {
+      std::string request(bytes_of(ExportRequest::kChunk));
+      Encoder(request).put<uint64_t>(first + index);
+      return exporter.ask(request).descriptor;
+    });
+    return {device, address, [=] { OnDevice(device)->end_import_of_chunks(chunks, address); }};
+  });
+}
+
 Span DeviceImport::translate(Span span) const {
+  if (direct_) return span;
   auto [low, high] = span.reach();
-  auto after = blocks_.upper_bound(low);
-  if (after != blocks_.begin()) {
+  if (auto after = entries_.upper_bound(low); after != entries_.begin()) {
     const auto& [theirs, entry] = *std::prev(after);
-    // Blocks that are adjacent in their owner's process are not adjacent in ours.
-    if (low <= high && (direct_ ? low : high - 1) - theirs < entry.nbytes) {
+    if (low < high && high - theirs <= entry.nbytes) {
       uint64_t offset = reinterpret_cast<uintptr_t>(span.base) - theirs;
-      span.base = reinterpret_cast<std::byte*>(entry.address + offset);
-      span.device = entry.device;
+      if (entry.mapping) span.base = reinterpret_cast<std::byte*>(entry.mapping->address + offset);
+      span.device = entry.mapping ? entry.mapping->device : Device{entry.device.kind, kUnmapped};
       return span;
     }
   }
-  throw Error(Code::kPathRefused, "a buffer does not lie within one device allocation");
+  throw Error(Code::kPathRefused, "a buffer lies outside the exported device memory");
+}
+
+DeviceBounce::Batch DeviceImport::fetch(std::span<const Span> spans) const {
+  // The buffer is ours until the connection ends, which it must do after the mapping.
+  struct Borrowed {
+    ExportConnection connection;
+    std::shared_ptr<const DeviceMapping> mapping;
+  };
+  std::string request(bytes_of(ExportRequest::kBounce));
+  Encoder out(request);
+  for (const Span& span : spans) encode_span(out, span);
+  auto borrowed = std::make_shared<Borrowed>(ExportConnection(token_));
+  ExportReply reply = borrowed->connection.ask(request);
+  Status status = attempt([&] {
+    auto handle = Decoder(reply.body).get<Driver::Handle>();
+    borrowed->mapping = open_handle(bounce_device_, handle, DeviceStaging::kBytes);
+  });
+  if (!status.ok())
+    throw Error(Code::kPathRefused, "the owner's bounce buffer cannot be opened: " + status.cause);
+  if (may_linger(bounce_device_)) bounce_buffers_->keep(borrowed->mapping);
+  return {reinterpret_cast<std::byte*>(borrowed->mapping->address), borrowed->mapping->device,
+          borrowed};
 }
 
 std::vector<std::shared_ptr<const void>> DeviceImport::worth_keeping() const {
   std::vector<std::shared_ptr<const void>> found;
-  for (const auto& [_, entry] : blocks_) {
-    if (entry.opened && Driver::of(entry.device.kind).imports_may_linger()) {
-      found.push_back(entry.opened);
-    }
+  for (const auto& [_, entry] : entries_) {
+    if (entry.mapping && may_linger(entry.device)) found.push_back(entry.mapping);
   }
+  if (bounce_buffers_) found.push_back(bounce_buffers_);
   return found;
 }
 

@@ -6,6 +6,7 @@
 #include "base/codec.hpp"
 #include "base/secrets.hpp"
 #include "base/status.hpp"
+#include "device/blocking_calls.hpp"
 #include "device/copy.hpp"
 #include "streams/ucx/context.hpp"
 
@@ -187,7 +188,9 @@ void Worker::shut_down() {
     }
   }
   ucp_->worker_destroy(worker_);
-  if (selected) attempt([&] { (*selected)->free(device_memory_); });
+  if (device_memory_ == nullptr) return;
+  start_blocking_call(
+      device_, [device = device_, memory = device_memory_] { OnDevice(device)->free(memory); });
 }
 
 }  // namespace ferry::ucx

@@ -69,7 +69,14 @@ def _over_device(
 
 def _wrap(spec: Spec, array: DeviceArray) -> Any:
     cupy: Any = dtypes.optional_module("cupy") if spec.cupy else None
-    return array if cupy is None else cupy.asarray(array)
+    if cupy is None:
+        return array
+    if array.dtype.isbuiltin == 1:
+        return cupy.asarray(array)
+    # CuPy takes the type from the interface's `typestr`, which has no fields and no bfloat16.
+    size = array.dtype.itemsize
+    plain = np.dtype(f"u{size}" if size in (1, 2, 4, 8) else f"V{size}")
+    return cupy.asarray(array._viewed_as(plain)).view(array.dtype)
 
 
 def _empty_tensor(shape: tuple[int, ...], dtype: Any, device: str) -> Any:

@@ -44,6 +44,9 @@ class DeviceArray:
         array._strides = strides or dense_strides(shape, dtype.itemsize)
         return array
 
+    def _viewed_as(self, dtype: np.dtype[Any]) -> Self:
+        return self._over(self, self._placement, self._address, self._shape, dtype, self._strides)
+
     @property
     def shape(self) -> tuple[int, ...]:
         return self._shape

@@ -24,7 +24,9 @@ class DevicePlacement(NamedTuple):
 
     kind: int
     device_index: int
-    stream: int = DEFAULT_STREAM
+    stream: int | None = DEFAULT_STREAM  # None if the caller sees to the wait.
+    # An allocator reuses a freed block at once, while work on this stream may still write to it.
+    allocation_stream: int | None = None
 
     @property
     def device(self) -> str:

@@ -9,6 +9,8 @@ from tensorferry._errors import InvalidArgumentError
 
 # Attributes that say where the memory comes from, and nothing about the values.
 _OWNERSHIP: dict[type, tuple[str, ...]] = {np.memmap: ("_mmap", "filename", "offset", "mode")}
+# NCHW, NHWC, ND and NCDHW, which torch_npu calls base formats, and that of an empty tensor.
+_PLAIN_NPU_FORMATS = (0, 1, 2, 30, -1)
 
 
 def ignore_attributes(kind: type, *names: str) -> None:
@@ -38,6 +40,13 @@ def require_plain_tensor(torch: Any, tensor: Any) -> None:
             "pass the plain tensors that it is made of"
         )
     _refuse_state(tensor, ".as_subclass(torch.Tensor)")
+
+
+def has_private_npu_format(tensor: Any) -> bool:
+    """Whether torch_npu has tiled the tensor's memory in a way that its strides do not show."""
+    torch_npu = sys.modules.get("torch_npu") if tensor.device.type == "npu" else None
+    get_format = getattr(torch_npu, "get_npu_format", None)
+    return get_format is not None and int(get_format(tensor)) not in _PLAIN_NPU_FORMATS
 
 
 def _refuse_state(array: Any, remedy: str) -> None:

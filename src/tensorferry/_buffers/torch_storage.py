@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from tensorferry import _native
 from tensorferry._buffers import aliases
+from tensorferry._buffers.versions import OLDEST_TORCH, require_version
 from tensorferry._errors import InvalidArgumentError, UnavailableError
 
 
@@ -60,6 +61,7 @@ def _stays_in_place(storage: Any) -> bool:
 
 @functools.cache
 def _require_known_layout(torch: Any) -> None:
+    require_version("tensorferry", "torch", torch.__version__, OLDEST_TORCH)
     # The caller may be inside a mode, such as that of fake tensors, that changes what is made.
     with torch.inference_mode(False), torch._C._DisableTorchDispatch():
         known = _native.check_torch_abi(torch.empty(24, dtype=torch.uint8, device="cpu"))

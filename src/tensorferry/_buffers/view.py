@@ -146,20 +146,38 @@ def view_of(source: Any) -> View:
     return _view_of_numpy(np.asarray(exported))
 
 
-def on_stream(buffers: Any, stream: object) -> Any:
-    """One buffer or a list of them, to be moved after the work queued on ``stream``, if given."""
+def on_stream(buffers: Any, stream: object, *, new: bool = False) -> Any:
+    """One buffer or a list of them, to be moved after the work queued on ``stream``, if given.
+
+    Buffers that we have just allocated are ``new``, and wait for their own stream too.
+    """
     if stream is None:
         return buffers
     if isinstance(buffers, list | tuple):
-        return [_on_stream(buffer, stream) for buffer in buffers]
-    return _on_stream(buffers, stream)
+        return [_on_stream(buffer, stream, new) for buffer in buffers]
+    return _on_stream(buffers, stream, new)
 
 
-def _on_stream(buffer: object, stream: object) -> object:
+def _on_stream(buffer: object, stream: object, new: bool) -> object:
     view = view_of(buffer)
     if view.placement is None:
         return buffer
-    return replace(view, placement=view.placement._replace(stream=devices.stream_handle(stream)))
+    own = view.placement.stream if new else view.placement.allocation_stream
+    placement = view.placement._replace(stream=devices.stream_handle(stream), allocation_stream=own)
+    return replace(view, placement=placement)
+
+
+def mark_stream(buffer: object, marks: list[_native.Pending], timeout: float | None) -> View:
+    """A view that waits for no stream. The caller waits for ``marks`` in its place.
+
+    They stand for the work queued by now, so kernels that come later do not hold up the view.
+    """
+    view = view_of(buffer)
+    if view.placement is None:
+        return view
+    if mark := _native.mark_streams(view, timeout):
+        marks.append(mark)
+    return replace(view, placement=view.placement._replace(stream=None, allocation_stream=None))
 
 
 def _view_of_address(buffer: Buffer) -> View:
@@ -207,6 +225,11 @@ def _view_of_torch(torch: Any, tensor: Any) -> View:
     device = "cpu" if tensor.is_cpu else str(tensor.device)
     placement = devices.placement_on(device) if devices.is_real(device) else None
     subclasses.require_plain_tensor(torch, tensor)
+    if placement is not None and subclasses.has_private_npu_format(tensor):
+        raise InvalidArgumentError(
+            "the tensor is in a private format of the NPU, such as FRACTAL_NZ, which its strides "
+            "do not describe: pass torch_npu.npu_format_cast(tensor, 2), which is in ND"
+        )
     if tensor.is_conj() or tensor.is_neg():
         raise InvalidArgumentError("call resolve_conj() and resolve_neg() on a lazy tensor first")
     spec, strides, reach = _layout_of_torch(tensor.shape, tensor.stride(), tensor.dtype, device)
@@ -237,10 +260,14 @@ def _view_of_dlpack(source: Any) -> View:
     kind, index = source.__dlpack_device__() if hasattr(source, "__dlpack_device__") else (1, 0)
     if kind not in _DLPACK_HOST_DEVICES and kind not in _DLPACK_DEVICES:
         raise devices.unsupported(f"{int(kind)}:{index} (as DLPack numbers them)")
-    if kind in _DLPACK_DEVICES and hasattr(source, "__cuda_array_interface__"):
-        # The CUDA array interface names its stream; DLPack would make the default one wait for it.
+    fields = getattr(source, "__cuda_array_interface__", {}) if kind in _DLPACK_DEVICES else {}
+    if fields.get("version", 0) >= 3:
+        # From version 3 the interface names its stream. JAX has version 2, which neither waits for
+        # the array's values nor holds its memory, and its DLPack does both.
         return _view_of_cuda_array(source)
     address, shape, steps, (code, bits, lanes), readonly, keeper = _native.import_dlpack(source)
+    if fields:
+        readonly = readonly or bool(fields["data"][1])
     spec = Spec(shape, dtypes.name_of_dlpack(code, bits, lanes), bits // 8)
     view = View(spec, address, tuple([step * spec.itemsize for step in steps]), keeper, readonly)
     if kind in _DLPACK_DEVICES and devices.is_real(_DLPACK_DEVICES[kind]):

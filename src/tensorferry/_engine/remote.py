@@ -119,7 +119,9 @@ class Remote(ClosingWriter):
         """Fill ``dst`` and return it. With none, return a new copy of what was registered."""
         if dst is None:
             dst = self._allocate(offset)
-        to = dst if stream is None else on_stream(dst, stream)
+            to = on_stream(dst, stream, new=True)
+        else:
+            to = dst if stream is None else on_stream(dst, stream)
         # Spelled out, since going through `_call` would add a quarter to a small read's time.
         try:
             self._native.move(False, to, offset, notify, timeout, None)

@@ -174,7 +174,7 @@ class BaseChannel:
             try:
                 yield claim
                 destination = make_destination(claim, self.peer)
-                buffers = on_stream(destination.buffers, stream)
+                buffers = on_stream(destination.buffers, stream, new=True)
                 if destination.may_refuse:
                     finish = destination.result
                     return (

@@ -7,7 +7,9 @@ import os
 import struct
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from tensorferry import _native
 from tensorferry._buffers import at_address, on_stream
@@ -31,6 +33,19 @@ _log = logging.getLogger("tensorferry.cufile")
 
 _FIXED_BUFFER_OFFSET, _FIXED_FILE_OFFSET, _FIXED_SIZE, _PAGE_ALIGNED = 1, 2, 4, 8
 _ALL_FLAGS = _FIXED_BUFFER_OFFSET | _FIXED_FILE_OFFSET | _FIXED_SIZE | _PAGE_ALIGNED
+
+
+@dataclass(frozen=True)
+class _DeviceWork:
+    """Holds the place in a queue of an operation that the device's stream runs."""
+
+    mark: _native.Pending
+
+    def __call__(self) -> None:
+        try:
+            self.mark.wait(None)
+        except FerryError:
+            _log.exception("a device's stream failed")
 
 
 class _Queues:
@@ -61,6 +76,13 @@ class _Queues:
                 self._queues[key].append(mark.set)
         for mark in marks.values():
             mark.wait()
+
+    def wait_for_host_work(self, stream: int) -> None:
+        """A device's stream knows nothing of the operations on host memory that are queued here."""
+        with self._lock:
+            queued = list(self._queues.get(stream, ()))
+        if not all(isinstance(operation, _DeviceWork) for operation in queued):
+            self.wait(stream)
 
     def _work(self, stream: int, queue: deque[Callable[[], None]]) -> None:
         while True:
@@ -144,17 +166,16 @@ def _queue(
     driver.place(signed(base), 0, 0, 0)
     read_bytes(result_p, INT64.size, "the cell for the result")
     flags = driver.stream_flags.get(signed(stream), 0)
-    numbers = (
+    cells = (
         _cell(size_p, SIZE, "size_p", flags & _FIXED_SIZE),
         _cell(file_offset_p, INT64, "file_offset_p", flags & _FIXED_FILE_OFFSET),
         _cell(buffer_offset_p, INT64, "buf_ptr_offset_p", flags & _FIXED_BUFFER_OFFSET),
     )
-
     device_stream = stream if on_device(signed(base)) else None
 
     def operation() -> None:
         try:
-            result = move(writes, fh, base, *(number() for number in numbers), stream=device_stream)
+            result = move(writes, fh, base, *(cell.read() for cell in cells), stream=device_stream)
         except cuFileError as error:
             result = -(getattr(error.__cause__, "errno", None) or error.status)
         except MemoryError:
@@ -167,15 +188,45 @@ def _queue(
 
     if device_stream is None:
         return _queues.add(stream, operation)
-    # Work that the caller puts on the device's stream next must come after this, so it runs now.
-    _queues.wait(stream)
+    _queues.wait_for_host_work(stream)
     try:
+        if _put_on_device_stream(writes, signed(fh), signed(base), cells, result_p, stream):
+            return
+        # The caller's next work on the device's stream must come after this, so it runs now.
         _native.await_streams(on_stream(at_address(base, 1), stream))
     except FerryError as error:
         raise translated(error) from error
     operation()
 
 
-def _cell(address: int, kind: struct.Struct, name: str, fixed: int) -> Callable[[], int]:
-    value = read_cell(address, kind, name)
-    return lambda: value if fixed else read_cell(address, kind, name)
+def _put_on_device_stream(
+    writes: bool, fh: int, base: int, cells: Sequence["_Cell"], result_p: int, stream: int
+) -> bool:
+    """False if the device cannot run it, or if its numbers are wrong, which running it reports."""
+    try:
+        address = driver.place(base, *(cell.value for cell in cells))
+        at_address(address, cells[0].value)
+    except (cuFileError, FerryError):
+        return False
+    numbers = [(cell.value, 0 if cell.fixed else cell.address) for cell in cells]
+    file = driver.file_for(fh, writes)._native
+    if not file.enqueue(writes, base, driver.buffers.get(base), numbers, result_p, stream):
+        return False
+    if mark := _native.mark_streams(on_stream(at_address(base, 1), stream), None):
+        _queues.add(stream, _DeviceWork(mark))
+    return True
+
+
+class _Cell(NamedTuple):
+    address: int
+    kind: struct.Struct
+    name: str
+    fixed: bool
+    value: int  # At submission.
+
+    def read(self) -> int:
+        return self.value if self.fixed else read_cell(self.address, self.kind, self.name)
+
+
+def _cell(address: int, kind: struct.Struct, name: str, fixed: int) -> _Cell:
+    return _Cell(address, kind, name, bool(fixed), read_cell(address, kind, name))

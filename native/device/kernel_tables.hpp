@@ -1,0 +1,17 @@
+#pragma once
+
+// The host's side of the copy kernels.
+
+#include "device/kernels.hpp"
+#include "memory/cursor.hpp"
+
+namespace ferry {
+
+// Whether the copy kernels can run on the device. The first call starts to load them, and calls
+// wait for that only during its first second, since loading may wait for the user's kernels.
+bool kernels_loaded(Device device);
+
+// Takes bytes from both cursors: at most `limit`, and no more than their current stretches have.
+kernels::Strided take_strided(Cursor& to, Cursor& from, uint64_t limit);
+
+}  // namespace ferry
