@@ -1,5 +1,8 @@
 """Tensors of every layout and type, alone and tied, in host memory and on the emulated NPU."""
 
+import contextlib
+from unittest import mock
+
 import pytest
 import ray
 import torch
@@ -107,3 +110,29 @@ def test_a_host_tensor_can_be_fetched_onto_a_device(producer, far):
 
     refs = producer.call(lambda _: [ray.put(numbers(), _tensor_transport="FERRY")])
     assert far.call(fetch, refs) == ("npu:1", True)
+
+
+def test_a_snapshot_waits_for_every_stream_and_undoes_a_private_format(producer, near):
+    """The emulated NPU has neither, so two of torch_npu's calls stand in for them."""
+
+    def produce(kept):
+        import torch_npu
+
+        late, tiled = (
+            torch.zeros(SMALL, dtype=torch.uint8, device="npu"),
+            numbers(SMALL, 1).to("npu"),
+        )
+        kept["patches"] = patches = contextlib.ExitStack()
+        for module, name, function in [
+            (torch.npu, "synchronize", lambda device: late.copy_(numbers(SMALL))),
+            (torch_npu, "get_npu_format", lambda tensor: 29 if tensor is tiled else 2),
+            (torch_npu, "npu_format_cast", lambda tensor, form: numbers(SMALL, form).to("npu")),
+        ]:
+            patches.enter_context(mock.patch.object(module, name, function, create=True))
+        return [late, tiled]
+
+    ref = producer.offer(produce)
+    producer.call(lambda kept: kept["patches"].close())
+    late, tiled = near.call(lambda _, got: [each.cpu() for each in got], ref)
+    assert torch.equal(late, numbers(SMALL))
+    assert torch.equal(tiled, numbers(SMALL, 2))

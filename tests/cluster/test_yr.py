@@ -19,6 +19,7 @@ import tensorferry as ferry
 from tensorferry._engine.address import Address
 from tensorferry.compat import ray_ascend
 from tensorferry.compat.ray_ascend.utils import cleanup_yr_resources
+from tensorferry.integrations import ray as ferry_ray
 from tests.cluster.peers import LARGE, numbers, shipment_of, slabs_of
 from tests.docs.pages import blocks, promised_output
 from tests.support import PATIENCE, eventually, listening_ports
@@ -350,6 +351,15 @@ def test_hccl_refuses_an_old_ray(monkeypatch, name):
     monkeypatch.setattr(ray, "__version__", "2.55.1")
     with pytest.raises(RuntimeError, match=r"pip install 'ray>=2\.56'"):
         getattr(ray_ascend, f"register_hccl_{name}")()
+
+
+def test_yr_and_ferry_refuse_an_old_ray(monkeypatch):
+    monkeypatch.setattr(ray, "__version__", "2.54.1")
+    with pytest.raises(ImportError, match=r"this is 2\.54\.1.*pip install 'ray>=2\.55'"):
+        ray_ascend.register_yr_tensor_transport(["cpu"])
+    monkeypatch.setattr(ray, "__version__", "2.55.1")
+    with pytest.raises(ferry.UnavailableError, match=r"pip install 'ray>=2\.56'"):
+        ferry_ray.register()
 
 
 def test_hccl_moves_tensors_with_no_group_and_no_worker(producer, far):

@@ -1,10 +1,10 @@
 """The drop-in for ``ray_ascend``: Ray's "YR" and "HCCL" tensor transports, and HCCL collectives."""
 
-import importlib
-import re
 from collections.abc import Iterable
 
 from tensorferry._buffers.dtypes import optional_module
+from tensorferry._errors import UnavailableError
+from tensorferry.integrations.ray._versions import require_ray
 
 __all__ = [
     "register_hccl_collective_backend",
@@ -25,7 +25,7 @@ def register_yr_tensor_transport(devices: Iterable[str] | None = _DEVICES) -> No
 
     Raises:
         ValueError: ``devices`` is not a list of "npu", "cpu" or both.
-        ImportError: Ray or torch is missing, or Ray is too old.
+        ImportError: Ray or torch is missing or too old.
         RuntimeError: A variable has to change, which the message names.
     """
     kinds = [] if devices is None else [str(kind).lower() for kind in devices]
@@ -34,7 +34,10 @@ def register_yr_tensor_transport(devices: Iterable[str] | None = _DEVICES) -> No
             f'devices is {devices!r}. Specify a list of device types, e.g., ["npu", "cpu"]'
         )
     try:
+        require_ray("YR tensor transport", "2.55")
         from tensorferry.integrations.ray._yr import control, transport
+    except UnavailableError as error:
+        raise ImportError(str(error)) from None
     except ImportError as error:
         raise ImportError(
             "YR tensor transport requires the [yr] extra dependency. "
@@ -52,12 +55,10 @@ def register_hccl_collective_backend() -> None:
     Raises:
         RuntimeError: Ray is older than 2.56.
     """
-    version = importlib.import_module("ray").__version__
-    if [int(number) for number in re.findall(r"\d+", version)[:2]] < [2, 56]:
-        raise RuntimeError(
-            f"HCCL requires Ray >= 2.56, and this is {version}. "
-            "Upgrade with: pip install 'ray>=2.56'"
-        )
+    try:
+        require_ray("HCCL", "2.56")
+    except UnavailableError as error:
+        raise RuntimeError(str(error)) from None
     from tensorferry.integrations.ray._collective import register_collective_backend
 
     register_collective_backend("HCCL")

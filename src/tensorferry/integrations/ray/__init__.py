@@ -6,6 +6,7 @@ from typing import Any
 from tensorferry._errors import InvalidArgumentError
 from tensorferry.integrations.ray import _internals
 from tensorferry.integrations.ray._slabs import LIMITS
+from tensorferry.integrations.ray._versions import require_ray
 
 __all__ = ["register", "stats"]
 
@@ -20,6 +21,7 @@ def register(*, pool_bytes: int | None = None, pool_seconds: float | None = None
             ones. At first it is 2 GiB.
         pool_seconds: How long that memory may go unused before it is given back. At first, 30.
     """
+    require_ray('The transport "FERRY"', "2.56")
     # Imported here, because the node workers load this package and have no use for torch.
     from tensorferry.integrations.ray._collective import register_collective_backend
     from tensorferry.integrations.ray._transport import Transport

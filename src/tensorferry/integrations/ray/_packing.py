@@ -5,6 +5,7 @@ span becomes a storage of its own, so saving or passing on one tensor does not t
 """
 
 import itertools
+import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ import torch
 from tensorferry import _native
 from tensorferry._buffers.device_array import dense_strides
 from tensorferry._buffers.spec import Bytes, Spec
-from tensorferry._buffers.subclasses import require_plain_tensor
+from tensorferry._buffers.subclasses import has_private_npu_format, require_plain_tensor
 from tensorferry._buffers.torch_storage import tensor_over
 from tensorferry._errors import InvalidArgumentError, UnavailableError
 from tensorferry._plan.destination import Destination, copying
@@ -25,6 +26,7 @@ from tensorferry.integrations.ray._source import Source
 
 Tensor: TypeAlias = Any
 
+_NPU_FORMAT_ND = 2
 _ALIGNMENT = 64
 _PADDING = bytes(_ALIGNMENT)
 
@@ -65,6 +67,12 @@ class _Reach(NamedTuple):
     high: int
     position: int
     tensor: Tensor
+
+
+def await_all_streams(tensors: Sequence[Tensor]) -> None:
+    """Ray's own transports do this, so programs return tensors that any stream is still writing."""
+    for device in {tensor.device for tensor in tensors if tensor.device.type != "cpu"}:
+        getattr(torch, device.type).synchronize(device)
 
 
 def take_apart(tensors: Sequence[Tensor]) -> tuple[list[Place], dict[str, list[Tensor]]]:
@@ -163,6 +171,8 @@ def _reach_of(position: int, tensor: Tensor) -> _Reach:
         raise InvalidArgumentError(
             f"tensor {position} of the result needs Ray's object store: {error}"
         ) from None
+    if has_private_npu_format(tensor):
+        tensor = sys.modules["torch_npu"].npu_format_cast(tensor, _NPU_FORMAT_ND)
     if tensor.is_conj() or tensor.is_neg():
         tensor = tensor.resolve_conj().resolve_neg()
     if tensor.nbytes == 0:

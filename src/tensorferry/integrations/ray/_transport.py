@@ -117,6 +117,7 @@ class Transport(TensorTransportManager):  # type: ignore[misc]
         # Also if the rest fails, since Ray never frees an object that it has no metadata for.
         _internals.drop_result(obj_id)
         device = self._device_to_declare(rdt_object)
+        _packing.await_all_streams(rdt_object)
         places, spans = _packing.take_apart(rdt_object)
         state = self.state.current()
         described = [(tuple(tensor.shape), tensor.dtype) for tensor in rdt_object]
