@@ -1,6 +1,7 @@
 """Times transfers of GPU memory and their legs, and checks the bytes."""
 
 import contextlib
+import ctypes
 import statistics
 import sys
 from collections import defaultdict
@@ -58,10 +59,16 @@ def measure(nbytes: int, rounds: int, seconds: float, folder: Path) -> dict[str,
             "read over tcp": lambda: far.read(dst),
             "read from a file": lambda: file.read(dst),
         }
+        plain = cuda.copier("DtoD", dst.address, src.address, nbytes)
+        pinned_array = np.ctypeslib.as_array((ctypes.c_uint8 * nbytes).from_address(pinned))
         others: dict[str, Callable[[], object]] = {
+            "read into pinned memory": lambda: near.read(pinned_array),
+            "read into pageable memory": lambda: near.read(on_host),
+            "copy on the host": lambda: copy(on_host, values),
+            "two plain copies on the device": lambda: (plain(), plain()),
             "write between processes": lambda: near.write(src),
             "write to a file": lambda: write_file(src),
-            "plain device to device": cuda.copier("DtoD", dst.address, src.address, nbytes),
+            "plain device to device": plain,
             "plain host to device": cuda.copier("HtoD", dst.address, pinned, nbytes),
             "plain device to host": cuda.copier("DtoH", pinned, src.address, nbytes),
             "host read over tcp": lambda: far_host.read(on_host),
@@ -78,4 +85,8 @@ def measure(nbytes: int, rounds: int, seconds: float, folder: Path) -> dict[str,
             read()
             if not np.array_equal(dst.to_numpy(), values):
                 raise pattern.WrongBytesError(name)
+        for array in (pinned_array, on_host):
+            array[:] = 0
+            if not np.array_equal(near.read(array), values):
+                raise pattern.WrongBytesError("read into host memory")
     return {name: nbytes / statistics.median(times) / 1e9 for name, times in samples.items()}
