@@ -6,10 +6,10 @@ from unittest import mock
 import pytest
 import ray
 import torch
-from ray.experimental import set_target_device_for_ref
 
 import tensorferry as ferry
 from tests.cluster.peers import LARGE, numbers
+from tests.cluster.versions import picks_a_device, puts_in_the_driver
 from tests.support import SMALL
 
 
@@ -64,18 +64,21 @@ def test_values_ties_and_devices_are_kept(producer, near, far, device, padding):
         peer.call(check_assortment, ref, device, padding)
 
 
+@puts_in_the_driver
 def test_lazy_and_computed_tensors_arrive_as_their_values(cluster):
     plain = torch.complex(torch.arange(4.0), torch.ones(4))
     sent = [plain.conj(), plain.conj().imag, torch.ones(3, requires_grad=True) * 2]
     torch.testing.assert_close(ray.get(ray.put(sent, _tensor_transport="FERRY")), sent)
 
 
+@puts_in_the_driver
 def test_tensors_over_one_array_may_have_storages_of_different_sizes(cluster):
     array = numbers().numpy()
     sent = [torch.from_numpy(array[:9]), torch.from_numpy(array)]
     torch.testing.assert_close(ray.get(ray.put(sent, _tensor_transport="FERRY")), sent)
 
 
+@puts_in_the_driver
 def test_a_storage_is_left_resizable_and_refused_once_freed(cluster):
     tensor = torch.ones(LARGE)
     ref = ray.put(tensor, _tensor_transport="FERRY")
@@ -94,17 +97,19 @@ def test_a_device_result_is_a_snapshot_for_each_consumer(producer, near, far):
 
 
 @pytest.mark.parametrize("nbytes", [SMALL, LARGE])
+@picks_a_device
 def test_a_process_without_the_device_has_to_name_another(producer, nbytes):
     ref = producer.offer_numbers(nbytes, device="npu:1")
     with pytest.raises(ferry.UnavailableError, match=r"on npu:1.*set_target_device_for_ref"):
         ray.get(ref)
-    set_target_device_for_ref(ref, "cpu")
+    ray.experimental.set_target_device_for_ref(ref, "cpu")
     assert torch.equal(ray.get(ref), numbers(nbytes))
 
 
+@picks_a_device
 def test_a_host_tensor_can_be_fetched_onto_a_device(producer, far):
     def fetch(_, refs):
-        set_target_device_for_ref(refs[0], "npu:1")
+        ray.experimental.set_target_device_for_ref(refs[0], "npu:1")
         got = ray.get(refs[0])
         return str(got.device), torch.equal(got.cpu(), numbers())
 

@@ -19,6 +19,7 @@ from ray.experimental.rdt.util import get_tensor_transport_manager
 import tensorferry as ferry
 from tensorferry.integrations import ray as ferry_ray
 from tests.cluster.peers import LARGE, numbers, shipment_of, slabs_of
+from tests.cluster.versions import puts_in_the_driver
 from tests.support import SMALL, KiB, MiB, eventually, promptly, usage
 
 BATCH = 50
@@ -106,6 +107,7 @@ def test_a_forked_child_can_read_a_result(producer, near):
 
 
 @pytest.mark.slow
+@puts_in_the_driver
 def test_a_result_above_2_gib(cluster):
     sent = torch.from_numpy(np.zeros((1 << 31) + SMALL, np.uint8))
     sent[-2 * SMALL :] = numbers(2 * SMALL)

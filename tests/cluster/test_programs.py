@@ -10,6 +10,7 @@ import pytest
 
 from benchmarks.harness.local_ray import loopback_environment
 from tests.support.outside import ROOT, confined, gpt2_checkpoint, smollm_folder
+from tests.cluster.versions import puts_in_the_driver
 from tests.support.ray_programs import run_vendor_program
 
 pytestmark = pytest.mark.slow
@@ -29,6 +30,7 @@ def test_the_vendors_hccl_transport_example():
     assert "Sum of transferred tensor: 6\n" in run_vendor_program("ray_hccl_transport.py")
 
 
+@puts_in_the_driver
 def test_the_end_of_the_cluster_leaves_no_port_or_memory():
     program = """
         import os, ray

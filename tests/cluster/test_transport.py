@@ -10,6 +10,7 @@ from ray.experimental import set_target_for_ref, wait_tensor_freed
 
 from tensorferry.integrations import ray as ferry_ray
 from tests.cluster.peers import LARGE, numbers
+from tests.cluster.versions import puts_in_the_driver
 from tests.support import PATIENCE, SMALL, MiB
 from tests.support.resources import status_bytes
 
@@ -63,6 +64,7 @@ def test_a_result_needs_no_tensor(producer, consumer):
     assert consumer.call(lambda _, got: got, ref) == ray.get(ref) == {"step": 3, "names": {"a"}}
 
 
+@puts_in_the_driver
 def test_puts_work_from_the_driver_and_from_actors(producer, consumer):
     consumer.expect(ray.put(numbers(seed=2), _tensor_transport="FERRY"), seed=2)
     refs = producer.call(lambda _: [ray.put(numbers(seed=3), _tensor_transport="FERRY")])
@@ -98,6 +100,7 @@ def test_a_change_in_place_shows_in_no_other_tensor(producer, near, far, nbytes)
 
 
 @pytest.mark.parametrize("nbytes", [SMALL, LARGE])
+@puts_in_the_driver
 def test_the_process_that_put_it_gets_snapshots_too(cluster, nbytes):
     original = numbers(nbytes)
     ref = ray.put([original, original[1:]], _tensor_transport="FERRY")

@@ -21,6 +21,7 @@ from tensorferry.compat import ray_ascend
 from tensorferry.compat.ray_ascend.utils import cleanup_yr_resources
 from tensorferry.integrations import ray as ferry_ray
 from tests.cluster.peers import LARGE, numbers, shipment_of, slabs_of
+from tests.cluster.versions import puts_in_the_driver
 from tests.docs.pages import blocks, promised_output
 from tests.support import PATIENCE, eventually, listening_ports
 from tests.support.etcd import LOGIN, guarded_etcd, running_etcd
@@ -207,6 +208,7 @@ class TestMetastore:
             cluster.remove_node(node)
         eventually(lambda: not any(late in name for name in yr_actors()), PATIENCE)
 
+    @puts_in_the_driver
     def test_cleanup_leaves_no_actor_port_or_memory(self, ports, producer, near, far):
         def holdings(_):
             return len(slabs_of(os.getpid())), len(listening_ports())
