@@ -19,9 +19,6 @@ constexpr uint32_t kUnitsPerThreadBlock = 4 * Driver::kThreadsPerBlock;
 // The entries of a launch get equally many thread blocks, so a larger one is launched alone.
 constexpr uint32_t kMaxGroupedUnits = 16 * kUnitsPerThreadBlock;
 
-static_assert(kMaxBatchEntries * sizeof(kernels::Strided) <= kTableBytes);
-static_assert(sizeof(kernels::Strided) <= Driver::kThreadsPerBlock * sizeof(kernels::U64));
-
 // The pool never holds more queues than threads have used at once.
 struct IdleQueues {
   std::mutex mutex;
@@ -66,16 +63,33 @@ void DeviceCopies::add_strided(Device device, Cursor& to, Cursor& from, uint64_t
   while (nbytes > 0) {
     kernels::Strided copy = take_strided(to, from, nbytes);
     nbytes -= uint64_t{copy.count} * copy.unit_bytes;
-    bool alone = copy.count > kMaxGroupedUnits;
-    if (alone) flush_strided();
-    strided_.push_back(copy);
-    if (alone || strided_.size() == kMaxBatchEntries) flush_strided();
+    add_entry(Driver::Kernel::kStrided, strided_, copy);
   }
+}
+
+void DeviceCopies::add_cast(Device device, Cursor& to, Cursor& from, uint64_t count,
+                            const Cast& cast) {
+  if (!can_launch_on(device)) throw Error(Code::kUnavailable, "the copy kernels are not loaded");
+  while (count > 0) {
+    kernels::Converted entry = take_converted(to, from, count, cast);
+    count -= entry.count;
+    add_entry(Driver::Kernel::kCast, casts_, entry);
+  }
+}
+
+template <class Entry>
+void DeviceCopies::add_entry(Driver::Kernel kernel, std::vector<Entry>& entries,
+                             const Entry& entry) {
+  bool alone = entry.count > kMaxGroupedUnits;
+  if (alone) flush_entries(kernel, entries);
+  entries.push_back(entry);
+  if (alone || entries.size() == kMaxBatchEntries) flush_entries(kernel, entries);
 }
 
 void DeviceCopies::flush() {
   flush_runs();
-  flush_strided();
+  flush_entries(Driver::Kernel::kStrided, strided_);
+  flush_entries(Driver::Kernel::kCast, casts_);
 }
 
 void DeviceCopies::finish() {
@@ -99,13 +113,16 @@ void DeviceCopies::flush_runs() {
   runs_.clear();
 }
 
-void DeviceCopies::flush_strided() {
-  if (strided_.empty()) return;
-  uint32_t units = std::ranges::max(strided_, {}, &kernels::Strided::count).count;
-  uint32_t blocks = std::min<uint32_t>((units - 1) / kUnitsPerThreadBlock + 1,
-                                       kMaxThreadBlocks / strided_.size());
-  launch<kernels::Strided>(Driver::Kernel::kStrided, strided_, blocks);
-  strided_.clear();
+template <class Entry>
+void DeviceCopies::flush_entries(Driver::Kernel kernel, std::vector<Entry>& entries) {
+  static_assert(kMaxBatchEntries * sizeof(Entry) <= kTableBytes);
+  static_assert(sizeof(Entry) <= Driver::kThreadsPerBlock * sizeof(kernels::U64));
+  if (entries.empty()) return;
+  uint32_t units = std::ranges::max(entries, {}, &Entry::count).count;
+  uint32_t blocks =
+      std::min<uint32_t>((units - 1) / kUnitsPerThreadBlock + 1, kMaxThreadBlocks / entries.size());
+  launch<Entry>(kernel, entries, blocks);
+  entries.clear();
 }
 
 template <class Entry>

@@ -20,10 +20,12 @@ class DeviceCopies {
   ~DeviceCopies();
 
   void add(Device device, const Driver::Copy& copy);
-  // Whether `add_strided` can be used on the device.
+  // Whether `add_strided` and `add_cast` can be used on the device.
   bool can_launch_on(Device device);
   // Copies by a kernel. Each side is on that device, or in pinned memory of the driver's making.
   void add_strided(Device device, Cursor& to, Cursor& from, uint64_t nbytes);
+  // Converts `count` elements by a kernel. Both sides are on that device.
+  void add_cast(Device device, Cursor& to, Cursor& from, uint64_t count, const Cast& cast);
 
   // Starts all that has been added.
   void flush();
@@ -40,7 +42,10 @@ class DeviceCopies {
   void move_to(Device device);
   void give_back_queue();
   void flush_runs();
-  void flush_strided();
+  template <class Entry>
+  void add_entry(Driver::Kernel kernel, std::vector<Entry>& entries, const Entry& entry);
+  template <class Entry>
+  void flush_entries(Driver::Kernel kernel, std::vector<Entry>& entries);
   void wait();
   template <class Entry>
   void launch(Driver::Kernel kernel, std::span<const Entry> entries, uint32_t blocks_per_entry);
@@ -56,6 +61,7 @@ class DeviceCopies {
   Driver::Path path_;  // Of all the `runs_`.
   std::vector<Driver::Run> runs_;
   std::vector<kernels::Strided> strided_;
+  std::vector<kernels::Converted> casts_;
 };
 
 }  // namespace ferry

@@ -19,7 +19,7 @@ constexpr char kPtx[] =
 #include <kernels_ptx.inc>
     ;
 // In the order of `Driver::Kernel`.
-constexpr std::array kKernelNames{"ferry_copy_runs", "ferry_copy_strided"};
+constexpr std::array kKernelNames{"ferry_copy_runs", "ferry_copy_strided", "ferry_cast"};
 
 struct Calls {
   const VendorLibrary& library;

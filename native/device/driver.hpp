@@ -63,7 +63,7 @@ class Driver {
     }
   };
 
-  enum class Kernel { kRuns, kStrided };
+  enum class Kernel { kRuns, kStrided, kCast };
   static constexpr uint32_t kThreadsPerBlock = 256;
 
   struct Launch {

@@ -104,4 +104,19 @@ kernels::Strided take_strided(Cursor& to, Cursor& from, uint64_t limit) {
   return copy;
 }
 
+kernels::Converted take_converted(Cursor& to, Cursor& from, uint64_t limit, const Cast& cast) {
+  Cursor::Stretch out = to.stretch(), in = from.stretch();
+  if (out.span->run % cast.to_itemsize != 0 || in.span->run % cast.from_itemsize != 0)
+    throw Error(Code::kInvalid, "an element of a cast is split between two runs");
+  uint64_t count = std::min<uint64_t>(
+      {limit, out.length / cast.to_itemsize, in.length / cast.from_itemsize, kernels::kMaxUnits});
+  kernels::Converted entry{.to_type = cast.to_type, .from_type = cast.from_type};
+  entry.to = side_for(out, cast.to_itemsize, count);
+  entry.from = side_for(in, cast.from_itemsize, count);
+  entry.count = count;
+  to.skip(count * cast.to_itemsize);
+  from.skip(count * cast.from_itemsize);
+  return entry;
+}
+
 }  // namespace ferry

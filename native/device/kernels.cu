@@ -32,3 +32,5 @@ __device__ void work_on_row(const Entry* table) {
 extern "C" __global__ void ferry_copy_runs(const Run* table) { work_on_row(table); }
 
 extern "C" __global__ void ferry_copy_strided(const Strided* table) { work_on_row(table); }
+
+extern "C" __global__ void ferry_cast(const Converted* table) { work_on_row(table); }

@@ -1,12 +1,15 @@
 #pragma once
 
 // What one thread of each copy kernel does, and the tables that the kernels read. NVRTC compiles
-// this for the GPU with no standard headers, and the double of libcuda runs it on the host.
-// After a change, run `make ptx`.
+// this for the GPU with a few lines in place of the standard headers, and the double of libcuda
+// runs it on the host. After a change, run `make ptx`.
+
+#include "memory/formats.hpp"
 
 #ifdef __CUDACC__
 #define FERRY_KERNEL_CODE __device__ inline
 #else
+#include <cstring>
 #define FERRY_KERNEL_CODE inline
 #endif
 
@@ -57,6 +60,14 @@ struct Strided {
   U32 unit_bytes;
 };
 
+// One entry of `ferry_cast`, whose units are elements. They need not be aligned.
+struct Converted {
+  Side to;
+  Side from;
+  U32 count;
+  unsigned short to_type, from_type;  // They index `formats::CastFormats`.
+};
+
 FERRY_KERNEL_CODE U32 unit_dividing(U64 bits) {
   U32 low = static_cast<U32>(bits) | kMaxUnitBytes;
   return low & (0 - low);
@@ -99,6 +110,46 @@ template <class Memory>
 FERRY_KERNEL_CODE void work_on(const Strided& copy, Memory& memory, U32 thread, U32 threads) {
   for (U32 unit = thread; unit < copy.count; unit += threads)
     copy_unit(memory, address_of(copy.to, unit), address_of(copy.from, unit), copy.unit_bytes);
+}
+
+template <class Format, class Memory>
+FERRY_KERNEL_CODE float load_element(Memory& memory, U64 address) {
+  using Stored = typename Format::Stored;
+  if (address % sizeof(Stored) == 0)
+    return static_cast<float>(Format::widen(memory.template load<Stored>(address)));
+  U64 bits = 0;
+  for (U32 i = 0; i < sizeof(Stored); ++i)
+    bits |= U64{memory.template load<unsigned char>(address + i)} << 8 * i;
+  Stored value;
+  memcpy(&value, &bits, sizeof value);
+  return static_cast<float>(Format::widen(value));
+}
+
+template <class Format, class Memory>
+FERRY_KERNEL_CODE void store_element(Memory& memory, U64 address, float wide) {
+  typename Format::Stored value = Format::narrow(wide);
+  if (address % sizeof value == 0) return memory.store(address, value);
+  U64 bits = 0;
+  memcpy(&bits, &value, sizeof value);
+  for (U32 i = 0; i < sizeof value; ++i)
+    memory.store(address + i, static_cast<unsigned char>(bits >> 8 * i));
+}
+
+template <class Memory, class... Format>
+FERRY_KERNEL_CODE void convert(formats::List<Format...>, const Converted& cast, Memory& memory,
+                               U32 unit) {
+  U64 to = address_of(cast.to, unit), from = address_of(cast.from, unit);
+  float wide = 0;
+  U32 type = 0;
+  ((type++ == cast.from_type ? void(wide = load_element<Format>(memory, from)) : void()), ...);
+  type = 0;
+  ((type++ == cast.to_type ? store_element<Format>(memory, to, wide) : void()), ...);
+}
+
+template <class Memory>
+FERRY_KERNEL_CODE void work_on(const Converted& cast, Memory& memory, U32 thread, U32 threads) {
+  for (U32 unit = thread; unit < cast.count; unit += threads)
+    convert(formats::CastFormats{}, cast, memory, unit);
 }
 
 }  // namespace ferry::kernels

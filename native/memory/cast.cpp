@@ -1,16 +1,11 @@
 #include "memory/cast.hpp"
 
 #include <cstring>
-#include <tuple>
 
 #include "memory/formats.hpp"
 
 namespace ferry {
 namespace {
-
-// In the order of `Cast::kTypes`.
-using CastFormats = std::tuple<formats::Float<double>, formats::Float<float>, formats::Float16,
-                               formats::BFloat16, formats::Float8E4M3, formats::Float8E5M2>;
 
 // torch rounds twice from float64 to a narrow type, since it too goes through float32.
 template <class From, class To>
@@ -31,15 +26,18 @@ std::array<Cast, sizeof...(To)> casts_from() {
 }
 
 template <class... Each>
-auto all_casts(std::tuple<Each...>) {
+auto all_casts(formats::List<Each...>) {
   return std::array{casts_from<Each, Each...>()...};
 }
 
 }  // namespace
 
 Cast Cast::between(size_t from, size_t to) {
-  static const auto casts = all_casts(CastFormats{});
-  return casts.at(from).at(to);
+  static const auto casts = all_casts(formats::CastFormats{});
+  Cast cast = casts.at(from).at(to);
+  cast.from_type = from;
+  cast.to_type = to;
+  return cast;
 }
 
 }  // namespace ferry

@@ -18,6 +18,7 @@ struct Cast {
   void (*convert)(std::byte* to, const std::byte* from, size_t count);
   uint64_t from_itemsize;
   uint64_t to_itemsize;
+  uint16_t from_type, to_type;
 };
 
 }  // namespace ferry

@@ -126,4 +126,10 @@ struct Float8E5M2 {
   }
 };
 
+template <class... Each>
+struct List {};
+
+// In the order of `Cast::kTypes`. The cast kernel is compiled from this file too.
+using CastFormats = List<Float<double>, Float<float>, Float16, BFloat16, Float8E4M3, Float8E5M2>;
+
 }  // namespace ferry::formats

@@ -44,9 +44,9 @@ class DeviceMemory {
 
 // Keeps a host array page-locked for a kind of device, and alive until it is unlocked again. If the
 // driver refuses, copies go through staging buffers as they would have.
-class Pin {
+class PageLock {
  public:
-  Pin(DeviceId device, nb::handle array) : device_(device_from(device)) {
+  PageLock(DeviceId device, nb::handle array) : device_(device_from(device)) {
     BufferRef::collect();
     Layout layout = buffer_ref_->borrow(array, {.writable = true});
     if (layout.on_device() || layout.size() > 1 || (layout.size() == 1 && !layout[0].axes.empty()))
@@ -58,8 +58,8 @@ class Pin {
       data_ = layout[0].base;
     });
   }
-  Pin(const Pin&) = delete;
-  ~Pin() {
+  PageLock(const PageLock&) = delete;
+  ~PageLock() {
     if (data_ == nullptr || generation_.inherited()) return;
     std::shared_ptr<Operation> unpinned;
     without_gil([&] {
@@ -69,8 +69,6 @@ class Pin {
     // If the array went first, the driver would take new memory at its address for the old pages.
     if (!unpinned->done()) BufferRef::end_after(*unpinned, std::move(buffer_ref_));
   }
-
-  bool locked() const { return data_ != nullptr; }
 
  private:
   ForkGeneration generation_;
@@ -106,9 +104,8 @@ void bind_devices(nb::module_& module) {
   nb::class_<DeviceMemory>(module, "DeviceMemory")
       .def(nb::init<DeviceId, uint64_t>(), "device"_a, "nbytes"_a)
       .def_prop_ro("address", &DeviceMemory::address);
-  nb::class_<Pin>(module, "Pin")
-      .def(nb::init<DeviceId, nb::handle>(), "device"_a, "array"_a)
-      .def_prop_ro("locked", &Pin::locked);
+  nb::class_<PageLock>(module, "PageLock")
+      .def(nb::init<DeviceId, nb::handle>(), "device"_a, "array"_a);
   module.def(
       "device_count",
       [=](int32_t kind) {

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from benchmarks.harness.local_ray import loopback_environment
-from tests.support.outside import ROOT, confined, gpt2_checkpoint, smollm_folder
 from tests.cluster.versions import puts_in_the_driver
+from tests.support.outside import ROOT, confined, gpt2_checkpoint, smollm_folder
 from tests.support.ray_programs import run_vendor_program
 
 pytestmark = pytest.mark.slow

@@ -3,6 +3,7 @@
 import subprocess
 from importlib import metadata
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -26,7 +27,7 @@ def test_nvidias_assembler_takes_the_ptx(gpu, tmp_path):
     command += [ROOT / "native/device/kernels.ptx", "-o", tmp_path / "kernels.cubin"]
     report = subprocess.run(command, check=True, capture_output=True, text=True).stderr
     kernels = report.count("Compiling entry function")
-    assert kernels >= 2
+    assert kernels == 3
     assert report.count(" 0 bytes stack frame, 0 bytes spill stores") == kernels
 
 
@@ -61,3 +62,30 @@ def test_any_view_is_copied_into_any_other(here, seed):
         place = target(expected.view(dtype))
         place[...] = source(values.view(dtype)).reshape(place.shape)
         assert_same(dst, expected)
+
+
+FLOATS = ["float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"]
+
+
+def floats(name, count=70_001):
+    """Every pattern of the narrow types, and random ones of the wide."""
+    dtype = np.dtype(getattr(ml_dtypes, name, name))
+    if dtype.itemsize <= 2:
+        return np.arange(count).astype(f"u{dtype.itemsize}").view(dtype)
+    return np.frombuffer(np.random.default_rng(0).bytes(count * dtype.itemsize), dtype)
+
+
+@pytest.mark.parametrize("source", FLOATS)
+def test_a_cast_on_the_device_gives_the_hosts_bits(here, source):
+    """The odd byte leaves the floats behind it unaligned in the snapshot."""
+    values = floats(source)
+    tree = {"odd": pattern(1), **{name: values.copy() for name in FLOATS}}
+    on_device = {name: here.array(array) for name, array in tree.items()}
+    expected = {"odd": marked(1), **{name: floats(name).copy() for name in FLOATS}}
+    here.engine.fetch((on_host := here.engine.share(tree)).ticket, into=expected, cast=True)
+    for shared in (on_host, here.engine.share(on_device, device="cuda:0")):
+        into = {name: here.array(np.zeros_like(array)) for name, array in expected.items()}
+        into["float16"] = here.array(np.zeros(2 * len(values), "f2"))[::-2]
+        here.engine.fetch(shared.ticket, into=into, cast=True)
+        for name, array in expected.items():
+            assert into[name].tobytes() == array.tobytes(), name

@@ -1,11 +1,12 @@
 """Bounds on the driver calls of common transfers, and on their bytes through the host."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 from tensorferry._buffers import copy
 from tests.devices.counts import cost
-from tests.support import MiB, assert_same, pattern
+from tests.support import MiB, assert_same, eventually, pattern
 from tests.support.device_arrays import Array, pinned
 from tests.support.drivers import driver_of
 
@@ -103,3 +104,32 @@ def test_pinned_memory_is_copied_directly(here, owner, double):
         copy(on_device, dst)
     assert (spent.calls, spent.host_bytes) == (1, SIZE)
     here.expect(on_device, pattern(SIZE))
+
+
+def test_a_host_snapshot_of_device_tensors_is_pinned(spawn, double):
+    def publish(site):
+        driver, weight = driver_of(site.case.name), site.filled(SIZE)
+        with site.engine.share({"weight": weight}) as shared:
+            assert (driver.count("registered bytes"), driver.count("pinned bytes")) == (SIZE, 0)
+            into = site.engine.fetch(shared.ticket, into={"weight": np.empty(SIZE, "u1")})
+            assert_same(into["weight"], pattern(SIZE))
+        del shared
+        eventually(lambda: driver.count("registered bytes") == 0)
+
+    spawn(fresh=True).call(publish)
+
+
+@pytest.mark.parametrize("kind", ["cuda"])
+@pytest.mark.parametrize("device", ["cpu", "cuda:0"])
+def test_a_snapshot_is_cast_before_it_leaves_the_device(here, owner, double, device):
+    values = np.arange(17 * MiB, dtype="f4")  # More than one buffer on the device takes.
+    tree = {"weight": here.array(values), "turned": here.array(values[:4096].reshape(64, 64)).T}
+    with cost(here, owner) as spent:
+        shared = here.engine.share(tree, dtype=ml_dtypes.bfloat16, device=device)
+    assert spent.calls <= 5
+    assert spent.host_bytes == (2 * (len(values) + 4096) if device == "cpu" else 0)
+    got = here.engine.fetch(shared.ticket)
+    for name, array in tree.items():
+        assert (
+            here.load(got[name]).tobytes() == here.load(array).astype(ml_dtypes.bfloat16).tobytes()
+        )

@@ -255,7 +255,7 @@ def test_files_wait_in_the_background_and_keep_their_order(
 
 
 @pytest.mark.parametrize("kind", ["cuda"])
-@pytest.mark.parametrize("verb", ["read", "recv_tree", "recv_many"])
+@pytest.mark.parametrize("verb", ["read", "fetch", "recv_tree", "recv_many"])
 def test_a_new_array_also_waits_for_the_stream_that_allocated_it(
     here, remote, channels, produced, stream, double, monkeypatch, verb
 ):
@@ -268,6 +268,9 @@ def test_a_new_array_also_waits_for_the_stream_that_allocated_it(
     monkeypatch.setattr(arrays, "_wrap", lambda spec, array: recycled)
     if verb == "read":
         remote.read(stream=side)
+    elif verb == "fetch":
+        shared = here.engine.share([here.filled(BIG)])
+        here.engine.fetch(shared.ticket, stream=side)
     else:
         send = channel.send_tree if verb == "recv_tree" else channel.send_many
         sender = threading.Thread(target=send, args=([here.filled(BIG)],))

@@ -81,6 +81,7 @@ using Kernel = void(const void* table, Grid grid);
 Kernel* kernel_named(const std::string& name) {
   if (name == "ferry_copy_runs") return run_kernel<ferry::kernels::Run>;
   if (name == "ferry_copy_strided") return run_kernel<ferry::kernels::Strided>;
+  if (name == "ferry_cast") return run_kernel<ferry::kernels::Converted>;
   if (name == "spin") return [](const void*, Grid) {};  // The benchmark's, which only takes time.
   return nullptr;
 }

@@ -174,7 +174,9 @@ class BaseChannel:
             try:
                 yield claim
                 destination = make_destination(claim, self.peer)
-                buffers = on_stream(destination.buffers, stream, new=True)
+                buffers = destination.buffers
+                if not isinstance(buffers, _native.HeldBoxes):  # Those know their streams.
+                    buffers = on_stream(buffers, stream, new=True)
                 if destination.may_refuse:
                     finish = destination.result
                     return (

@@ -96,7 +96,7 @@ class Destination:
             new = self._plan(manifest, None).new
             assert new is not None
             arrays = new.allocate()
-            held = hold(on_stream(arrays, stream), writable=True)
+            held = hold(on_stream(arrays, stream, new=True), writable=True)
             return Filling(new.plan, held, lambda: new.build(arrays, values))
         self._layout, skeleton, held = self._reader.read(into, stream)
         planned = self._plan(manifest, self._layout)

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -65,14 +65,19 @@ class LiveTensors(Store):
         return self._register(number, on_stream(views, stream))
 
 
+class _Memory(NamedTuple):
+    array: Any
+    page_lock: _native.PageLock | None
+
+
 class Snapshots(Store):
     """The memory of a dropped version takes the next one, unless a reader has leased it."""
 
     def __init__(self, engine: CoreEngine, device: str) -> None:
         super().__init__(engine)
         self._device = device
-        self._memory: dict[int, Any] = {}
-        self._spare: Any = None
+        self._memory: dict[int, _Memory] = {}
+        self._spare: _Memory | None = None
 
     def arrange(self, layout: Layout, described: Description, parts: list[int]) -> None:
         to, source, codes, offset = [], [], [], 0
@@ -91,16 +96,25 @@ class Snapshots(Store):
         )
         self._nbytes = offset
         self.leasable = self._device == "cpu" and offset >= _LEASABLE_BYTES
+        placements = (layout.views[described.arrays[part]].placement for part in parts)
+        self._source_device = next((each[:2] for each in placements if each is not None), None)
 
     def add(self, number: int, reading: Reading, stream: object) -> Region:
         memory, self._spare = self._spare, None
-        if memory is None or memory.nbytes != self._nbytes:
+        if memory is None or memory.array.nbytes != self._nbytes:
             memory = None  # The old memory goes before the new comes.
-            allocate = _native.allocate_segment if self.leasable else _native.allocate_shared
-            memory = new_array(Spec((self._nbytes,), "uint8", 1, device=self._device), allocate)
-        self._moves.copy(hold([memory], writable=True), reading.held)
+            memory = self._allocate()
+        self._moves.copy(hold([memory.array], writable=True), reading.held)
         self._memory[number] = memory
-        return self._register(number, memory)
+        return self._register(number, memory.array)
+
+    def _allocate(self) -> _Memory:
+        allocate = _native.allocate_segment if self.leasable else _native.allocate_shared
+        array = new_array(Spec((self._nbytes,), "uint8", 1, device=self._device), allocate)
+        # A device copies straight into pinned memory. A small snapshot shares its pages with others.
+        if self.leasable and self._source_device is not None:
+            return _Memory(array, _native.PageLock(self._source_device, array))
+        return _Memory(array, None)
 
     def close(self) -> None:
         super().close()
