@@ -3,13 +3,25 @@
 import signal
 import threading
 import types
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 
 import numpy as np
 import pytest
 
 import tensorferry as ferry
 from tensorferry._buffers import arrays
-from tests.support import BIG, BRIEF, PATIENCE, SMALL, assert_same, eventually, marked, pattern
+from tests.support import (
+    BIG,
+    BRIEF,
+    PATIENCE,
+    PROMPT,
+    SMALL,
+    assert_same,
+    eventually,
+    marked,
+    pattern,
+)
 from tests.support.device_arrays import Array
 from tests.support.drivers import driver_of
 
@@ -280,3 +292,35 @@ def test_a_new_array_also_waits_for_the_stream_that_allocated_it(
     with double.on(0):
         double.synchronize(stream)
     assert_same(recycled, pattern(BIG))
+
+
+@pytest.mark.parametrize("kind", ["cuda"])
+def test_a_queued_collective_waits_for_earlier_kernels_only(spawn, double):
+    def reduce(site):
+        import torch.distributed as dist
+
+        from tensorferry.integrations.torch._backend import Backend
+        from tensorferry.integrations.torch._options import Options
+
+        store, driver, values = dist.HashStore(), driver_of("cuda"), np.arange(9.0)
+        with ThreadPoolExecutor(2) as threads:
+            ranks = list(threads.map(lambda rank: Backend(store, rank, 2, PATIENCE), range(2)))
+        with driver.on(0):
+            stream = driver.new_stream()
+        gradient, later = Array.of("cuda", values, stream=stream), site.blank(SMALL)
+        gradient.stream = stream
+        for backend, own in zip(ranks, [gradient, values.copy()], strict=True):
+            # Rank 0's first call cannot end before rank 1 comes, so its second stays queued.
+            backend.allreduce_coalesced(Options(), [np.ones(1)])
+            work = backend.allreduce_coalesced(Options(), [own])
+            if own is gradient:
+                first = work
+                with driver.on(0):
+                    driver.synchronize(stream)
+                driver.hold(stream)
+                later.store_later(0, stream)
+        first.wait(timedelta(seconds=PROMPT))
+        driver.hold(stream, False)
+        assert_same(gradient, 2 * values)
+
+    spawn(fresh=True).call(reduce)

@@ -3,7 +3,8 @@
 import functools
 from typing import Any, TypeAlias
 
-from tensorferry._buffers import devices, view_of
+from tensorferry import _native
+from tensorferry._buffers import devices, mark_stream
 from tensorferry._collectives import Group, Slices
 from tensorferry._errors import FerryError, InvalidArgumentError
 from tensorferry.integrations.torch import _composite
@@ -159,7 +160,9 @@ class Backend:
         try:
             if options.is_async:
                 self.group.require_usable()
-                calls = [tuple(map(_with_its_stream, call)) for call in calls]
+                marks: list[_native.Pending] = []
+                calls = [tuple(_marked(list(call), marks, options.timeout)) for call in calls]
+                calls = [*((mark.wait, None) for mark in marks), *calls]
                 work = QueuedWork(results, self._unseen)
                 return self._calls.start(work, functools.partial(self._make, options, calls))
             self._calls.drain()
@@ -178,14 +181,14 @@ class Backend:
             self.group.set_call_timeout(None)
 
 
-def _with_its_stream(argument: Any) -> Any:
-    """A device's current stream is the calling thread's, so it has to be noted there."""
+def _marked(argument: Any, marks: list[_native.Pending], timeout: float | None) -> Any:
+    """A queued call follows the work that is on the caller's stream now, and no later kernel."""
     if isinstance(argument, list):
-        return [_with_its_stream(each) for each in argument]
+        return [_marked(each, marks, timeout) for each in argument]
     if isinstance(argument, Slices):
-        return Slices(_with_its_stream(argument.tensor), argument.rows)
+        return Slices(_marked(argument.tensor, marks, timeout), argument.rows)
     on_device = hasattr(argument, "device") and devices.is_real(str(argument.device))
-    return view_of(argument) if on_device else argument
+    return mark_stream(argument, marks, timeout) if on_device else argument
 
 
 def _only(items: list[Any]) -> Any:
