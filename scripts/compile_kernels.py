@@ -30,7 +30,8 @@ HEADERS = {
         namespace std {
         template <class T> struct numeric_limits {
           static T quiet_NaN() {
-            return sizeof(T) == 4 ? __int_as_float(0x7fc00000) : __longlong_as_double(0x7ff8ll << 48);
+            return sizeof(T) == 4 ? __int_as_float(0x7fc00000)
+                                  : __longlong_as_double(0x7ff8ll << 48);
           }
         };}""",
 }

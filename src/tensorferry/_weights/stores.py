@@ -111,7 +111,7 @@ class Snapshots(Store):
     def _allocate(self) -> _Memory:
         allocate = _native.allocate_segment if self.leasable else _native.allocate_shared
         array = new_array(Spec((self._nbytes,), "uint8", 1, device=self._device), allocate)
-        # A device copies straight into pinned memory. A small snapshot shares its pages with others.
+        # A device copies straight into pinned memory. A small snapshot has no pages of its own.
         if self.leasable and self._source_device is not None:
             return _Memory(array, _native.PageLock(self._source_device, array))
         return _Memory(array, None)
