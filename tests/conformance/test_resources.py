@@ -20,7 +20,7 @@ from tests.support import (
     settle,
     usage,
 )
-from tests.support.resources import status_bytes
+from tests.support.resources import status_bytes, threads_of_devices
 
 
 def connect(site, ticket):
@@ -152,14 +152,22 @@ def test_closing_an_engine_gives_everything_back(case, spawn, here):
             here.check_round_trip(remote)
         child.call(Site.stop)
 
-    unused = child.call(measure)
+    def settled():
+        # An importer on an NPU keeps the child's export open until it sees the region closed.
+        if not case.on_host:
+            eventually(lambda: not child.call(lambda site: threads_of_devices()))
+        return child.call(measure)
+
+    if not case.on_host:
+        live_once()  # A driver and its pooled buffers last as long as the process.
+    unused = settled()
     live_once()
-    once = child.call(measure)
+    once = settled()
     assert once.descriptors == unused.descriptors
     assert once.shared_mappings == unused.shared_mappings
     for _ in range(3):
         live_once()
-    assert child.call(measure).threads == once.threads
+    assert settled().threads == once.threads
 
 
 def test_ten_thousand_regions_need_no_locked_memory(case, here, spawn):

@@ -35,6 +35,15 @@ def shared_mappings():
     return [line for line in lines if line.split()[1].endswith("s")]
 
 
+def threads_of_devices():
+    """Those that still give back device memory, which may outlast an engine for a moment."""
+    names = []
+    for comm in Path("/proc/self/task").glob("*/comm"):
+        with contextlib.suppress(OSError):
+            names.append(comm.read_text().strip())
+    return [name for name in names if name in ("ferry-device", "ferry-exports")]
+
+
 def lasting_segments():
     """The System V segments that this process has made and not marked for removal."""
     marked = 0o1000
