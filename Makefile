@@ -21,7 +21,7 @@ export PATH := $(abspath $(BIN)):$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test setup lint format test-sanitized test-install wheel peers bench bench-ray bench-storage clean
-.PHONY: stub ptx test-all test-races fuzz soak test-gpu bench-messaging bench-collectives bench-limits bench-weights bench-serving
+.PHONY: stub ptx test-all test-races fuzz soak test-rdma test-gpu bench-messaging bench-collectives bench-limits bench-weights bench-serving
 
 demo: $(VENV)/.built
 	$(BIN)/tensorferry demo
@@ -108,6 +108,10 @@ build/fuzz/libfuzzer.so: tests/fuzz/coverage.cpp | $(VENV)/.dev
 # Random transfers among processes that are killed, frozen and cut off. Needs root.
 soak: setup
 	$(BIN)/python -m tests.soak $(ARGS)
+
+# The ucx transport on real verbs, in an emulated machine with soft-RoCE. Needs root.
+test-rdma: setup
+	RDMA_VM_SECONDS=3600 scripts/rdma-vm env TEST_RDMA_GUEST=1 $(BIN)/python -m pytest $(or $(ARGS),tests/rdma)
 
 # The tests and the benchmark on a real GPU, with the packages that PYTHON has and no network.
 REPORT ?= build/gpu

@@ -74,6 +74,11 @@ void Connection::close(const Status& why) {
   if (wire_) close_locked(lock, why);
 }
 
+void Connection::close_if_opening(const Status& why) {
+  std::unique_lock lock(mutex_);
+  if (wire_ && !established_) close_locked(lock, why);
+}
+
 void Connection::close_locked(std::unique_lock<std::mutex>& lock, const Status& why) {
   std::shared_ptr<Pollable> keep = shared_from_this();
   if (!established_) attempt([&] { count_accept(why); });

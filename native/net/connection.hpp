@@ -15,6 +15,8 @@ class Connection : public Pollable {
   void open();
   // Once this returns, the protocol takes no further step.
   void close(const Status& why);
+  // The same, unless the handshake has ended while this call waited for the connection.
+  void close_if_opening(const Status& why);
   // Has the connection polled soon: by the reactor, unless a user's thread is polling it.
   void notify();
   // Has the reactor watch for input again.

@@ -21,10 +21,9 @@ void check_version(const Preamble& theirs) {
   }
 }
 
-void check_refusal(const Challenge& refusal) {
-  Code code = refusal.code;
+void check_refusal(Code code, uint32_t cause_bytes) {
   if ((code != Code::kStale && code != Code::kDenied && code != Code::kUnavailable) ||
-      refusal.cause_bytes > kMaxRefusalBytes) {
+      cause_bytes > kMaxRefusalBytes) {
     throw_malformed("its refusal has an unknown code, or is too long");
   }
 }
@@ -146,7 +145,7 @@ Coroutine Handshake::greet(Target target) {
   Challenge challenge;
   while (!hear(challenge)) co_await Pause{};
   if (challenge.code != Code::kOk) {
-    check_refusal(challenge);
+    check_refusal(challenge.code, challenge.cause_bytes);
     std::string cause;
     while (!wire_.read(cause, challenge.cause_bytes)) co_await Pause{};
     throw Error(challenge.code, printable(cause));
@@ -166,9 +165,10 @@ Coroutine Handshake::greet(Target target) {
     throw wrong_secret();
   theirs_ = welcome_.capabilities;
   if (welcome_.code != Code::kOk) {
-    throw Error(Code::kUnavailable, theirs_.transports.has(target.stream->info.bit)
-                                        ? "the peer could not start this transport"
-                                        : "not among the peer's transports");
+    check_refusal(welcome_.code, welcome_.cause_bytes);
+    std::string cause;
+    while (!wire_.read(cause, welcome_.cause_bytes)) co_await Pause{};
+    throw Error(welcome_.code, printable(cause));
   }
   if (hello_.upgrade != 0) wire_.change_to(target.stream->upgrade(wire_.stream()));
   for (Coroutine securing = secure(Role::kClient); !securing.step();) co_await Pause{};
@@ -224,17 +224,25 @@ Coroutine Handshake::challenge(FindSecret find_secret) {
 
 Coroutine Handshake::answer(Welcome welcome) {
   std::unique_ptr<Stream> upgraded;
+  std::string cause;
   if (hello_.upgrade != 0) {
     const StreamType* wanted = stream_type_with(hello_.upgrade - 1);
-    if (wanted && network_.settings.transports.has(wanted->info.bit) && !wire_.stream().same_host())
-      attempt([&] { upgraded = wanted->upgrade(wire_.stream()); });
-    if (!upgraded) welcome.code = Code::kUnavailable;
+    cause = "not among the peer's transports";
+    if (wanted && network_.settings.transports.has(wanted->info.bit) &&
+        !wire_.stream().same_host()) {
+      Status started = attempt([&] { upgraded = wanted->upgrade(wire_.stream()); });
+      cause = started.ok() ? "" : "the peer could not start this transport: " + started.cause;
+    }
   }
+  if (!cause.empty()) welcome.code = Code::kUnavailable;
+  welcome.cause_bytes = std::min<size_t>(cause.size(), kMaxRefusalBytes);
   welcome.capabilities = own_capabilities();
   welcome.mac = sign("owner", welcome);
   wire_.queue(bytes_of(welcome));
-  if (welcome.code != Code::kOk)
-    throw Error(welcome.code, "the peer asked for a transport that this engine cannot start");
+  if (welcome.code != Code::kOk) {
+    wire_.queue(cause.substr(0, welcome.cause_bytes));
+    throw Error(welcome.code, "it asked for a transport, and was told: " + cause);
+  }
   if (upgraded) wire_.change_to(std::move(upgraded));
   for (Coroutine securing = secure(Role::kServer); !securing.step();) co_await Pause{};
 }

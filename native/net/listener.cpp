@@ -112,7 +112,7 @@ void Listener::end_handshakes(Instant limit, size_t most, const Status& why) {
     ended.push_back(handshakes_.front().first.lock());
   }
   lock.unlock();
-  for (const auto& connection : ended) connection->close(why);
+  for (const auto& connection : ended) connection->close_if_opening(why);
 }
 
 void Listener::tidy() {

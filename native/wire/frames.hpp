@@ -115,9 +115,9 @@ struct Proof {
 
 struct Welcome {
   Code code;
-  uint16_t trusted;  // The region table's descriptor has been sent.
-  uint32_t reserved;
-  uint64_t link_id;  // The `credential_id` of the link's further connections.
+  uint16_t trusted;      // The region table's descriptor has been sent.
+  uint32_t cause_bytes;  // The cause of a refused upgrade follows the frame.
+  uint64_t link_id;      // The `credential_id` of the link's further connections.
   Token owner;
   Capabilities capabilities;
   Digest mac;

@@ -1,5 +1,6 @@
 """What is particular to the ucx transport. The conformance suite has the rest."""
 
+import contextlib
 import ctypes
 import dataclasses
 import os
@@ -12,8 +13,9 @@ from pathlib import Path
 import pytest
 
 import tensorferry as ferry
-from tests.support import BIG, CASES, PATIENCE, Site, listening_ports, promptly
+from tests.support import BIG, CASES, PATIENCE, Site, handshake, listening_ports, promptly
 from tests.support.outside import wheel_ucx
+from tests.support.relay import Relay
 from tests.support.resources import shared_mappings
 
 OVER_TCP, OVER_SHM = (case for case in CASES if case.transport == "ucx")
@@ -77,6 +79,41 @@ def test_an_owner_that_does_not_list_ucx_is_reached_another_way_or_not_at_all(sp
     assert (remote.transport, "peer" in remote.passed_over["ucx"]) == ("tcp", True)
     with pytest.raises(ferry.UnavailableError, match="ucx"):
         new_site().engine.open(ticket)
+
+
+def test_an_owner_that_cannot_start_ucx_says_why(spawn, new_site):
+    owner = spawn(fresh=True, engine=False)
+    owner.start(choosing("no_such_fabric"), transports=["ucx", "tcp"])
+    remote = new_site(transports=["ucx", "tcp"]).engine.open(owner.serve())
+    assert remote.transport == "tcp"
+    assert "could not start this transport: UCX's ucp_init failed" in remote.passed_over["ucx"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["remote", "channel"])
+def test_tcp_takes_over_where_nothing_comes_through_ucx(spawn, new_site, kind):
+    def lose_the_ucx_address(link):
+        def edit(chunk):
+            room = handshake.HELLO_BYTES + handshake.PROOF_BYTES - len(link.from_client)
+            return chunk[: max(len(chunk) + room, 0)]
+
+        # A channel's first connection only asks which transports there are.
+        if len(relay.links) == (kind == "channel"):
+            link.edit_from_client = edit
+
+    with contextlib.closing(Relay()) as relay:
+        owner = spawn(fresh=True, advertise=relay.address, transports=["ucx", "tcp"])
+        relay.target = ("127.0.0.1", *owner.call(lambda site: listening_ports()))
+        relay.prepare = lose_the_ucx_address
+        here = new_site(transports=["ucx", "tcp"])
+        if kind == "remote":
+            here.check_round_trip(reached := here.engine.open(owner.serve()))
+        else:
+            owner.call(lambda site: setattr(site, "listener", site.engine.listen_blocking()))
+            relay.target = ("127.0.0.1", owner.call(lambda site: site.listener.port))
+            reached = here.engine.connect_blocking(relay.address)
+        assert reached.transport == "tcp"
+        assert "nothing came from it through UCX" in reached.passed_over["ucx"]
 
 
 def test_the_key_guards_ucx_too(spawn, new_site):

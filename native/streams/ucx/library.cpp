@@ -73,6 +73,7 @@ std::unique_ptr<Library> open(const std::string& path) {
   find(ucp->request_check_status, "ucp_request_check_status");
   find(ucp->request_cancel, "ucp_request_cancel");
   find(ucp->context_query, "ucp_context_query");
+  find(ucp->context_print_info, "ucp_context_print_info");
   find(ucp->request_free, "ucp_request_free");
   find(ucp->status_string, "ucs_status_string");
   Caller::capture_log(handle);

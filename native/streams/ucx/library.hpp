@@ -5,6 +5,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cstdio>
 #include <memory>
 #include <string>
 
@@ -83,6 +84,7 @@ struct Library {
   Result (*init_version)(unsigned major, unsigned minor, const ContextParams*, const void* config,
                          void** context);
   Result (*context_query)(void* context, ContextFacts*);
+  void (*context_print_info)(void* context, FILE*);
   void (*cleanup)(void* context);
   Result (*worker_create)(void* context, const WorkerParams*, void** worker);
   void (*worker_destroy)(void* worker);

@@ -12,6 +12,8 @@
 namespace ferry {
 
 constexpr uint64_t kMaxAddressBytes = 64 * KiB;
+// It must pass well before UCX's own timeout of 30 s, which an old UCX does not survive.
+constexpr Duration kGreetingTime = std::chrono::seconds(15);
 constexpr Duration kMaxNap = std::chrono::milliseconds(50);
 
 UcxStream::UcxStream(const StreamType& type, const Stream& socket)
@@ -56,6 +58,7 @@ void UcxStream::exchange_addresses() {
     throw_malformed("its UCX address has an invalid length");
   if (socket_.unread.size() < sizeof length + length) return;
   worker_.connect(socket_.unread.substr(sizeof length));
+  connected_at_ = now();
   socket_.unread.clear();
 }
 
@@ -71,13 +74,26 @@ void UcxStream::on_signal() {
   progress();
 }
 
+bool UcxStream::unanswered() const {
+  // A peer that hangs up this late has given up on us, as a listener does after 10 s.
+  return worker_.connected() && !worker_.greeted() &&
+         now() - connected_at_ >= (hung_up_ ? kGreetingTime / 3 : kGreetingTime);
+}
+
 void UcxStream::progress() {
+  if (unanswered()) return;
   // Until both addresses are known, the peer's first messages wait.
   for (int turn = 0; turn < 16 && worker_.connected() && worker_.progress(); ++turn)
     last_event_ = now();
+  if (!worker_.greeted()) worker_.arrived();
 }
 
 void UcxStream::throw_if_lost() const {
+  if (unanswered()) {
+    throw Error(Code::kUnavailable,
+                "the peer answers over tcp, but nothing came from it through UCX: check the "
+                "fabric, UCX_TLS and UCX_NET_DEVICES");
+  }
   if (hung_up_) throw connection_error(0);
   if (const char* cause = worker_.failure()) {
     throw Error(Code::kPeerLost, std::string("UCX lost the peer: ") + cause);
@@ -138,14 +154,22 @@ std::optional<uint32_t> UcxStream::prepare_to_sleep(Wants wants) {
     return std::nullopt;
   }
   throw_if_lost();
-  if (worker_.arm()) return EPOLLIN;
+  if (worker_.arm()) {
+    // The stream wakes now and then to see whether the greeting is overdue.
+    if (!worker_.greeted()) wake_after(kMaxNap);
+    return EPOLLIN;
+  }
   // Over shared memory, UCX asks to be polled for as long as a frozen peer's queue is full.
   Duration quiet = now() - last_event_;
   if (quiet < kSpin) return std::nullopt;
-  itimerspec nap{};
-  nap.it_value.tv_nsec = std::chrono::nanoseconds(std::min(quiet / 2, kMaxNap)).count();
-  timerfd_settime(timer_.get(), 0, &nap, nullptr);
+  wake_after(std::min(quiet / 2, kMaxNap));
   return EPOLLIN;
+}
+
+void UcxStream::wake_after(Duration nap) {
+  itimerspec timer{};
+  timer.it_value.tv_nsec = std::chrono::nanoseconds(nap).count();
+  timerfd_settime(timer_.get(), 0, &timer, nullptr);
 }
 
 namespace {

@@ -35,7 +35,10 @@ class UcxStream final : public Stream, private DeviceCarrier {
 
   Span room(bool on_device);
   void watch(int descriptor, int operation, uint32_t events);
+  void wake_after(Duration nap);
   void exchange_addresses();
+  // Whether the peer's greeting is overdue.
+  bool unanswered() const;
   void progress();
   void throw_if_lost() const;
 
@@ -45,6 +48,7 @@ class UcxStream final : public Stream, private DeviceCarrier {
   UniqueFd timer_;
   bool hung_up_ = false;
   bool send_blocked_ = false;
+  Instant connected_at_;
   Instant last_event_ = now();
 };
 

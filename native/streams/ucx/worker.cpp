@@ -1,6 +1,7 @@
 #include "streams/ucx/worker.hpp"
 
 #include <algorithm>
+#include <tuple>
 
 #include "base/clock.hpp"
 #include "base/codec.hpp"
@@ -9,13 +10,17 @@
 #include "device/blocking_calls.hpp"
 #include "device/copy.hpp"
 #include "streams/ucx/context.hpp"
+#include "streams/ucx/fabric.hpp"
 
 namespace ferry::ucx {
 
 constexpr Duration kCloseTime = std::chrono::milliseconds(100);
 
 Worker::Worker(bool loopback)
-    : context_(context(loopback)), memory_(Mapping::anonymous(2 * kChunks * kChunkBytes)) {
+    : context_(context(loopback)),
+      fabric_devices_(fabric_devices(context_.get())),
+      memory_(Mapping::anonymous(2 * kChunks * kChunkBytes)) {
+  require_room_for_worker(fabric_devices_);
   ucp_.id = Decoder(bytes_of(random_token())).get<uint64_t>();
   WorkerParams params;
   ucp_.check("ucp_worker_create", ucp_->worker_create(context_.get(), &params, &worker_));
@@ -43,13 +48,14 @@ void Worker::connect(const std::string& peer_address) {
   EndpointParams params;
   ucp_.peer_id = Decoder(peer_address).get<uint64_t>();
   params.address = peer_address.data() + sizeof ucp_.peer_id;
-  params.on_error = [](void* self, void*, Result result) {
-    static_cast<Worker*>(self)->failure_ = result;
+  params.on_error = [](void* failure, void*, Result result) {
+    *static_cast<Result*>(failure) = result;
   };
-  params.argument = this;
+  params.argument = &failure_;
   void* made = nullptr;
   ucp_.check("ucp_ep_create", ucp_->ep_create(worker_, &params, &made));
   endpoint_ = made;
+  send(0);
 }
 
 bool Worker::use_device(Device device) {
@@ -143,6 +149,10 @@ Span Worker::arrived() {
     Result result = ucp_->tag_recv_request_test(chunk.request, &received);
     if (result == kInProgress) return {};
     note_end(chunk, result);
+    if (result == kOk && !greeted()) {
+      consume(0);
+      return arrived();
+    }
     if (result == kOk) chunk.end = std::min(received.length, kChunkBytes);
   }
   return memory_of(chunk, chunk.begin, chunk.end);
@@ -166,7 +176,15 @@ void Worker::consume(size_t nbytes, bool for_device) {
   post_receive(chunk);
 }
 
+void Worker::abandon() {
+  count_abandoned_worker();
+  // UCX's own thread still uses the context, and the worker's receives still name the buffers.
+  new std::tuple(std::move(context_), std::move(memory_), std::move(failure_cell_));
+}
+
 void Worker::shut_down() {
+  if (connected() && !greeted() && fabric_devices_ > 0 && aborts_on_unanswered_endpoints())
+    return abandon();
   std::optional<OnDevice> selected;
   if (device_memory_) attempt([&] { selected.emplace(device_); });
   ucp_.closing = true;

@@ -28,6 +28,8 @@ class Worker {
   std::string address();
   void connect(const std::string& peer_address);
   bool connected() const { return endpoint_ != nullptr; }
+  // Whether the peer's greeting has come, an empty chunk which shows that UCX has a path.
+  bool greeted() const { return receives_ > 0; }
   // Why the peer is lost, or null.
   const char* failure() const {
     return failure_ == kOk ? nullptr : library().status_string(failure_);
@@ -74,10 +76,12 @@ class Worker {
   void note_start(Chunk& chunk, void* request);
   void note_end(Chunk& chunk, Result result);
   bool sent(Chunk& chunk);
+  void abandon();
   void shut_down();
 
   Caller ucp_;
   std::shared_ptr<void> context_;
+  const size_t fabric_devices_;
   Mapping memory_;
   bool tried_device_ = false;
   Device device_;
@@ -85,7 +89,9 @@ class Worker {
   void* worker_ = nullptr;
   void* endpoint_ = nullptr;
   int fd_ = -1;
-  Result failure_ = kOk;
+  // UCX holds its address, and may outlive this object: see `abandon`.
+  std::unique_ptr<Result> failure_cell_ = std::make_unique<Result>(kOk);
+  Result& failure_ = *failure_cell_;
   std::array<Chunk, kChunks> outgoing_, incoming_;
   size_t sends_ = 0;
   size_t receives_ = 0;
