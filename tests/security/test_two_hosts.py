@@ -54,6 +54,23 @@ def test_a_channel_takes_the_key(spawn_on):
     assert all(end.call(lambda site: site.channel.encrypted) for end in (friend, listener))
 
 
+def test_a_shares_name_takes_the_key_and_its_ticket_does_not(spawn_on):
+    def share(site):
+        site.share = site.engine.share({"w": pattern(BIG).copy()}, name="policy")
+        return site.share.ticket, f"ferry://{site.engine.address}/policy"
+
+    def fetch(site, source):
+        assert_same(np.asarray(site.engine.fetch(source)["w"]), pattern(BIG))
+
+    trainer, stranger = spawn_on(0, address=f"{IPV4[0]}:0"), spawn_on(1)
+    ticket, url = trainer.call(share)
+    stranger.call(fetch, ticket)
+    with pytest.raises(ferry.AccessDeniedError, match=HOW_TO_SHARE):
+        stranger.call(fetch, url)
+    spawn_on(0).call(fetch, url)
+    spawn_on(1, key_variable(trainer)).call(fetch, url)
+
+
 def test_the_transfer_engine_drop_in_takes_the_key(spawn_on):
     def start(site, host):
         from tensorferry.compat.yr import TransferEngine
