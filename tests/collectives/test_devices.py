@@ -12,7 +12,7 @@ from tensorferry._collectives import HcclGroup
 from tests.collectives.ranks import FOLDS, Ranks, folded, values
 from tests.support import doubles, promptly, settle
 from tests.support.device_arrays import Array
-from tests.support.drivers import DRIVERS, driver_of
+from tests.support.drivers import DRIVERS, REAL_GPU, driver_of
 
 
 def check_verbs(group, kind, count):
@@ -21,7 +21,7 @@ def check_verbs(group, kind, count):
     everyone = [values(each, count) for each in range(size)]
 
     def own(added=0):
-        return Array.of(kind, everyone[rank] + added, rank % 2)
+        return Array.of(kind, everyone[rank] + added, 0 if REAL_GPU else rank % 2)
 
     for op in FOLDS:
         group.allreduce(array := own(), op)

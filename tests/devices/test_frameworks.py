@@ -176,5 +176,6 @@ def test_an_old_torch_is_refused(spawn):
         torch.__version__ = "2.7.1+cu126"
         site.engine.register(torch.ones(3))
 
+    pytest.importorskip("torch")
     with pytest.raises(ferry.UnavailableError, match=r"2\.7\.1.*pip install 'torch>=2\.8'"):
         spawn(fresh=True).call(register)

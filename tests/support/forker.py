@@ -11,7 +11,6 @@ import gc
 import importlib
 import os
 import pickle
-import select
 import signal
 import socket
 import subprocess
@@ -43,11 +42,16 @@ class Forked:
         self.send_signal(signal.SIGKILL)
 
     def wait(self, timeout=None):
-        if self._status is None:
-            with open(os.pidfd_open(self.pid), "rb", buffering=0) as ending:
-                if not select.select([ending], [], [], timeout)[0]:
-                    raise subprocess.TimeoutExpired(f"process {self.pid}", timeout)
-            self._status = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
+        # It polls, since the sandboxes of some GPU hosts have no pidfd_open.
+        began = time.monotonic()
+        while self._status is None:
+            ended, status = os.waitpid(self.pid, 0 if timeout is None else os.WNOHANG)
+            if ended:
+                self._status = os.waitstatus_to_exitcode(status)
+            elif time.monotonic() - began > timeout:
+                raise subprocess.TimeoutExpired(f"process {self.pid}", timeout)
+            else:
+                time.sleep(0.002)
         return self._status
 
 
