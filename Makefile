@@ -75,6 +75,7 @@ ASAN := TENSORFERRY_SANITIZED=1 UBSAN_OPTIONS=print_stacktrace=1 \
 
 # The tests of native code, under AddressSanitizer and UBSan. That build has tests/backends too.
 OF_NATIVE_CODE := -m "not slow" --spread 10 tests/conformance tests/engine tests/messaging \
+	tests/security/test_admission.py tests/security/test_traffic.py \
 	tests/storage tests/devices tests/fuzz tests/soak/test_one_process.py tests/compat/test_yr_reads.py \
 	tests/collectives/test_reductions.py tests/collectives/test_faults.py
 test-sanitized: setup build/sanitized/.built
