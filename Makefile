@@ -22,6 +22,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test setup lint format test-sanitized test-install wheel peers bench bench-ray bench-storage clean
 .PHONY: stub ptx test-all test-races fuzz soak test-rdma test-gpu bench-messaging bench-collectives bench-limits bench-weights bench-serving
+.PHONY: bench-checkpoints s3-server
 
 demo: $(VENV)/.built
 	$(BIN)/tensorferry demo
@@ -137,6 +138,11 @@ wheel: $(VENV)/.tools
 # The libraries that benchmarks and some tests compare with, in an environment of their own.
 peers: .venv-peers/.installed
 
+# SeaweedFS, for the tests and the benchmark of S3.
+s3-server: .seaweedfs/bin/weed
+.seaweedfs/bin/weed:
+	micromamba create --yes --quiet --prefix $(abspath .seaweedfs) --channel conda-forge seaweedfs=4.18
+
 bench: setup peers
 	$(CONFINE) $(BIN)/python -m benchmarks.engine $(ARGS)
 
@@ -162,8 +168,12 @@ bench-storage: setup
 	$(PIP) --no-deps -r benchmarks/storage/requirements.txt
 	$(BIN)/python -m benchmarks.storage $(ARGS)
 
+bench-checkpoints: setup s3-server
+	$(PIP) --no-deps -r benchmarks/storage/requirements.txt
+	$(CONFINE) $(BIN)/python -m benchmarks.checkpoints $(ARGS)
+
 clean:
-	rm -rf build dist $(VENV) .venv-peers
+	rm -rf build dist $(VENV) .venv-peers .seaweedfs
 
 build/sanitized/.built: $(VENV)/.tools $(PACKAGE) $(wildcard tests/backends/*/*)
 	$(call instrument,sanitized,$(MEMORY_CHECKS),-Ccmake.define.FERRY_PLUGINS=$(abspath tests/backends))

@@ -71,13 +71,13 @@ class Loader:
         (conditions.cache if cached else conditions.evict)(self._path)
         conditions.refresh_memory(2 * os.path.getsize(self._path))
         Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
-        before = _status_bytes("VmRSS")
+        before = status_bytes("VmRSS")
         start = time.perf_counter()
         tensors = self._load(self._path)
         for tensor in tensors.values():
             _bytes_of(tensor)[:: mmap.PAGESIZE].sum()
         seconds = time.perf_counter() - start
-        peak = _status_bytes("VmHWM") - before
+        peak = status_bytes("VmHWM") - before
         _verify(tensors, self._path)
         return seconds, peak
 
@@ -86,7 +86,7 @@ def _bytes_of(tensor: Any) -> Any:
     return tensor.reshape(-1).view(torch.uint8).numpy()
 
 
-def _status_bytes(field: str) -> int:
+def status_bytes(field: str) -> int:
     fields = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
     return int(fields[field].split()[0]) * 1024
 

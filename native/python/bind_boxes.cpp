@@ -87,6 +87,26 @@ void copy_boxes(HeldArrays& dst, const Table& to, const HeldArrays& src, const T
   copied.append(true);
 }
 
+// For each box, an array to fill it through, or None unless it is one run of checked host memory.
+// It throws if torch has moved a tensor since it was held.
+nb::list arrays_for(const nb::object& held, const Table& boxes) {
+  HeldArrays& dst = nb::cast<HeldArrays&>(held);
+  nb::list arrays;
+  for (size_t i = 0; i < boxes.shape(0); ++i) {
+    Span span = dst.box(row_of(boxes, i));
+    if (span.on_device() || span.raw || !span.axes.empty()) {
+      arrays.append(nb::none());
+      continue;
+    }
+    Layout layout;
+    layout.append(span);
+    require(layout.check_in_place());
+    dst.note_written(boxes(i, 0));
+    arrays.append(nb::ndarray<nb::numpy, uint8_t, nb::ndim<1>>(span.base, {span.nbytes}, held));
+  }
+  return arrays;
+}
+
 }  // namespace
 
 void bind_boxes(nb::module_& module) {
@@ -96,6 +116,7 @@ void bind_boxes(nb::module_& module) {
   nb::class_<HeldBoxes>(module, "HeldBoxes")
       .def(nb::init<nb::object, Table>(), "arrays"_a, "table"_a);
   module.def("copy_boxes", copy_boxes, "dst"_a, "to"_a, "src"_a, "source"_a, "casts"_a, "copied"_a);
+  module.def("arrays_for", arrays_for, "held"_a, "boxes"_a);
   module.def("cast_types",
              [] { return std::vector<const char*>(Cast::kTypes.begin(), Cast::kTypes.end()); });
 }

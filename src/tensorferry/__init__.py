@@ -32,7 +32,7 @@ from tensorferry._messaging.channel import Channel
 from tensorferry._messaging.listener import BlockingListener, Listener
 from tensorferry._plan.slices import Slice
 from tensorferry._storage.file import File
-from tensorferry._storage.loading import load
+from tensorferry._storage.loading import load, load_each
 from tensorferry._storage.saving import save
 from tensorferry._weights.share import Share
 from tensorferry._weights.subscription import Prefetch, Staged, Subscription
@@ -77,6 +77,7 @@ __all__ = [
     "VersionDroppedError",
     "__version__",
     "load",
+    "load_each",
     "operation_stats",
     "save",
 ]

@@ -10,9 +10,12 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+from benchmarks.weights.network import switched_hosts
+from tensorferry import Share
 from tests.storage.forms import entry, firsts, raw, write_index, write_shard
 from tests.support import PATIENCE, MiB, assert_same, eventually, pattern
 from tests.support.hosts import IPV4, launcher
+from tests.support.outside import smollm_folder
 
 NBYTES = 70 * MiB + 4
 
@@ -95,6 +98,67 @@ def test_pull_reaches_another_host(hosts, tmp_path):
         pull = [sys.executable, "-m", "tensorferry", "pull", ticket, "-o", tmp_path]
         assert "over tcp" in subprocess.check_output([*here, *pull], text=True)
     assert (tmp_path / "model.safetensors").read_bytes() == source.read_bytes()
+
+
+def test_a_folder_arrives_with_its_other_files_and_transformers_opens_it(ferry_command, tmp_path):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    with serving(smollm_folder()) as ticket:
+        ferry_command("pull", ticket, "-o", f"{tmp_path}/copy/")
+    prompt = AutoTokenizer.from_pretrained(tmp_path / "copy")("One, two,", return_tensors="pt")
+    logits = AutoModelForCausalLM.from_pretrained(tmp_path / "copy")(**prompt).logits
+    assert AutoTokenizer.from_pretrained(smollm_folder()).decode(logits[0, -1].argmax()) == " three"
+
+
+def test_only_a_models_own_files_are_served(ferry_command, tmp_path):
+    source, kept = (
+        tmp_path / "source",
+        ["additional_chat_templates/tools.jinja", "config.json", "empty"],
+    )
+    for name in [*kept, ".env", "optimizer.pt", "pytorch_model.bin", "checkpoint-5/config.json"]:
+        (source / name).parent.mkdir(parents=True, exist_ok=True)
+        (source / name).write_text("" if name == "empty" else name)
+    write_shard(source / "model.safetensors", a=1)
+    with serving(source) as ticket:
+        ferry_command("pull", ticket, "-o", f"{tmp_path}/copy/")
+    files = [path for path in sorted((tmp_path / "copy").rglob("*")) if path.is_file()]
+    assert [str(path.relative_to(tmp_path / "copy")) for path in files] == [
+        *kept,
+        "model.safetensors",
+    ]
+    assert files[1].read_text() == "config.json"
+
+
+@pytest.mark.parametrize(
+    "name", ["../escaped", "a/../../escaped", "{}/escaped", "link/escaped", ".hidden", "a\0"]
+)
+def test_no_name_from_the_peer_leads_outside_the_folder(ferry_command, engine, tmp_path, name):
+    (tmp_path / "copy").mkdir()
+    (tmp_path / "copy/link").symlink_to(tmp_path)
+    tree = {
+        "weights": pattern(9),
+        "others": {name.format(tmp_path): pattern(3)},
+        "name": "model.safetensors",
+    }
+    head = Share(engine, {}, extras={"files": str(engine.share(tree).ticket)})
+    assert "outside" in ferry_command("pull", head.ticket, "-o", tmp_path / "copy", status=1).stderr
+    assert os.listdir(tmp_path) == ["copy"] and os.listdir(tmp_path / "copy") == ["link"]
+
+
+def test_hosts_that_pull_at_once_relay_to_each_other(hosts, served, tmp_path):
+    def sent_by(host):
+        counter = [*host.launcher, "cat", "/sys/class/net/wire/statistics/tx_bytes"]
+        return int(subprocess.check_output(counter))
+
+    with switched_hosts(4, "150mbit") as (origin, *others):
+        with serving(served[0], "--address", f"{origin.ip}:0", prefix=origin.launcher) as ticket:
+            pull = [sys.executable, "-m", "tensorferry", "pull", ticket, "-o"]
+            pulls = [
+                subprocess.Popen([*each.launcher, *pull, tmp_path / each.ip]) for each in others
+            ]
+            assert [each.wait() for each in pulls] == [0] * 3
+        assert sent_by(origin) < 2 * NBYTES
+    assert all((tmp_path / each.ip).read_bytes() == served[0].read_bytes() for each in others)
 
 
 def test_bad_input_is_named(ferry_command, engine, tmp_path):

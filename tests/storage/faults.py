@@ -18,6 +18,7 @@ _CALLS = {
     "x86_64": {"ioctl": 16, "preadv": 295, "pwritev": 296, "fsync": 74, "userfaultfd": 323},
     "aarch64": {"ioctl": 29, "preadv": 69, "pwritev": 70, "fsync": 82, "userfaultfd": 282},
 }.get(platform.machine(), {}) | {"io_uring_setup": 425, "io_uring_enter": 426}
+_CALLS["renameat"] = {"x86_64": 264, "aarch64": 38}.get(platform.machine())
 
 
 def evict(path):

@@ -1,7 +1,5 @@
 """Ranks of torch.distributed that share or subscribe together."""
 
-import contextlib
-import os
 import time
 from collections import OrderedDict
 
@@ -12,28 +10,9 @@ import torch.distributed as dist
 from torch import nn
 
 import tensorferry as ferry
-from tests.collectives.ranks import Ranks
-from tests.support import AUTOMATIC, Child, Loop, assert_same, promptly
+from tests.support import Loop, assert_same, promptly
+from tests.weights.ranks import started
 from tests.weights.stamps import advance, assert_at, bytes_read, start_sharing, tree_of
-
-
-def join(site, rank, size, path):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    dist.init_process_group("gloo", f"file://{path}", rank=rank, world_size=size)
-    site.rank = rank
-    site.group = site  # It is what the functions of `Ranks` get.
-
-
-@contextlib.contextmanager
-def started(size, folder, **options):
-    with contextlib.ExitStack() as cleanup:
-        ranks = Ranks(Child(imports=["torch", "torch.distributed.fsdp"]) for _ in range(size))
-        for rank, child in enumerate(ranks):
-            cleanup.callback(child.discard)
-            child.start(AUTOMATIC, **options)
-            child.begin(join, rank, size, folder / "store")
-        assert ranks.outcomes() == [None] * size
-        yield ranks
 
 
 @pytest.fixture(scope="module")

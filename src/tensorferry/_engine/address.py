@@ -1,10 +1,12 @@
 """Reading, printing and resolving ``host:port``."""
 
 import ipaddress
+import os
 import queue
 import re
 import socket
 import threading
+from pathlib import Path
 from typing import NamedTuple, Self
 
 from tensorferry._errors import InvalidArgumentError, PeerLostError, TransferTimeoutError
@@ -82,3 +84,20 @@ def _look_up(host: str, answers: queue.SimpleQueue[list[str] | Exception]) -> No
     else:
         found.sort(key=lambda entry: entry[0] != socket.AF_INET)
         answers.put(list(dict.fromkeys(str(entry[4][0]) for entry in found)))
+
+
+def network_id() -> str:
+    """Return an id that is the same for processes that share a loopback interface."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot}/{os.stat('/proc/self/ns/net').st_ino}"
+    except OSError:
+        return socket.gethostname().encode().hex() or "unnamed"
+
+
+def address_towards(ip: str) -> str:
+    """This host's address on the route to another."""
+    family = socket.AF_INET6 if ":" in ip else socket.AF_INET
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect((ip, 9))  # Connecting chooses a route, and sends nothing.
+        return str(probe.getsockname()[0])

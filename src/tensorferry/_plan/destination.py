@@ -34,11 +34,13 @@ class Filling(NamedTuple):
         return tree
 
 
-def reading(reader: Reader) -> Carry:
+def reading(
+    reader: Reader, read: Callable[[Moves, _native.HeldArrays, Reader], None] = Moves.read
+) -> Carry:
     """Carry moves out by reading straight into their arrays."""
 
     def carry(moves: Moves, dst: _native.HeldArrays, copied: list[bool]) -> None:
-        moves.read(dst, reader)
+        read(moves, dst, reader)
         copied.append(True)
 
     return carry

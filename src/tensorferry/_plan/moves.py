@@ -79,10 +79,24 @@ class Moves:
         """Read straight into the arrays where that can be done. A failure leaves them undefined."""
         direct, bounced = self._routes
         reader([(rank, _native.HeldBoxes(dst, to), runs) for rank, to, runs in direct])
-        bounce = private_bytes(max((needs.nbytes for _, needs in bounced), default=0))
-        for moves, needs in bounced:
-            reader([(rank, bounce, runs) for rank, runs in needs.by_rank(needs.runs)])
-            moves.copy(dst, hold([bounce]), needs.staged[moves])
+        _bounce(bounced, dst, reader)
+
+    def read_by_arrays(self, dst: _native.HeldArrays, reader: Reader) -> None:
+        """Like ``read``, for a reader that takes only contiguous NumPy arrays."""
+        moves = self[np.lexsort((self.source[:, 1], self.source[:, 0]))]
+        plain = (moves.casts == 0) & Shapes.of(moves.source).contiguous & (not self.overlapping)
+        arrays = _native.arrays_for(dst, moves.to[plain])
+        starts = moves.source[plain, :2].tolist()
+        reader(
+            [
+                (rank, array, np.array([[start, array.nbytes, 0]]))
+                for (rank, start), array in zip(starts, arrays, strict=True)
+                if array is not None
+            ]
+        )
+        _native.arrays_for(dst, moves.to[plain])  # It raises if torch has moved one meanwhile.
+        plain[plain] = [array is not None for array in arrays]
+        _bounce([(batch, Needs([batch])) for batch in moves[~plain]._batches()], dst, reader)
 
     def as_one_buffer(self, dst: _native.HeldArrays) -> _native.HeldBoxes | None:
         """The boxes that take the only rank's bytes in order, if each byte goes to one place."""
@@ -130,6 +144,13 @@ class Moves:
             table[first + 1, column] -= count
             table[first + 1, 1] += count * table[first, column + 1]
         return halves
+
+
+def _bounce(batches: list[tuple[Moves, "Needs"]], dst: _native.HeldArrays, reader: Reader) -> None:
+    bounce = private_bytes(max((needs.nbytes for _, needs in batches), default=0))
+    for moves, needs in batches:
+        reader([(rank, bounce, runs) for rank, runs in needs.by_rank(needs.runs)])
+        moves.copy(dst, hold([bounce]), needs.staged[moves])
 
 
 class Needs:

@@ -2,35 +2,28 @@
 
 import bisect
 import contextlib
-import errno
 import functools
-import itertools
 import os
-import stat
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
+from tensorferry._buffers.spec import Bytes
 from tensorferry._engine.closing import Closing
 from tensorferry._errors import CheckpointError, InvalidArgumentError
 from tensorferry._storage import folders, header, paths
-from tensorferry._storage.file import File
 from tensorferry._storage.header import Entry, FormatError, Header
-
-
-class MissingCheckpointError(CheckpointError, FileNotFoundError):
-    """The checkpoint, or a file of it, is not there."""
-
-
-def failure(path: str, cause: object, kind: type[Exception] = CheckpointError) -> Exception:
-    return kind(paths.printable(f"loading {path} failed: {cause}"))
+from tensorferry._storage.store import Blob, MissingCheckpointError, Store, failure
+from tensorferry._storage.stores import store_for
 
 
 @dataclass(frozen=True, eq=False)
 class Shard:
-    path: str
-    fd: int
+    blob: Blob
     header: Header
+
+    @property
+    def path(self) -> str:
+        return self.blob.path
 
 
 class Checkpoint(Closing):
@@ -39,23 +32,25 @@ class Checkpoint(Closing):
     It then stays open, so its header and its data are of one version even if it is replaced.
     """
 
-    def __init__(self, path: paths.PathLike) -> None:
+    def __init__(self, path: paths.PathLike, store: Store | None = None) -> None:
         self.path = paths.name_of(path)
-        self._files = contextlib.ExitStack()
+        self.store = store or store_for(self.path)
+        self.folder: str | None = None  # The path that was given, if that is a folder.
         self._shards: dict[str, Shard] = {}
-        if os.path.isdir(self.path):
-            self.path = _choose_in_folder(self.path)
-        with _blaming(self.path), _opened(self.path) as (fd, size):
-            start = os.pread(fd, header.START_BYTES, 0)
-            self.sharded = _looks_like_an_index(self.path, start)
-            if self.sharded:
-                self._homes = _read_index(self.path, fd, size)
-        if not self.sharded:
-            try:
-                self._homes = dict.fromkeys(self.shard(self.path).header.entries, self.path)
-            except BaseException:
+        try:
+            if self.store.is_folder(self.path):
+                self.folder, self.path = self.path, _choose_in_folder(self.store, self.path)
+            with blaming(self.path):
+                blob = self.store.open(self.path)
+                self.sharded = _looks_like_an_index(self.path, _start_of(blob))
+                if self.sharded:
+                    self._homes = read_index(blob)
+                else:
+                    self._homes = dict.fromkeys(self._add_shard(blob).header.entries, self.path)
+        except BaseException:
+            if store is None:
                 self.close()
-                raise
+            raise
 
     @property
     def names(self) -> list[str]:
@@ -93,35 +88,38 @@ class Checkpoint(Closing):
 
     def shard(self, path: str) -> Shard:
         if path not in self._shards:
-            if self.sharded and not os.path.lexists(path):
-                raise failure(self.path, f"the shard {path} is missing", MissingCheckpointError)
-            with _blaming(path):
-                fd, size = self._files.enter_context(_opened(path))
-                length = header.stated_length(os.pread(fd, header.START_BYTES, 0), size)
-                parsed = header.parse(_read(fd, length, header.LENGTH_BYTES), size)
-            self._shards[path] = Shard(path, fd, parsed)
+            try:
+                with blaming(path):
+                    self._add_shard(self.store.open(path))
+            except MissingCheckpointError:
+                if os.path.islink(path):
+                    raise
+                cause = f"the shard {path} is missing"
+                raise failure(self.path, cause, MissingCheckpointError) from None
         return self._shards[path]
 
-    def read(self, targets: Iterable[tuple[str, Any]], direct: bool | None = None) -> None:
-        """Fill a buffer for each name, with one request to each shard."""
-        by_shard: dict[Shard, list[tuple[Entry, Any]]] = {}
-        for name, buffer in targets:
+    def read(self, targets: Iterable[tuple[str, Bytes]], direct: bool | None = None) -> None:
+        """Fill an array of bytes for each name."""
+        by_blob: dict[Blob, list[tuple[int, Bytes]]] = {}
+        for name, array in targets:
             shard, entry = self.find(name)
-            by_shard.setdefault(shard, []).append((entry, buffer))
-        for shard, wanted in by_shard.items():
-            wanted.sort(key=lambda each: each[0].start)
-            lengths = [entry.nbytes for entry, _ in wanted]
-            local = [0, *itertools.accumulate(lengths[:-1])]
-            in_file = [shard.header.data_start + entry.start for entry, _ in wanted]
-            with File(shard.fd, shard.path, direct=direct) as file:
-                file.read_blocks([buffer for _, buffer in wanted], local, in_file, lengths)
+            by_blob.setdefault(shard.blob, []).append(
+                (shard.header.data_start + entry.start, array)
+            )
+        self.store.read(by_blob, direct)
 
     def close(self) -> None:
-        self._files.close()
+        self.store.close()
+
+    def _add_shard(self, blob: Blob) -> Shard:
+        length = header.stated_length(_start_of(blob), blob.size)
+        parsed = header.parse(blob.read(length, header.LENGTH_BYTES), blob.size)
+        self._shards[blob.path] = shard = Shard(blob, parsed)
+        return shard
 
 
 @contextlib.contextmanager
-def _blaming(path: str) -> Iterator[None]:
+def blaming(path: str) -> Iterator[None]:
     try:
         with paths.explaining("loading", path):
             yield
@@ -129,55 +127,33 @@ def _blaming(path: str) -> Iterator[None]:
         raise failure(path, error) from None
 
 
-@contextlib.contextmanager
-def _opened(path: str) -> Iterator[tuple[int, int]]:
-    """A descriptor, and the file's size."""
+def _start_of(blob: Blob) -> bytes:
+    return blob.read(min(header.START_BYTES, blob.size), 0)
+
+
+def listed_in(store: Store, index: str) -> set[str]:
+    """The shards of an index, relative to its folder. None, if it is missing or damaged."""
     try:
-        os.stat(path)
-    except OSError as error:
-        if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
-            raise
-        cause = "there is no such file or folder"
-        if os.path.islink(path):
-            cause = f"it is a dangling symbolic link, whose target {os.readlink(path)} is missing"
-        raise failure(path, cause, MissingCheckpointError) from None
-    with paths.opened(path, os.O_RDONLY) as fd:
-        facts = os.fstat(fd)
-        if not stat.S_ISREG(facts.st_mode):
-            raise FormatError("it is not a regular file")
-        yield fd, facts.st_size
+        with blaming(index):
+            shards = set(read_index(store.open(index)).values())
+    except CheckpointError:
+        return set()
+    return {os.path.relpath(shard, os.path.dirname(index) or ".") for shard in shards}
 
 
-def _read(fd: int, nbytes: int, offset: int) -> bytes:
-    contents = b""
-    while len(contents) < nbytes:
-        more = os.pread(fd, nbytes - len(contents), offset + len(contents))
-        if not more:
-            raise FormatError("the file was truncated while it was read")
-        contents += more
-    return contents
-
-
-def _choose_in_folder(folder: str) -> str:
+def _choose_in_folder(store: Store, folder: str) -> str:
     def shards_of(index: str) -> set[str]:
-        path = os.path.join(folder, index)
-        try:
-            with _blaming(path), _opened(path) as (fd, size):
-                shards = set(_read_index(path, fd, size).values())
-        except CheckpointError:
-            return set()  # The damage is reported if this index is the one chosen.
-        return {os.path.relpath(shard, folder) for shard in shards}
+        return listed_in(store, os.path.join(folder, index))
 
     def tensors_of(name: str) -> set[str]:
         path = os.path.join(folder, name)
         with contextlib.suppress(CheckpointError, OSError):
-            if os.path.isfile(path):
-                with Checkpoint(path) as checkpoint:
-                    return set(checkpoint.names)
+            if not store.is_folder(path):
+                return set(Checkpoint(path, store).names)
         return set()
 
-    with _blaming(folder):
-        return os.path.join(folder, folders.choose(os.listdir(folder), shards_of, tensors_of))
+    with blaming(folder):
+        return os.path.join(folder, folders.choose(store.names_in(folder), shards_of, tensors_of))
 
 
 def _looks_like_an_index(path: str, start: bytes) -> bool:
@@ -188,13 +164,14 @@ def _looks_like_an_index(path: str, start: bytes) -> bool:
     return is_text and start.lstrip().startswith(b"{")
 
 
-def _read_index(path: str, fd: int, size: int) -> dict[str, str]:
+def read_index(blob: Blob) -> dict[str, str]:
     """The path of each tensor's shard."""
+    path, size = blob.path, blob.size
     if size == 0:
         raise FormatError("the index is empty")
     if size > header.MAX_BYTES:
         raise FormatError(f"the index of {size} bytes is over the limit of {header.MAX_BYTES}")
-    text = _read(fd, size, 0)
+    text = blob.read(size, 0)
     if cause := header.name_other_format(text[: header.START_BYTES]):
         raise FormatError(cause)
     weight_map = header.parse_json(text, "the index").get("weight_map")

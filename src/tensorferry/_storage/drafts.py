@@ -37,6 +37,17 @@ def created(name: str, folder: int) -> Iterator[tuple[int, str, bool]]:
             return
 
 
+@contextlib.contextmanager
+def renamed(draft: str, folder: int) -> Iterator[str]:
+    """Give the draft another name, which shows that its file system can rename."""
+    other = f"{draft}.tmp"
+    os.rename(draft, other, src_dir_fd=folder, dst_dir_fd=folder)
+    try:
+        yield other
+    finally:
+        _remove(other, folder)
+
+
 def _digest(text: str) -> str:
     return hashlib.blake2s(os.fsencode(text), digest_size=8).hexdigest()
 

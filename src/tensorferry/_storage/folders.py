@@ -33,7 +33,7 @@ def choose(
     # The single file comes first, since it is what `save` and `pull` write beside old shards.
     chosen = next(usual, None) or _only_checkpoint(names, indexes, shards_of)
     for index in indexes:
-        if _single_file(index) == chosen and shards_of(index) > {chosen}:
+        if single_file(index) == chosen and shards_of(index) > {chosen}:
             raise FormatError(f"{chosen} may be the model or a shard of {index}, so name one")
     _refuse_rivals(chosen, names, indexes, shards_of, tensors_of)
     return chosen
@@ -47,9 +47,9 @@ def _refuse_rivals(
     tensors_of: Callable[[str], set[str]],
 ) -> None:
     """Another checkpoint with the same tensors may be the newer one, unless it is a variant."""
-    stem = _single_file(chosen).partition(".")[0]
+    stem = single_file(chosen).partition(".")[0]
     files = [name for name in names if name.endswith(".safetensors") and not _is_shard(name)]
-    others = [name for name in files + indexes if _single_file(name).partition(".")[0] != stem]
+    others = [name for name in files + indexes if single_file(name).partition(".")[0] != stem]
     if not others:
         return
     own_shards = shards_of(chosen) if chosen in indexes else set()
@@ -64,14 +64,14 @@ def _only_checkpoint(
     names: list[str], indexes: list[str], shards_of: Callable[[str], set[str]]
 ) -> str:
     files = [name for name in names if name.endswith(".safetensors")]
-    found = [index for index in indexes if _single_file(index) not in files]
+    found = [index for index in indexes if single_file(index) not in files]
     listed = {shard for index in indexes for shard in shards_of(index)}
-    singles = set(map(_single_file, indexes))
+    singles = set(map(single_file, indexes))
     loose = [name for name in files if name in singles or name not in listed]
     found += [name for name in loose if not _is_shard(name)]
-    wholes = {_single_file(name) if name in indexes else name for name in found}
+    wholes = {single_file(name) if name in indexes else name for name in found}
     for name in loose:
-        if _is_shard(name) and _single_file(name) not in wholes:
+        if _is_shard(name) and single_file(name) not in wholes:
             raise FormatError(f"it holds shards, such as {name}, but their index is missing")
     if len(found) > 1:
         raise FormatError(f"it holds several checkpoints, so name one: {', '.join(found)}")
@@ -95,7 +95,7 @@ def _is_shard(name: str) -> bool:
     return any((int(number), int(last)) != (1, 1) for number, last in _NUMBERING.findall(name))
 
 
-def _single_file(name: str) -> str:
+def single_file(name: str) -> str:
     """The name that the checkpoint of this index or shard would have as one file."""
     if index := _INDEX.fullmatch(name):
         return index.expand(r"\1\2.safetensors")
@@ -104,5 +104,11 @@ def _single_file(name: str) -> str:
 
 def _model(name: str) -> str:
     """What the names of one model's files share in every format."""
-    stem = _OTHER_FORMAT.sub("", _single_file(name)).removesuffix(".safetensors")
+    stem = _OTHER_FORMAT.sub("", single_file(name)).removesuffix(".safetensors")
     return _FRAMEWORK_OR_VARIANT.sub("", stem)
+
+
+def is_companion(name: str) -> bool:
+    """Whether a file in a model's folder goes with its weights, as its config and tokenizer do."""
+    is_weights = ".safetensors" in name or _OTHER_FORMAT.search(name.removesuffix("_data"))
+    return not (name.startswith(".") or is_weights or _TRAINING_STATE.match(name))

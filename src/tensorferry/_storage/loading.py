@@ -2,9 +2,9 @@
 
 import collections
 import contextlib
-import functools
-import os
+import operator
 import re
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -16,14 +16,14 @@ from tensorferry._buffers import Spec, devices, dtypes
 from tensorferry._buffers.arrays import array_over, new_array
 from tensorferry._buffers.spec import Bytes
 from tensorferry._errors import InvalidArgumentError, UnavailableError
-from tensorferry._plan.destination import Destination, reading
+from tensorferry._plan.batching import batches
+from tensorferry._plan.destination import Destination
 from tensorferry._plan.manifest import Branch, Leaf, Manifest, Node, Part, whole
 from tensorferry._plan.modules import is_module
-from tensorferry._plan.moves import read_from
 from tensorferry._plan.paths import Path, dotted
-from tensorferry._storage.checkpoint import Checkpoint, Shard, failure
-from tensorferry._storage.file import File
+from tensorferry._storage.checkpoint import Checkpoint, Shard
 from tensorferry._storage.paths import PathLike
+from tensorferry._storage.store import failure
 
 # Smaller tensors would waste too much of the page that each block of an arena ends in.
 _ARENA_BYTES = 64 << 10
@@ -43,7 +43,7 @@ def load(
     """Read a safetensors checkpoint into a dict of aligned, writable tensors that own their memory.
 
     Args:
-        path: A file, the index of a sharded checkpoint, or a model's folder.
+        path: A file, the index of a sharded checkpoint or a model's folder, or its ``s3://`` URL.
         framework: "torch" or "numpy".
         device: "cpu", "cuda:N" or "npu:N". There, "numpy" gives ``DeviceArray`` objects.
         names: The tensors to read. A dotted prefix, such as "layers.0", picks all below it.
@@ -58,13 +58,9 @@ def load(
     Raises:
         CheckpointError: A file is missing, damaged or in another format.
     """
-    if framework not in ("torch", "numpy"):
-        raise InvalidArgumentError(f"the framework is 'torch' or 'numpy', not {framework!r}")
-    device = devices.checked_name(device)
+    device = _checked(framework, device, prefix)
     if not (isinstance(into, Mapping | None) or is_module(into)):
         raise TypeError(f"`into` is a dict of tensors or a module, not {type(into).__name__}")
-    if not isinstance(prefix, str):
-        raise TypeError(f"a prefix is text, not {type(prefix).__name__}")
     with Checkpoint(path) as checkpoint:
         if into is None:
             tensors = _load_new(checkpoint, checkpoint.select(names), framework, device, direct)
@@ -72,6 +68,56 @@ def load(
         chosen = None if names is None else checkpoint.select(names)
         _fill(checkpoint, into, chosen, prefix, bool(cast), direct)
         return into
+
+
+def load_each(
+    path: PathLike,
+    framework: str = "torch",
+    device: object = "cpu",
+    names: Iterable[str] | None = None,
+    *,
+    prefix: str = "",
+    max_bytes: int = 1 << 30,
+    direct: bool | None = None,
+) -> Iterator[tuple[str, Any]]:
+    """Like ``load``, but yield each name and tensor in turn, in the order of the files.
+
+    It holds ``max_bytes`` at most, unless one tensor is larger than half of that.
+    """
+
+    def each() -> Iterator[tuple[str, Any]]:
+        with checkpoint:
+            # Half, since the caller still has the last tensor of one batch while the next arrives.
+            for batch in batches(sizes, max_bytes // 2):
+                tensors = _load_new(checkpoint, batch, framework, name_of_device, direct)
+                for name in batch:
+                    yield prefix + name, tensors.pop(name)
+
+    name_of_device = _checked(framework, device, prefix)
+    if operator.index(max_bytes) < 1:
+        raise InvalidArgumentError(f"max_bytes is 1 or more, not {max_bytes}")
+    with contextlib.ExitStack() as on_error:
+        checkpoint = on_error.enter_context(Checkpoint(path))
+        ordered = _in_file_order(checkpoint, checkpoint.select(names))
+        sizes = {name: checkpoint.find(name)[1].nbytes for name in ordered}
+        on_error.pop_all()
+    tensors = each()
+    weakref.finalize(tensors, checkpoint.close)  # A generator that never starts runs no `with`.
+    return tensors
+
+
+def _checked(framework: str, device: object, prefix: str) -> str:
+    """Return the device's name."""
+    if framework not in ("torch", "numpy"):
+        raise InvalidArgumentError(f"the framework is 'torch' or 'numpy', not {framework!r}")
+    if not isinstance(prefix, str):
+        raise TypeError(f"a prefix is text, not {type(prefix).__name__}")
+    return devices.checked_name(device)
+
+
+def _in_file_order(checkpoint: Checkpoint, names: list[str]) -> list[str]:
+    places = {name: checkpoint.find(name) for name in names}
+    return sorted(names, key=lambda name: (places[name][0].path, places[name][1].start))
 
 
 def stored_spec(checkpoint: Checkpoint, name: str, torch: bool) -> Spec:
@@ -95,12 +141,11 @@ def _load_new(
 
     if devices.is_real(device):
         tensors = {name: new_array(spec) for name, spec in specs.items()}
-        checkpoint.read(tensors.items(), direct)
+        _fill(checkpoint, tensors, names, "", False, direct)
         return tensors
 
     # In the order of the file, so that neighbours there are neighbours in memory.
-    places = {name: checkpoint.find(name) for name in names}
-    ordered = sorted(names, key=lambda name: (places[name][0].path, places[name][1].start))
+    ordered = _in_file_order(checkpoint, names)
     memory = dict(zip(ordered, _allocate([specs[name].nbytes for name in ordered]), strict=True))
     checkpoint.read(memory.items(), direct)
     return {name: array_over(spec, memory[name]) for name, spec in specs.items()}
@@ -139,10 +184,9 @@ def _fill(
         names = [name for name in checkpoint.names if (prefix + name,) in entries]
         hint = "" if names else _suggest_prefix(checkpoint, entries)
     manifest, shards = _manifest_of(checkpoint, names, prefix)
-    with contextlib.ExitStack() as opened, _refusing(checkpoint, hint):
+    with _refusing(checkpoint, hint):
         filling = destination.begin(into, manifest, [])
-        files = [opened.enter_context(File(each.fd, each.path, direct=direct)) for each in shards]
-        filling.run(reading(functools.partial(read_from, files.__getitem__)))
+        filling.run(checkpoint.store.carry([shard.blob for shard in shards], direct))
 
 
 def _manifest_of(
@@ -157,7 +201,7 @@ def _manifest_of(
         nodes[prefix + name,] = Leaf(spec, len(parts))
         shards = whole(spec, ranks.setdefault(shard, len(ranks)))
         parts.append(Part(spec, shards, [shard.header.data_start + entry.start]))
-    return Manifest(nodes, parts, [os.fstat(shard.fd).st_size for shard in ranks]), list(ranks)
+    return Manifest(nodes, parts, [shard.blob.size for shard in ranks]), list(ranks)
 
 
 def _suggest_prefix(checkpoint: Checkpoint, entries: Iterable[Path]) -> str:

@@ -1,69 +1,103 @@
-"""``save``: tensors into a safetensors file."""
+"""``save``: tensors into a safetensors file, or into shards and their index."""
 
-import sys
-from collections.abc import Mapping
+import contextlib
+import operator
+import os
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
-
-from tensorferry._buffers import View
+from tensorferry._engine.address import Address, network_id
+from tensorferry._engine.engine import CoreEngine
 from tensorferry._errors import InvalidArgumentError
-from tensorferry._storage import element_types, header, paths
-from tensorferry._storage.element_types import ElementType
-from tensorferry._storage.replacing import replacing
-from tensorferry._storage.views import view_of_named
+from tensorferry._storage import header, paths
+from tensorferry._storage.contents import LocalTensors, SharedTensors, savable
+from tensorferry._storage.sharding import save_shards
+from tensorferry._storage.stores import store_for
+from tensorferry._weights import group as groups
+from tensorferry._weights.client import ShareClient, Wish
+from tensorferry._weights.share import Share
+from tensorferry._weights.source import Manifests
+from tensorferry._weights.waiting import Waiter
 
 
 def save(
-    tensors: Mapping[str, Any], path: paths.PathLike, metadata: Mapping[str, str] | None = None
+    tensors: Any,
+    path: paths.PathLike,
+    metadata: Mapping[str, str] | None = None,
+    *,
+    max_shard_bytes: int | None = None,
+    group: Any = None,
 ) -> None:
-    """Write tensors or arrays as a safetensors file, each name with its values in C order.
+    """Write a dict of tensors, or a module's, as safetensors: each name with its values in C order.
 
-    Once this returns, the file is on the disk. If it raises or the process is killed, whatever was
-    at ``path`` is still whole. A symbolic link at ``path`` is replaced, not followed.
+    Once this returns, the checkpoint is on the disk. After an error or a kill, ``path`` has the
+    whole old checkpoint or the whole new one. A symbolic link is replaced, not followed.
+
+    Args:
+        path: A file or an ``s3://`` URL. With either option below, it is a folder, which gets
+            shards and an index as Hugging Face's libraries write them.
+        max_shard_bytes: The most bytes of tensors in a shard, unless one tensor has more.
+        group: The ``torch.distributed`` group whose ranks make this call together, each with its
+            own DTensors, ``Slice`` objects or whole tensors.
     """
-    if not isinstance(tensors, Mapping):
-        raise TypeError(f"the first argument is a dict of tensors, not {type(tensors).__name__}")
-    name = paths.name_of(path)
-    _check_metadata(metadata)
-    try:
-        header.check_count(len(tensors))
-        views = {key: _view(key, tensor) for key, tensor in tensors.items()}
-        entries = header.lay_out({key: _stored(key, view) for key, view in views.items()})
-        start = header.encode(entries, metadata)
-    except header.FormatError as error:
-        raise InvalidArgumentError(paths.printable(f"saving {name} failed: {error}")) from None
-    with replacing(name) as file:
-        file.write([start, *(views[entry.name] for entry in entries)])
+    if group is not None:
+        return _save_together(tensors, path, metadata, max_shard_bytes, group)
+    name = _checked(path, metadata, max_shard_bytes)
+    with _refusing(name), store_for(name) as store:
+        local = LocalTensors(savable(tensors))
+        if max_shard_bytes is not None:
+            return save_shards(store, name, local, metadata, max_shard_bytes, groups.Group())
+        content = local.as_file(list(local.specs), metadata)
+        with store.writing(name) as write:
+            write(content)
 
 
-def _check_metadata(metadata: object) -> None:
+def _save_together(
+    tensors: Any,
+    path: paths.PathLike,
+    metadata: Mapping[str, str] | None,
+    max_shard_bytes: int | None,
+    group: Any,
+) -> None:
+    """Each rank writes some of the shards, and reads their pieces from the ranks that have them."""
+
+    def own_tensors() -> dict[str, Any]:
+        # The share calls this, and passes one rank's bad argument on to the others.
+        with _refusing(_checked(path, metadata, max_shard_bytes)):
+            return savable(tensors)
+
+    waiter = Waiter()
+    with contextlib.ExitStack() as cleanup:
+        engine = cleanup.enter_context(CoreEngine(_address_for(group)))
+        share = Share(engine, own_tensors, group=group, snapshot=False)
+        ranks = cleanup.enter_context(groups.join(engine, group))
+        name = paths.name_of(path)
+        with ranks.call(waiter), _refusing(name), store_for(name) as store:
+            with ShareClient(engine, share.ticket, Manifests()) as client:
+                source = client.obtain(Wish(0), lambda source: source, engine._timeout, waiter)
+            save_shards(store, name, SharedTensors(source), metadata, max_shard_bytes, ranks)
+
+
+def _address_for(group: Any) -> str:
+    if len(set(groups.gather(network_id(), group))) == 1:
+        return "127.0.0.1:0"
+    return str(Address.parse(os.environ.get("TENSORFERRY_HOST") or "0.0.0.0", default_port=0))
+
+
+def _checked(path: paths.PathLike, metadata: object, max_shard_bytes: int | None) -> str:
     if not isinstance(metadata, Mapping | None):
         raise TypeError(f"metadata is a dict of text, not {type(metadata).__name__}")
     for key, value in (metadata or {}).items():
         if not (isinstance(key, str) and isinstance(value, str)):
             raise TypeError(f"metadata maps text to text, not {key!r} to {type(value).__name__}")
+    if max_shard_bytes is not None and operator.index(max_shard_bytes) < 1:
+        raise InvalidArgumentError(f"max_shard_bytes is 1 or more, not {max_shard_bytes}")
+    return paths.name_of(path)
 
 
-def _view(name: object, tensor: Any) -> View:
-    if not isinstance(name, str):
-        raise TypeError(f"a tensor's name is text, not {name!r}")
-    if name == header.METADATA:
-        raise header.FormatError(f"the format reserves the name {name}")
-    torch = sys.modules.get("torch")
-    if isinstance(tensor, np.ndarray) and not tensor.dtype.isnative:
-        tensor = tensor.astype(tensor.dtype.newbyteorder("="))
-    elif torch is not None and isinstance(tensor, torch.Tensor):
-        tensor = tensor.resolve_conj().resolve_neg()
-    return view_of_named(tensor, f"{name!r} cannot be saved")
-
-
-def _stored(name: str, view: View) -> tuple[ElementType, tuple[int, ...]]:
-    kind = element_types.BY_NAME.get(str(view.spec.dtype))
-    if kind is None:
-        raise header.FormatError(
-            f"{name!r} has the dtype {view.spec.dtype}, which the format lacks"
-        )
-    shape = kind.stored_shape(view.shape)
-    header.check_shape(name, list(shape))
-    return kind, shape
+@contextlib.contextmanager
+def _refusing(path: str) -> Iterator[None]:
+    try:
+        yield
+    except header.FormatError as error:
+        raise InvalidArgumentError(paths.printable(f"saving {path} failed: {error}")) from None

@@ -1,35 +1,36 @@
 """A checkpoint held in memory for other processes to fetch as tensors, or to copy as a file."""
 
-from collections.abc import Callable
+import contextlib
+import os
 from typing import Any
 
 from tensorferry._buffers import View
 from tensorferry._buffers.device_array import dense_strides
 from tensorferry._buffers.spec import Bytes, private_bytes
-from tensorferry._engine import description
+from tensorferry._engine.closing import Closing
 from tensorferry._engine.engine import CoreEngine
-from tensorferry._engine.ticket import Ticket, as_ticket
-from tensorferry._errors import InvalidArgumentError
-from tensorferry._storage import header
-from tensorferry._storage.checkpoint import Checkpoint, failure
-from tensorferry._storage.file import File
+from tensorferry._storage import folders, header
+from tensorferry._storage.checkpoint import Checkpoint, blaming
 from tensorferry._storage.header import Entry
 from tensorferry._storage.loading import stored_spec
 from tensorferry._storage.paths import PathLike
-from tensorferry._storage.replacing import replacing
+from tensorferry._storage.store import Blob, Store, failure
 from tensorferry._weights.share import Share
 
-# One piece is written while the next is fetched.
-_PIECE_BYTES = 32 << 20
+# transformers keeps a tokenizer's further chat templates here.
+_SUBFOLDER = "additional_chat_templates"
+# peft and diffusers look for these names.
+_KEPT_NAMES = ("adapter_model.safetensors", "diffusion_pytorch_model.safetensors")
 
 
-class ServedCheckpoint(Share):
-    """A share of the tensors, whose description also leads to the bytes of one whole file."""
+class ServedCheckpoint(Closing):
+    """A share of the tensors, whose description leads to a second share, of whole files."""
 
     def __init__(self, engine: CoreEngine, path: PathLike) -> None:
         with Checkpoint(path) as checkpoint:
             specs = {name: stored_spec(checkpoint, name, torch=True) for name in checkpoint.names}
             image, entries = (_merge if checkpoint.sharded else _copy)(checkpoint)
+            others = _companions(checkpoint.store, checkpoint.folder) if checkpoint.folder else {}
         data = image.ctypes.data + image.nbytes - sum(entry.nbytes for entry in entries.values())
         tensors = {
             name: View(
@@ -37,47 +38,46 @@ class ServedCheckpoint(Share):
             )
             for name, spec in specs.items()
         }
-        self.nbytes, self.count = image.nbytes, len(tensors)
-        self._image = engine.register(image)
-        file = [self._image.ticket._region, self._image.ticket._secret.hex()]
-        super().__init__(engine, tensors, snapshot=False, extras={"file": file})
+        self.nbytes, self.count, self.others = image.nbytes, len(tensors), list(others)
+        files = {"weights": image, "others": others, "name": _name_for(checkpoint)}
+        self._files = Share(engine, files, snapshot=False)
+        extras = {"files": str(self._files.ticket)}
+        self._tensors = Share(engine, tensors, snapshot=False, extras=extras)
+        self.ticket = self._tensors.ticket
 
     def close(self) -> None:
-        super().close()
-        self._image.close()
+        self._tensors.close()
+        self._files.close()
 
 
-class Download:
-    """The file behind the ticket of a ``ServedCheckpoint``."""
+def _name_for(checkpoint: Checkpoint) -> str:
+    name = folders.single_file(os.path.basename(checkpoint.path))
+    return name if checkpoint.folder and name in _KEPT_NAMES else "model.safetensors"
 
-    def __init__(self, engine: CoreEngine, ticket: Ticket | str) -> None:
-        ticket = as_ticket(ticket)
-        head = engine.open(ticket)
-        with head, description.decoding(head._native.description, head.peer) as fields:
-            if "file" not in fields:
-                raise InvalidArgumentError("this ticket does not come from `tensorferry serve`")
-            region, secret = int(fields["file"][0]) % (1 << 64), bytes.fromhex(fields["file"][1])
-        self.remote = engine.open(Ticket._make(ticket._address, ticket._owner, region, secret))
 
-    def save(self, path: str, on_progress: Callable[[int], object]) -> None:
-        nbytes = self.remote.nbytes
-        buffers = [private_bytes(min(nbytes, _PIECE_BYTES)) for _ in range(2)]
-        with replacing(path) as file:
-            writing = file.start_write(b"")
-            for number, offset in enumerate(range(0, nbytes, _PIECE_BYTES)):
-                piece = self.remote.read(buffers[number % 2][: nbytes - offset], offset)
-                writing.wait()
-                writing = file.start_write(piece, offset)
-                on_progress(piece.nbytes)
-            writing.wait()
+def _companions(store: Store, folder: str) -> dict[str, Bytes]:
+    with blaming(folder):
+        names = list(filter(folders.is_companion, store.names_in(folder)))
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            below = store.names_in(os.path.join(folder, _SUBFOLDER))
+            names += [f"{_SUBFOLDER}/{name}" for name in filter(folders.is_companion, below)]
+    contents = {}
+    for name in sorted(names):
+        with blaming(path := os.path.join(folder, name)):
+            if not store.is_folder(path):
+                contents[name] = _read(store, store.open(path))
+    return contents
+
+
+def _read(store: Store, blob: Blob) -> Bytes:
+    contents = private_bytes(blob.size)
+    store.read({blob: [(0, contents)]}, None)
+    return contents
 
 
 def _copy(checkpoint: Checkpoint) -> tuple[Bytes, dict[str, Entry]]:
     shard = checkpoint.shard(checkpoint.path)
-    entries = shard.header.entries
-    image = private_bytes(shard.header.data_start + sum(each.nbytes for each in entries.values()))
-    with File(shard.fd, shard.path) as file:
-        return file.read(image), entries
+    return _read(checkpoint.store, shard.blob), shard.header.entries
 
 
 def _merge(checkpoint: Checkpoint) -> tuple[Bytes, dict[str, Entry]]:

@@ -32,11 +32,11 @@ class Version(NamedTuple):
         number, manifest, digest, ranks, leasable, values = fields
         if type(number) is not int or type(digest) is not str or len(ranks) != len(leasable):
             raise ValueError("a version's number, digest or ranks are impossible")
-        tickets = [_ticket_beside(head, text) for text in ranks]
-        return cls(number, _ticket_beside(head, manifest), digest, tickets, list(leasable), values)
+        tickets = [ticket_beside(head, text) for text in ranks]
+        return cls(number, ticket_beside(head, manifest), digest, tickets, list(leasable), values)
 
 
-def _ticket_beside(head: Ticket, text: str) -> Ticket:
+def ticket_beside(head: Ticket, text: str) -> Ticket:
     """The address that led to the share's engine is known to work, unlike the one that it gives."""
     try:
         ticket = Ticket.parse(text)

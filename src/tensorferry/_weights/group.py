@@ -56,14 +56,23 @@ class Group(Closing):
 
 
 def join(engine: CoreEngine, group: Any) -> Group:
-    if group is None:
-        return Group()
+    return Group() if group is None or _checked(group).size() == 1 else _Ranks(engine, group)
+
+
+def gather(text: str, group: Any) -> list[str]:
+    """Each rank's text, by way of torch."""
+    texts = [""] * _checked(group).size()
+    sys.modules["torch.distributed"].all_gather_object(texts, text, group)
+    return texts
+
+
+def _checked(group: Any) -> Any:
     distributed: Any = sys.modules.get("torch.distributed")
     if distributed is None or not isinstance(group, distributed.ProcessGroup):
         raise TypeError(
             f"group is a torch.distributed process group of this rank, not {type(group).__name__}"
         )
-    return Group() if group.size() == 1 else _Ranks(engine, distributed, group)
+    return group
 
 
 class _Ranks(Group):
@@ -73,7 +82,7 @@ class _Ranks(Group):
     call that failed. No step follows before all ranks have seen the one before.
     """
 
-    def __init__(self, engine: CoreEngine, distributed: Any, group: Any) -> None:
+    def __init__(self, engine: CoreEngine, group: Any) -> None:
         self.rank, self.size = group.rank(), group.size()
         self._engine = engine
         self._post: dict[str, Any] = {
@@ -87,9 +96,8 @@ class _Ranks(Group):
         self._seen: dict[int, tuple[int, Any]] = {}
         self._calls = self._steps = 0
         self._waiter = Waiter()
-        tickets: list[Any] = [None] * self.size
         try:
-            distributed.all_gather_object(tickets, str(self._region.ticket), group)
+            tickets = gather(str(self._region.ticket), group)
         except BaseException:
             self._region.close()
             raise

@@ -1,14 +1,14 @@
 """A subscription's staging buffer, which other subscribers can read while it fills."""
 
-import os
-import pathlib
 import time
 import weakref
+from collections.abc import Callable
 
 import numpy as np
 
 from tensorferry._buffers.spec import Bytes, private_bytes
 from tensorferry._engine import description
+from tensorferry._engine.address import network_id
 from tensorferry._engine.closing import Closing
 from tensorferry._engine.region import Region
 from tensorferry._plan.moves import Needs
@@ -25,7 +25,10 @@ _MIN_RELAYED_BYTES = 1 << 20
 
 
 class Stager(Closing):
-    def __init__(self, client: ShareClient, relay: bool) -> None:
+    def __init__(
+        self, client: ShareClient, relay: bool, allocate: Callable[[int], Bytes] = private_bytes
+    ) -> None:
+        self._allocate = allocate
         self._client = client
         self._relays = Relays(client.engine) if relay else None
         self._memory: Bytes | None = None
@@ -46,7 +49,7 @@ class Stager(Closing):
         self._withdraw()
         if user or memory is None or memory.nbytes != needs.nbytes:
             self._memory = memory = None  # The old memory goes before the new comes.
-            self._memory = memory = private_bytes(needs.nbytes)
+            self._memory = memory = self._allocate(needs.nbytes)
         buffer = StagingBuffer(needs, memory)
         self._user = None
         try:
@@ -84,7 +87,7 @@ class Stager(Closing):
         self._region = region = client.engine._register(
             [buffer.memory, table], False, description.encode(rounds=0, depth=0)
         )
-        offer = Offer(number, str(region.ticket), needs.digest, len(table), _this_host())
+        offer = Offer(number, str(region.ticket), needs.digest, len(table), network_id())
         client.note(offer=offer, fetching=number)
         asked = time.monotonic()
         notes = client.notes(source.waiter)
@@ -97,12 +100,6 @@ class Stager(Closing):
             region._native.post(description.encode(rounds=done, depth=depth))
 
         Download(source, buffer.memory, rounds, relays, candidates, announce, round_trip).run()
-
-
-def _this_host() -> str:
-    """Equal for processes that reach each other without a network."""
-    boot = pathlib.Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return f"{boot} {os.stat('/proc/self/ns/net').st_ino}"
 
 
 def _candidates(notes: list[Note], ours: Offer) -> list[Offer]:

@@ -11,6 +11,7 @@ from tensorferry import _native
 from tensorferry._engine import description
 from tensorferry._engine.engine import CoreEngine
 from tensorferry._engine.remote import Remote
+from tensorferry._engine.transports import TRANSPORTS
 from tensorferry._errors import FerryError, InvalidArgumentError, PeerLostError
 from tensorferry._plan.destination import copying
 from tensorferry._plan.manifest import Manifest
@@ -101,6 +102,9 @@ class Source:
             request.wait(None)
             lease.taken.append(remote._native)
         return lease
+
+    def is_local(self, rank: int) -> bool:
+        return TRANSPORTS[self._remote(rank).transport].kind in ("copy", "host")
 
     def count(self, plan: Plan) -> None:
         """Count what a plan copies from leased memory as read."""

@@ -1,7 +1,7 @@
 """One version's tensors, a batch at a time."""
 
 import operator
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator
 from typing import Any, TypeAlias
 
 from tensorferry._errors import (
@@ -10,6 +10,7 @@ from tensorferry._errors import (
     StaleTicketError,
     VersionDroppedError,
 )
+from tensorferry._plan.batching import batches
 from tensorferry._plan.destination import reading
 from tensorferry._plan.manifest import Leaf, Node
 from tensorferry._plan.new_trees import NewTree
@@ -84,10 +85,11 @@ def _read_batches(source: Source, selection: Selection, max_bytes: int) -> Itera
         tree.plan.run(hold(arrays, writable=True), carry, [])
         return [(dotted(path), tree.entry(path, arrays)) for path in reversed(leaves)]
 
+    sizes = {path: node.spec.nbytes for path, node in wanted.items() if isinstance(node, Leaf)}
     # Half, since the caller still has the last tensor of one batch while the next arrives.
-    for number, leaves in enumerate(_batches(wanted, max_bytes // 2)):
+    for number, paths in enumerate(batches(sizes, max_bytes // 2)):
         try:
-            yield read(leaves)
+            yield read({path: wanted[path] for path in paths})
         except StaleTicketError as error:
             if number == 0 or isinstance(error, PeerLostError):
                 raise
@@ -95,18 +97,3 @@ def _read_batches(source: Source, selection: Selection, max_bytes: int) -> Itera
                 f"version {source.identity.number} was dropped before all of its tensors had "
                 "arrived: share it with a higher keep"
             ) from None
-
-
-def _batches(wanted: Mapping[Path, Node], limit: int) -> Iterator[dict[Path, Node]]:
-    batch: dict[Path, Node] = {}
-    nbytes = 0
-    for path, node in wanted.items():
-        if not isinstance(node, Leaf):
-            continue
-        if batch and nbytes + node.spec.nbytes > limit:
-            yield batch
-            batch, nbytes = {}, 0
-        batch[path] = node
-        nbytes += node.spec.nbytes
-    if batch:
-        yield batch

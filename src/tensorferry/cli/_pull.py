@@ -1,4 +1,4 @@
-"""Copy the checkpoint that `tensorferry serve` offers into a safetensors file."""
+"""Copy the checkpoint that `tensorferry serve` offers into a safetensors file or a folder."""
 
 import argparse
 import contextlib
@@ -8,12 +8,14 @@ import sys
 import time
 
 import tensorferry as ferry
+from tensorferry._engine.address import Address, address_towards
 from tensorferry._storage.paths import printable
-from tensorferry._storage.serving import Download
+from tensorferry._storage.pulling import Pull
 from tensorferry.cli import _process_list
 from tensorferry.cli._terminal import Progress
 
 _MAX_TICKET_LETTERS = 1 << 16
+_LOOKUP_SECONDS = 30.0
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,25 +31,42 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--output",
         required=True,
         metavar="PATH",
-        help="the file to write, or a folder for model.safetensors",
+        help="the file to write, or a folder for the weights and the model's other files",
+    )
+    parser.add_argument(
+        "--no-relay",
+        action="store_true",
+        help="neither read from other hosts that pull at the same time, nor serve them",
     )
 
 
 def run(arguments: argparse.Namespace) -> int:
-    ticket, path = _ticket(arguments), arguments.output
-    with ferry.Engine() as engine:
-        start = time.perf_counter()
-        download = Download(engine, ticket)
+    ticket, path = ferry.Ticket.parse(_ticket(arguments)), arguments.output
+    relay, start = not arguments.no_relay, time.perf_counter()
+    host = _address_towards(ticket) if relay else "127.0.0.1"
+    with (
+        ferry.Engine(str(Address(host, 0))) as engine,
+        Pull(engine, ticket) as pull,
+        Progress("Pulling", pull.nbytes) as progress,
+    ):
+        others: list[str] = []
         if path.endswith(os.sep) or os.path.isdir(path):
-            os.makedirs(path, exist_ok=True)
-            path = os.path.join(path, "model.safetensors")
-        nbytes = download.remote.nbytes
-        with Progress("Pulling", nbytes) as progress:
-            download.save(path, progress.advance)
-        seconds = time.perf_counter() - start
-        transport = download.remote.transport
-    print(f"Wrote {printable(path)}: {nbytes / 1e6:.1f} MB over {transport} in {seconds:.2f} s")
+            path, *others = pull.to_folder(path, relay, progress.reach)
+        else:
+            pull.to_file(path, relay, progress.reach)
+    seconds = time.perf_counter() - start
+    size = f"{pull.nbytes / 1e6:.1f} MB"
+    print(f"Wrote {printable(path)}: {size} over {pull.transport} in {seconds:.2f} s")
+    for other in others:
+        print(f"Wrote {printable(other)}")
     return 0
+
+
+def _address_towards(ticket: ferry.Ticket) -> str:
+    """This host's address on the server's network, where the other hosts that pull are too."""
+    with contextlib.suppress(OSError):  # Opening the ticket reports what is wrong.
+        return address_towards(Address.parse(ticket.address).resolve(_LOOKUP_SECONDS)[0])
+    return "127.0.0.1"
 
 
 def _ticket(arguments: argparse.Namespace) -> str:

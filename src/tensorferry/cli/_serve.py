@@ -6,12 +6,15 @@ import signal
 import sys
 
 import tensorferry as ferry
+from tensorferry._storage.paths import printable
 from tensorferry._storage.serving import ServedCheckpoint
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "checkpoint", metavar="CHECKPOINT", help="a file, a sharded index or a model's folder"
+        "checkpoint",
+        metavar="CHECKPOINT",
+        help="a file, a sharded index or a model's folder, or its s3:// URL",
     )
     parser.add_argument(
         "--address",
@@ -38,6 +41,8 @@ def run(arguments: argparse.Namespace) -> int:
                 f"at {engine.address} until Ctrl-C. To copy them: tensorferry pull -o PATH",
                 file=sys.stderr,
             )
+            if served.others:
+                print(f"With them: {printable(', '.join(served.others))}", file=sys.stderr)
             while True:
                 engine.notifications(timeout=math.inf)
         except KeyboardInterrupt:

@@ -24,7 +24,10 @@ class Progress:
         self._show("")
 
     def advance(self, amount: float = 1) -> None:
-        self._done += amount
+        self.reach(self._done + amount)
+
+    def reach(self, done: float) -> None:
+        self._done = done
         share = min(self._done / self._total, 1) if self._total else 1
         bar = ("#" * round(share * _BAR_WIDTH)).ljust(_BAR_WIDTH, "-")
         self._show(f"{self._label} [{bar}] {share:4.0%}")

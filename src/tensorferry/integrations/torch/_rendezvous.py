@@ -2,13 +2,11 @@
 
 import contextlib
 import os
-import socket
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
-from tensorferry._engine.address import Address
+from tensorferry._engine.address import Address, address_towards, network_id
 from tensorferry._errors import InvalidArgumentError, TransferTimeoutError
 
 _LOOPBACK = "127.0.0.1"
@@ -38,7 +36,7 @@ def listening_host(store: Any, rank: int, size: int, timeout: float) -> str:
     """An address of this host that every rank can reach. All ranks must call it."""
     chosen = os.environ.get("TENSORFERRY_HOST")
     host = Address.parse(chosen, default_port=0).host if chosen else _address_towards_store(store)
-    ip, network = _resolved(host), _network()
+    ip, network = _resolved(host), network_id()
     places, choices = (StoreDirectory(store, f"ferry/{name}") for name in ("place", "choice"))
     places.publish(rank, f"{size} {ip} {network}")
     afar = [other for other, where in _gather(places, size, timeout).values() if where != network]
@@ -97,15 +95,6 @@ def _wait_until_all_refuse(store: Any, size: int) -> None:
             return
 
 
-def _network() -> str:
-    """Return an id that is the same for processes that share a loopback interface."""
-    try:
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        return f"{boot}/{os.stat('/proc/self/ns/net').st_ino}"
-    except OSError:
-        return socket.gethostname().encode().hex() or "unnamed"
-
-
 def _resolved(host: str) -> str:
     return Address(host, 0).resolve(_LOOKUP_SECONDS)[0]
 
@@ -117,19 +106,12 @@ def _is_loopback(ip: str) -> bool:
 def _address_towards_store(store: Any) -> str:
     while hasattr(store, "underlying_store"):
         store = store.underlying_store
-    return _address_towards(_resolved(store.host)) if hasattr(store, "host") else _LOOPBACK
+    return address_towards(_resolved(store.host)) if hasattr(store, "host") else _LOOPBACK
 
 
 def _addresses_towards(ips: list[str]) -> Iterator[str]:
     """This host's address on each route that leaves it."""
     for ip in ips:
         with contextlib.suppress(OSError):
-            if not _is_loopback(own := _address_towards(ip)):
+            if not _is_loopback(own := address_towards(ip)):
                 yield own
-
-
-def _address_towards(ip: str) -> str:
-    family = socket.AF_INET6 if ":" in ip else socket.AF_INET
-    with socket.socket(family, socket.SOCK_DGRAM) as probe:
-        probe.connect((ip, 9))  # Connecting chooses a route, and sends nothing.
-        return str(probe.getsockname()[0])

@@ -1,0 +1,1 @@
+"""Loading one rank's slices of a checkpoint, and loading from S3."""
