@@ -1,5 +1,6 @@
 """Ranks of torch.distributed that share or subscribe together."""
 
+import math
 import time
 from collections import OrderedDict
 
@@ -85,6 +86,51 @@ def test_any_layout_fills_any_other(ranks, reader, source, target):
     assert whole["head.weight"] is whole["embed.weight"]
     assert bytes_read(reader) == sum(each.nbytes for each in network(1).parameters()) + 8
     ranks.run(lambda site: site.shared.close())
+
+
+def test_an_fsdp2_replica_computes_with_each_version_whatever_its_into_is(ranks):
+    def follow(site):
+        from torch.distributed.fsdp import fully_shard
+
+        replica = nn.Sequential(nn.Linear(4, 4, bias=False), nn.Linear(4, 3, bias=False))
+        fully_shard(replica[0]), fully_shard(replica)
+        source = {name: torch.zeros(each.shape) for name, each in replica.state_dict().items()}
+        share, outputs = site.engine.share(source), []
+        for into in (replica, replica.state_dict(), dict(replica.named_parameters())) * 2:
+            with share.update():
+                torch._foreach_add_(list(source.values()), 1)
+            site.engine.fetch(share.ticket, into=into)
+            with torch.no_grad():
+                outputs.append(replica(torch.ones(4))[0].item())
+        with pytest.raises(ferry.InvalidArgumentError, match="FSDP2 has gathered"):
+            site.engine.fetch(share.ticket, into=dict(replica.named_parameters()))
+        return outputs
+
+    assert ranks.run(follow) == [[16 * version**2 for version in range(1, 7)]] * 4
+
+
+def test_the_arguments_of_every_subscribing_rank_count(ranks, owner):
+    def follow(site):
+        subscription = site.engine.subscribe(ticket, group=dist.group.WORLD)
+        with pytest.raises(ferry.InvalidArgumentError, match=r"different versions: \[0, 1\]"):
+            subscription.sync(version=site.rank % 2)
+        with pytest.raises(ferry.TransferTimeoutError, match="not 99"):
+            subscription.sync(min_version=33 * site.rank, timeout=0.3)
+        assert subscription.sync(version=0 if site.rank == 2 else None) == 0
+        staged = subscription.prefetch()
+        if site.rank == 0:
+            staged.commit()
+        assert subscription.sync(newer=True) == 1
+        waiting = subscription.start_prefetch(newer=True, timeout=math.inf)
+        if site.rank == 1:
+            time.sleep(0.3)
+            return subscription.close()
+        with pytest.raises(ferry.FerryError, match="rank 1"):
+            waiting.wait(10)
+
+    ticket = owner.call(start_sharing)
+    owner.call(advance)
+    ranks.run(follow)
 
 
 def test_a_partial_sum_is_refused_on_every_rank(ranks):

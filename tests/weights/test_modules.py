@@ -72,6 +72,43 @@ def test_a_state_dict_that_its_model_has_left_behind_is_refused(engine, rebind):
         subscription.sync()
 
 
+@pytest.mark.parametrize(
+    "take",
+    [
+        lambda model: {f"x.{k}": v for k, v in model.state_dict().items() if "2" in k},
+        lambda model: {"rows": ferry.Slice(model[2].weight.data[3:], (3, 0), (10, 4))},
+    ],
+    ids=["renamed", "view"],
+)
+def test_any_tensor_that_its_model_has_left_behind_is_refused(engine, take):
+    model = network()
+    share = engine.share(tree := take(model))
+    model.share_memory()
+    share.publish()
+    model.double()
+    with pytest.raises(ferry.InvalidArgumentError, match="pass the module"):
+        share.publish()
+    tree.update(take(model))
+    assert share.publish() == 2
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_wrappers_add_nothing_to_the_names(engine):
+    model, replica = network(), network()
+    wrapped = nn.Sequential(model[0], torch.compile(model[1]), model[2])
+    share = engine.share(nn.DataParallel(torch.compile(wrapped)))
+    with share.update():
+        model[1].bias = nn.Parameter(torch.ones(4))
+    engine.fetch(share.ticket, into=torch.compile(replica))
+    assert_same_state(replica, model)
+
+
+def test_a_cast_spares_the_step_counts_of_an_optimizer(engine):
+    state = {"state": {0: {"step": torch.tensor(259.0), "exp_avg": torch.ones(2)}}}
+    fetched = engine.fetch(engine.share(state, dtype=torch.bfloat16).ticket)["state"][0]
+    assert (fetched["step"].item(), fetched["exp_avg"].dtype) == (259, torch.bfloat16)
+
+
 def test_a_state_dict_keeps_its_metadata(engine):
     state = network().state_dict()
     assert engine.fetch(engine.share(state).ticket)._metadata == state._metadata

@@ -33,6 +33,8 @@ def test_the_next_version_can_arrive_before_one_is_committed(owner, reader):
     first, waiting = subscription.prefetch(), subscription.start_prefetch(min_version=1)
     with pytest.raises(ferry.TransferTimeoutError, match="still running"):
         waiting.wait(BRIEF)
+    with promptly(), pytest.raises(ferry.TransferTimeoutError, match="earlier sync or prefetch"):
+        subscription.sync(timeout=BRIEF)
     owner.call(advance)
     second = waiting.wait()
     owner.call(advance, 4)
@@ -131,6 +133,14 @@ def test_tensors_come_from_one_version_in_bounded_memory(here, reader):
     tracemalloc.stop()
     assert names == list(tree)
     assert peak < 1.2 * MiB
+
+
+def test_a_finished_stream_counts_as_the_subscriptions_version(here, reader):
+    subscription = reader.subscribe(start_sharing(here))
+    assert len(list(subscription.tensors(newer=True))) == 4
+    assert subscription.version == 0
+    with pytest.raises(ferry.TransferTimeoutError):
+        next(subscription.tensors(newer=True, timeout=BRIEF))
 
 
 def test_a_stream_whose_version_is_dropped_raises(here, new_site):

@@ -97,7 +97,7 @@ def _as_bytes(spec: Spec) -> Spec:
 
 
 def pack_tree(tree: object) -> PackedMessage:
-    layout, skeleton, _ = TreeReader(Selection(None), fills=False).read(tree)
+    layout, skeleton, *_ = TreeReader(Selection(None), fills=False).read(tree)
     manifest, positions = describe(layout)
     note = description.encode(**manifest.to_json(), values=skeleton.values())
     return PackedMessage([skeleton.arrays[position] for position in positions], Form.TREE, note)

@@ -25,6 +25,8 @@ def code_for(source: Spec, target: Spec) -> int | None:
 
 def float_spec(dtype: Any) -> Spec:
     """Check the ``dtype`` of a share."""
+    if isinstance(dtype, str) and dtype not in TYPES:
+        raise InvalidArgumentError(f"dtype is one of {LISTED}, not {dtype!r}")
     if isinstance(dtype, str) and (torch := sys.modules.get("torch")):
         dtype = getattr(torch, dtype, dtype)
     spec = Spec.of((), dtype)

@@ -43,7 +43,8 @@ def describe(layout: Layout, floats: Spec | None = None) -> Description:
         # Empty tensors have no memory in common, whatever their addresses.
         part = numbers.setdefault((identity, box) if host.spec.nbytes else position, len(parts))
         if part == len(parts):
-            spec = cast_to(replace(host.spec, shape=box[1]) if box else host.spec, floats)
+            spec = replace(host.spec, shape=box[1]) if box else host.spec
+            spec = spec if _counts_steps(path, view, host) else cast_to(spec, floats)
             shards = (
                 whole(host.spec)
                 if box is None or not host.spec.nbytes
@@ -59,6 +60,11 @@ def describe(layout: Layout, floats: Spec | None = None) -> Description:
             offset, *strides = (step * spec.itemsize // view.itemsize for step in steps)
             nodes[path] = Leaf(spec, part, offset, tuple(strides))
     return Description(Manifest.packed(nodes, parts, 1), arrays)
+
+
+def _counts_steps(path: Path, view: View, host: View) -> bool:
+    """torch's optimizers count their steps in floats, which a cast would round."""
+    return path[-3::2] == ("state", "step") and view.shape == host.shape == ()
 
 
 def _box_of(path: Path, node: Array, view: View) -> tuple[Index, Index] | None:

@@ -100,7 +100,7 @@ class Destination:
             arrays = new.allocate()
             held = hold(on_stream(arrays, stream, new=True), writable=True)
             return Filling(new.plan, held, lambda: new.build(arrays, values))
-        self._layout, skeleton, held = self._reader.read(into, stream)
+        self._layout, skeleton, held, gathered = self._reader.read(into, stream)
         planned = self._plan(manifest, self._layout)
         changes = [
             (parent, path[-1], values[position])
@@ -112,6 +112,8 @@ class Destination:
         def finish() -> Any:
             for parent, key, value in changes:
                 parent[key] = value
+            for module in gathered:
+                module.reshard()
             return into
 
         return Filling(planned.plan, held, finish)

@@ -55,7 +55,8 @@ class Skeleton:
         self.nodes: dict[Path, Branch | Value | Array] = {}
         self.arrays: list[Any] = []
         self.containers: dict[Path, Any] = {}
-        self.state_dicts: list[Any] = []
+        # The torch tensors that did not come by way of a module, but may be of one.
+        self.loose: dict[Path, Any] = {}
         self._selection = selection
         self._fills = fills
         self._torch: Any = sys.modules.get("torch")
@@ -102,7 +103,7 @@ class Skeleton:
             if self._fills:
                 raise TypeError("an optimizer cannot be filled: fetch its state and load that")
             self._computed = True
-            self._visit_container(node.state_dict(), path)
+            self._visit_state(node.state_dict(), path)
         elif is_buffer(node):
             self._add_array(node, path)
         else:
@@ -115,6 +116,8 @@ class Skeleton:
     ) -> None:
         self.nodes[path] = Array(len(self.arrays), start, shape)
         self.arrays.append(array)
+        if self._torch and isinstance(array, self._torch.Tensor):
+            self.loose[path] = array
 
     def _add_dtensor(self, tensor: Any, path: Path) -> None:
         try:
@@ -122,6 +125,7 @@ class Skeleton:
         except InvalidArgumentError as error:
             raise InvalidArgumentError(f"{dotted(path)!r} cannot be moved: {error}") from None
         self._add_array(local.array, path, local.start, local.shape)
+        self.loose[path] = tensor
         for name in ("_local_tensor", "_spec"):
             self._attributes.add(tensor, name, getattr(tensor, name))
 
@@ -133,8 +137,6 @@ class Skeleton:
         self.containers[path] = container
         self._sized.append(container)
         self.nodes[path] = _branch_for(container)
-        if hasattr(container, "_metadata"):
-            self.state_dicts.append(container)
         everything = self._selection.picks(path)
         for key, child in (
             container.items() if isinstance(container, Mapping) else enumerate(container)
@@ -148,10 +150,15 @@ class Skeleton:
                 )
             self._visit(container, key, child, below)
 
-    def _visit_module(self, module: Any, path: Path) -> None:
-        state, earlier = module.state_dict(keep_vars=True), len(self.state_dicts)
+    def _visit_state(self, state: Any, path: Path) -> None:
+        loose, self.loose = self.loose, {}
         self._visit_container(state, path)
-        del self.state_dicts[earlier:]
+        self.loose = loose
+
+    def _visit_module(self, module: Any, path: Path) -> None:
+        module = modules.unwrapped(module)
+        state = modules.state_of(module)
+        self._visit_state(state, path)
         self.containers[path] = MappingProxyType(state)
         if modules.computes_state(module):
             self._computed = True
@@ -160,7 +167,7 @@ class Skeleton:
                 modules.require_own_memory(module, picked)
             return
         for prefix, each in module.named_modules(remove_duplicate=False):
-            place = (*path, prefix) if prefix else path
+            place = (*path, modules.plain_name(prefix)) if prefix else path
             if self._selection.reaches(place):
                 self._watch_module(each, place)
 
@@ -171,7 +178,7 @@ class Skeleton:
             self._sized.append(table)
             self._attributes.add(module, name, table)
             for key, child in table.items():
-                if self._selection.reaches((*path, key)):
+                if not modules.plain_name(key) or self._selection.reaches((*path, key)):
                     self._items.add(table, key, child)
 
 

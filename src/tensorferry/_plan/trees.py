@@ -6,9 +6,10 @@ from typing import Any, NamedTuple, NoReturn
 from tensorferry import _native
 from tensorferry._buffers import View, on_stream, view_of
 from tensorferry._errors import FerryError, InvalidArgumentError
-from tensorferry._plan import modules
+from tensorferry._plan import fsdp, modules
 from tensorferry._plan.manifest import Branch, Value
 from tensorferry._plan.paths import Path, Selection, dotted
+from tensorferry._plan.rebinding import RebindingGuard
 from tensorferry._plan.skeleton import Array, Skeleton
 
 
@@ -29,16 +30,17 @@ class Reading(NamedTuple):
     layout: Layout  # The same object as the last time, unless the layout has changed.
     skeleton: Skeleton
     held: _native.HeldArrays
+    gathered: list[Any]  # The FSDP2 modules that have a copy of some of its tensors.
 
 
 class TreeReader:
-    """With ``guarded``, it refuses a state dict whose model has moved on to other tensors."""
+    """With ``guarded``, it refuses tensors whose model has moved on to others."""
 
     def __init__(self, selection: Selection, fills: bool, guarded: bool = False) -> None:
         self.layout: Layout | None = None
         self._selection = selection
         self._fills = fills
-        self._guard = modules.RebindingGuard() if guarded else None
+        self._guard = RebindingGuard() if guarded else None
         self._skeleton: Skeleton | None = None
 
     def read(self, tree: object, stream: object = None) -> Reading:
@@ -49,7 +51,8 @@ class TreeReader:
             if layout is not None and layout.nodes != skeleton.nodes:
                 layout = None
         if self._guard:
-            self._guard.check(skeleton.state_dicts)
+            self._guard.check(skeleton.loose)
+        gathered = fsdp.gathered_from(skeleton.loose)
         try:
             held = hold(on_stream(skeleton.arrays, stream), self._fills)
         except (TypeError, FerryError) as error:
@@ -58,11 +61,12 @@ class TreeReader:
         if layout is None or layout.signature != signature:
             layout = Layout(skeleton.nodes, list(map(_bare_view, skeleton.arrays)), signature)
         self._skeleton, self.layout = skeleton, layout
-        return Reading(layout, skeleton, held)
+        return Reading(layout, skeleton, held, gathered)
 
     def let_go(self) -> None:
         """Drop the references to the tree."""
         self._skeleton = None
+        self._guard = self._guard and RebindingGuard()
 
     def _blame(self, skeleton: Skeleton, error: Exception) -> NoReturn:
         for path, node in skeleton.nodes.items():

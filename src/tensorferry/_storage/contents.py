@@ -15,7 +15,7 @@ from tensorferry._buffers.spec import Bytes, private_bytes
 from tensorferry._errors import FerryError
 from tensorferry._plan import batching, tables
 from tensorferry._plan.manifest import Leaf
-from tensorferry._plan.modules import is_module
+from tensorferry._plan.modules import is_module, state_of
 from tensorferry._plan.moves import Moves
 from tensorferry._plan.plan import Target, moves_for
 from tensorferry._plan.slices import Index, Slice, is_dtensor
@@ -33,7 +33,8 @@ def savable(tensors: Any) -> dict[str, Any]:
     if not (isinstance(tensors, Mapping) or is_module(tensors)):
         kind = type(tensors).__name__
         raise TypeError(f"the first argument is a dict of tensors or a module, not {kind}")
-    state = tensors.state_dict() if is_module(tensors) else tensors
+    state = state_of(tensors) if is_module(tensors) else tensors
+    header.check_count(len(state))
     return {name: _view(name, tensor) for name, tensor in state.items()}
 
 
@@ -67,7 +68,6 @@ class Tensors(ABC):
         self._stored = {name: _stored(name, spec) for name, spec in specs.items()}
 
     def as_file(self, names: list[str], metadata: Mapping[str, str] | None) -> Content:
-        header.check_count(len(names))
         entries = header.lay_out({name: self._stored[name] for name in names})
         start, names = header.encode(entries, metadata), [entry.name for entry in entries]
         nbytes = len(start) + sum(entry.nbytes for entry in entries)

@@ -48,11 +48,28 @@ class Wish(NamedTuple):
             )
         return cls(min_version, version, after)
 
+    @classmethod
+    def from_json(cls, fields: Any) -> Self:
+        min_version, version, after = fields
+        return cls(min_version, version, after and Identity(*after))
+
     def lowest(self, share: Ticket) -> int:
         if self.version is not None:
             return self.version
         after = self.after.number + 1 if self.after and self.after.share == str(share) else 0
         return max(self.min_version, after)
+
+
+def _common_wish(fields: list[Any]) -> Wish:
+    """What satisfies every rank. A version is newer if any rank has not had it."""
+    wishes = list(map(Wish.from_json, fields))
+    exact = sorted({wish.version for wish in wishes if wish.version is not None})
+    if len(exact) > 1:
+        raise InvalidArgumentError(f"the ranks ask for different versions: {exact}")
+    held = [wish.after for wish in wishes if wish.after]
+    alike = len(held) == len(wishes) and len({each.share for each in held}) == 1
+    lowest = max(wish.min_version for wish in wishes)
+    return Wish.of(lowest, exact[0] if exact else None, min(held) if alike else None)
 
 
 class ShareClient(Closing):
@@ -81,12 +98,13 @@ class ShareClient(Closing):
     ) -> T:
         """Return what ``get`` makes of a version, the same one on every rank. The hold remains."""
         started, code, source = time.perf_counter(), 0, None
-        losses = _Losses(wish, timeout)
         try:
-            group.agree(None, len)
+            wish = Wish.from_json(group.agree(wish, _common_wish))
+            losses = _Losses(wish, timeout)
             while True:
                 source, results = None, []
-                chosen = self._choose(wish, losses, waiter) if group.rank == 0 else None
+                with group.watching():
+                    chosen = self._choose(wish, losses, waiter) if group.rank == 0 else None
                 with waiter.beating(self.renew_hold):
                     identity = Identity(*group.agree(chosen, operator.itemgetter(0)))
                     try:

@@ -51,6 +51,11 @@ class Group(Closing):
         """
         return decide([contribution])
 
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """During this block, another rank's failure ends the waits of the call."""
+        yield
+
     def close(self) -> None:
         pass
 
@@ -130,6 +135,19 @@ class _Ranks(Group):
         self._tell(step=step, value=decision)
         return decision
 
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        def glance() -> None:
+            try:
+                for rank in self._tickets:
+                    if (post := self._post_of(rank, 0, Waiter()))["left"] >= self._calls:
+                        raise self._failure_of(rank, post)
+            except FerryError as error:
+                self._waiter.cancel(error)
+
+        with self._waiter.beating(glance):
+            yield
+
     def close(self) -> None:
         self._region.close()
         for board in list(self._boards.values()):
@@ -157,14 +175,16 @@ class _Ranks(Group):
                     raise self._failure_of(rank, post)
         return [values[rank] for rank in self._tickets]
 
-    def _post_of(self, rank: int, seconds: float | None = None) -> Any:
+    def _post_of(
+        self, rank: int, seconds: float | None = None, waiter: Waiter | None = None
+    ) -> Any:
         """The rank's last post that was seen, after waiting up to that long for a new one."""
         try:
             if rank not in self._boards:
                 self._boards[rank] = Board(self._engine, self._tickets[rank], self._engine._timeout)
             board = self._boards[rank]
             if seconds is not None:
-                board.changes_within(seconds, self._waiter)
+                board.changes_within(seconds, waiter or self._waiter)
         except FerryError as error:
             self._waiter.check()
             cause = f"rank {rank} is lost: {error}"

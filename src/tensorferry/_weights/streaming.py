@@ -1,7 +1,7 @@
 """One version's tensors, a batch at a time."""
 
 import operator
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any, TypeAlias
 
 from tensorferry._errors import (
@@ -18,7 +18,7 @@ from tensorferry._plan.paths import Path, Selection, dotted
 from tensorferry._plan.trees import hold
 from tensorferry._weights.background import Background
 from tensorferry._weights.client import ShareClient, Wish
-from tensorferry._weights.source import Source
+from tensorferry._weights.source import Identity, Source
 from tensorferry._weights.waiting import Waiter
 
 # The hold is renewed only while the iterator runs, and the caller may take long over one tensor.
@@ -32,7 +32,13 @@ class TensorStream:
     """Until the first batch has arrived, a dropped version gives way to a later one."""
 
     def __init__(
-        self, client: ShareClient, selection: Selection, wish: Wish, max_bytes: int, timeout: float
+        self,
+        client: ShareClient,
+        selection: Selection,
+        wish: Wish,
+        max_bytes: int,
+        timeout: float,
+        on_end: Callable[[Identity], None],
     ) -> None:
         if operator.index(max_bytes) < 1:
             raise InvalidArgumentError(f"max_bytes is 1 or more, not {max_bytes}")
@@ -41,6 +47,7 @@ class TensorStream:
         self._wish = wish
         self._max_bytes = max_bytes
         self._timeout = timeout
+        self._on_end = on_end
         self._waiter = Waiter()
         self._batches: Iterator[Batch] | None = None
 
@@ -49,12 +56,14 @@ class TensorStream:
             while batch := self._next_batch():
                 while batch:
                     yield batch.pop()
+        self._on_end(self._identity)
 
     async def awaiting(self) -> AsyncIterator[tuple[str, Any]]:
         with self._client:
             while batch := await Background(lambda _: self._next_batch(), self._waiter):
                 while batch:
                     yield batch.pop()
+        self._on_end(self._identity)
 
     def _next_batch(self) -> Batch:
         """Its last tensor comes first, so that each is let go of as it is handed out."""
@@ -69,6 +78,7 @@ class TensorStream:
 
     def _start(self, source: Source) -> Batch:
         self._client.note(hold_seconds=_HOLD_SECONDS)
+        self._identity = source.identity
         self._batches = _read_batches(source, self._selection, self._max_bytes)
         return next(self._batches, [])
 
@@ -95,5 +105,5 @@ def _read_batches(source: Source, selection: Selection, max_bytes: int) -> Itera
                 raise
             raise VersionDroppedError(
                 f"version {source.identity.number} was dropped before all of its tensors had "
-                "arrived: share it with a higher keep"
+                "arrived: share it with snapshots and a higher keep"
             ) from None

@@ -1,6 +1,7 @@
 """A lasting connection to a share, which keeps a tree in step with it."""
 
 import contextlib
+import math
 import threading
 import weakref
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
@@ -10,7 +11,7 @@ from tensorferry._engine.closing import Closing
 from tensorferry._engine.engine import CoreEngine
 from tensorferry._engine.settings import checked_timeout
 from tensorferry._engine.ticket import Ticket
-from tensorferry._errors import ClosedError
+from tensorferry._errors import ClosedError, TransferTimeoutError
 from tensorferry._plan.destination import Destination, Filling
 from tensorferry._weights import group as groups
 from tensorferry._weights.background import Background
@@ -26,6 +27,8 @@ T = TypeVar("T")
 
 # A commit waits this long at most for the share to hear of it.
 _REPORT_SECONDS = 0.05
+# However short its timeout, a call waits this long for one that has just been cancelled to end.
+_TURN_SECONDS = 0.5
 
 
 class Staged:
@@ -130,7 +133,7 @@ class Subscription(Closing):
                 )
             return Arrival.of(source, self._stager.stage(source, filling.plan)), filling
 
-        with self._turn(waiter := Waiter()):
+        with self._turn(waiter := Waiter(), timeout):
             with self._group.call(waiter):
                 arrival, filling = self._obtain(min_version, version, newer, timeout, get, waiter)
             self._commit(arrival, filling, stream)
@@ -177,10 +180,14 @@ class Subscription(Closing):
         max_bytes: int = 1 << 30,
         *,
         version: int | None = None,
+        newer: bool = False,
         timeout: float | None = None,
     ) -> Iterator[tuple[str, Any]]:
-        """Yield the name and a new, whole copy of each tensor of one version."""
-        return self._stream(Wish.of(min_version, version), max_bytes, timeout).blocking()
+        """Yield the name and a new, whole copy of each tensor of one version.
+
+        If there is no ``into``, that is the subscription's ``version`` once the last has come.
+        """
+        return self._stream(self._wish(min_version, version, newer), max_bytes, timeout).blocking()
 
     def tensors_async(
         self,
@@ -188,10 +195,11 @@ class Subscription(Closing):
         max_bytes: int = 1 << 30,
         *,
         version: int | None = None,
+        newer: bool = False,
         timeout: float | None = None,
     ) -> AsyncIterator[tuple[str, Any]]:
         """Like ``tensors``, for ``async for``."""
-        return self._stream(Wish.of(min_version, version), max_bytes, timeout).awaiting()
+        return self._stream(self._wish(min_version, version, newer), max_bytes, timeout).awaiting()
 
     def close(self) -> None:
         """Cancel what is running, stop relaying, and free the staged bytes."""
@@ -214,17 +222,37 @@ class Subscription(Closing):
         if self._closed:
             raise ClosedError("the subscription is closed")
 
+    def _wish(self, min_version: int, version: int | None, newer: bool) -> Wish:
+        return Wish.of(min_version, version, self._held if newer else None)
+
+    def _streamed(self, identity: Identity) -> None:
+        if self._into is None:
+            self._tree, self._held = None, identity
+
     def _stream(self, wish: Wish, max_bytes: int, timeout: float | None) -> TensorStream:
         """It has its own connection, so one that is left unfinished holds up no other call."""
         self._require_open()
         client = ShareClient(self._engine, self._client.target, self._manifests, patient=True)
         limit = checked_timeout(timeout, self._engine._timeout)
-        return TensorStream(client, self._destination.selection, wish, max_bytes, limit)
+        return TensorStream(
+            client, self._destination.selection, wish, max_bytes, limit, self._streamed
+        )
 
     @contextlib.contextmanager
-    def _turn(self, waiter: Waiter) -> Iterator[None]:
+    def _turn(self, waiter: Waiter, timeout: float | None) -> Iterator[None]:
         self._require_open()
-        with self._fetch_lock:
+        # A rank that gave up here would make one call fewer than the others.
+        limit = (
+            checked_timeout(timeout, self._engine._timeout) if self._group.size == 1 else math.inf
+        )
+        if not self._fetch_lock.acquire(
+            timeout=min(max(limit, _TURN_SECONDS), threading.TIMEOUT_MAX)
+        ):
+            raise TransferTimeoutError(
+                f"an earlier sync or prefetch is still running after {limit:g} s"
+            )
+        with contextlib.ExitStack() as turn:
+            turn.callback(self._fetch_lock.release)
             self._waiter = waiter
             try:
                 self._require_open()
@@ -245,7 +273,7 @@ class Subscription(Closing):
         get: Callable[[Source], T],
         waiter: Waiter,
     ) -> T:
-        wish = Wish.of(min_version, version, self._held if newer else None)
+        wish = self._wish(min_version, version, newer)
         limit = checked_timeout(timeout, self._engine._timeout)
         try:
             return self._client.obtain(wish, get, limit, waiter, self._group)
@@ -263,7 +291,7 @@ class Subscription(Closing):
             return Arrival.of(source, self._stager.stage(source, plan))
 
         def prefetch(waiter: Waiter) -> Staged:
-            with self._turn(waiter), self._group.call(waiter):
+            with self._turn(waiter, timeout), self._group.call(waiter):
                 if errors:  # Raised in here, it reaches the other ranks too.
                     raise errors.pop()
                 return Staged(self, self._obtain(min_version, version, newer, timeout, get, waiter))

@@ -17,11 +17,13 @@ class Waiter:
 
     def __init__(self) -> None:
         self._cancelled = threading.Event()
+        self._cause: Exception | None = None
         self._pending: _native.Pending | None = None
         self._heartbeats: list[Callable[[], object]] = []
         self._last_beat = time.monotonic()
 
-    def cancel(self) -> None:
+    def cancel(self, cause: Exception | None = None) -> None:
+        self._cause = self._cause or cause
         self._cancelled.set()
         if pending := self._pending:
             pending.cancel()
@@ -36,12 +38,13 @@ class Waiter:
 
     def check(self) -> None:
         """Raise if the call is cancelled, and send the heartbeats that are due."""
-        if self._cancelled.is_set():
-            raise TransferCancelledError("the fetch was cancelled, or its subscription was closed")
         if (now := time.monotonic()) - self._last_beat >= _HEARTBEAT_SECONDS:
             self._last_beat = now
             for heartbeat in self._heartbeats:
                 heartbeat()
+        if self._cancelled.is_set():
+            cause = "the fetch was cancelled, or its subscription was closed"
+            raise self._cause or TransferCancelledError(cause)
 
     def ends_within(self, pending: _native.Pending, seconds: float = math.inf) -> bool:
         deadline = time.monotonic() + seconds

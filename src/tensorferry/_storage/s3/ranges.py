@@ -64,12 +64,44 @@ class _TransientError(Exception):
     pass
 
 
+class _Call:
+    """The requests of one call. A pool loses track of a thread if Ctrl-C comes as it starts it."""
+
+    def __init__(self) -> None:
+        self.stopping = threading.Event()
+        self._changed = threading.Condition()
+        self._busy: set[http.client.HTTPConnection] = set()
+
+    def check(self) -> None:
+        if self.stopping.is_set():
+            raise TransferCancelledError("the load was cancelled")
+
+    @contextlib.contextmanager
+    def using(self, connection: http.client.HTTPConnection) -> Iterator[None]:
+        with self._changed:
+            self.check()
+            self._busy.add(connection)
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._busy.discard(connection)
+                self._changed.notify()
+
+    def stop(self) -> None:
+        with self._changed:
+            self.stopping.set()
+            for connection in self._busy:
+                # It may have no socket yet. TLS's own `shutdown` is not safe from here.
+                with contextlib.suppress(OSError, TypeError):
+                    socket.socket.shutdown(connection.sock, socket.SHUT_RDWR)
+            self._changed.wait_for(lambda: not self._busy)
+
+
 class Ranges:
     def __init__(self, s3: Client) -> None:
         self._client = s3
         self._idle: queue.SimpleQueue[http.client.HTTPConnection] = queue.SimpleQueue()
-        self._busy: set[http.client.HTTPConnection] = set()
-        self._stopping = threading.Event()
 
     def open(self, url: str) -> Object:
         def take(response: http.client.HTTPResponse) -> Object:
@@ -81,33 +113,27 @@ class Ranges:
                 raise _bad_server(url, "gives no ETag, or another range than was asked for")
             return Object(url, size, etag, response.read(), self)
 
-        return self._get(url, {"Range": f"bytes=0-{_START_BYTES - 1}"}, take)
+        return self._get(url, {"Range": f"bytes=0-{_START_BYTES - 1}"}, take, _Call())
 
     def read(self, pieces: list[Piece]) -> None:
         """Once this returns or raises, nothing touches their memory."""
+        call = _Call()
         with ThreadPoolExecutor(client.PARALLEL_REQUESTS, "ferry-s3") as pool:
             try:
                 for done in as_completed(
-                    [pool.submit(self._read, each) for each in _requests(pieces)]
+                    [pool.submit(self._read, each, call) for each in _requests(pieces)]
                 ):
                     done.result()
             except BaseException:
-                self._stop()
+                call.stop()
                 pool.shutdown(cancel_futures=True)
-                self._stopping.clear()
                 raise
 
     def close(self) -> None:
         while not self._idle.empty():
             self._idle.get().close()
 
-    def _stop(self) -> None:
-        self._stopping.set()
-        for connection in list(self._busy):
-            with contextlib.suppress(OSError, AttributeError):
-                socket.socket.shutdown(connection.sock, socket.SHUT_RDWR)
-
-    def _read(self, pieces: list[Piece]) -> None:
+    def _read(self, pieces: list[Piece], call: _Call) -> None:
         source, first, end = pieces[0].source, pieces[0].offset, pieces[-1].end
 
         def take(response: http.client.HTTPResponse) -> None:
@@ -127,20 +153,27 @@ class Ranges:
 
         try:
             self._get(
-                source.path, {"Range": f"bytes={first}-{end - 1}", "If-Match": source.etag}, take
+                source.path,
+                {"Range": f"bytes={first}-{end - 1}", "If-Match": source.etag},
+                take,
+                call,
             )
         except MissingCheckpointError:
             raise _replaced(source.path) from None
 
     def _get(
-        self, url: str, headers: dict[str, str], take: Callable[[http.client.HTTPResponse], T]
+        self,
+        url: str,
+        headers: dict[str, str],
+        take: Callable[[http.client.HTTPResponse], T],
+        call: _Call,
     ) -> T:
         for attempt in range(client.ATTEMPTS):
             pause = _FIRST_PAUSE_SECONDS * 2**attempt * random.uniform(0.5, 1) if attempt else 0
-            if self._stopping.wait(pause):
-                raise TransferCancelledError(f"loading {url} was cancelled")
+            call.stopping.wait(pause)
+            call.check()
             try:
-                with self._response(url, headers) as response:
+                with self._response(url, headers, call) as response:
                     return take(response)
             except FerryError:
                 raise
@@ -155,7 +188,9 @@ class Ranges:
         )
 
     @contextlib.contextmanager
-    def _response(self, url: str, headers: dict[str, str]) -> Iterator[http.client.HTTPResponse]:
+    def _response(
+        self, url: str, headers: dict[str, str], call: _Call
+    ) -> Iterator[http.client.HTTPResponse]:
         with client.explaining("loading", url):
             signed = self._client.calls.generate_presigned_url(
                 "get_object", Location.of(url).arguments
@@ -165,20 +200,20 @@ class Ranges:
             connection = self._idle.get_nowait()
         except queue.Empty:
             connection = self._connection_to(target)
-        self._busy.add(connection)
         try:
-            connection.request("GET", f"{target.path}?{target.query}", headers=headers)
-            response = connection.getresponse()
-            if response.status not in (200, 206, 416):
-                raise _error_in(url, response)
-            yield response
+            with call.using(connection):
+                connection.request("GET", f"{target.path}?{target.query}", headers=headers)
+                call.check()  # It may have connected since the others were shut down.
+                response = connection.getresponse()
+                if response.status not in (200, 206, 416):
+                    raise _error_in(url, response)
+                yield response
             if not response.isclosed():
                 connection.close()
         except BaseException:
             connection.close()  # It connects again on its next use.
             raise
         finally:
-            self._busy.discard(connection)
             self._idle.put(connection)
 
     def _connection_to(self, target: urllib.parse.SplitResult) -> http.client.HTTPConnection:
