@@ -53,7 +53,10 @@ class Rank:
         self._trains = rank in _TRAINERS
 
     def join(self, contestants: Sequence[str]) -> None:
-        dist.init_process_group("gloo")
+        # torchstore takes the port that the environment names.
+        dist.init_process_group(
+            "gloo", f"file://{self._folder}/store", rank=self._rank, world_size=4
+        )
         meshes = [DeviceMesh("cpu", ranks) for ranks in (_TRAINERS, _REPLICAS)]
         self._mesh = meshes[not self._trains]
         self._group = self._mesh.get_group()
