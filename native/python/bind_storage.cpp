@@ -290,6 +290,12 @@ void bind_storage(nb::module_& module) {
       .def(nb::init<int, std::string, std::optional<bool>, nb::handle, const Disk::Limits&>(),
            "fd"_a, "name"_a, "direct"_a.none(), "timeout"_a.none(), "limits"_a)
       .def_prop_ro("nbytes", [](Self self) { return self.ask(&File::size); })
+      .def(
+          "is_cached",
+          [](Self self, uint64_t offset, uint64_t nbytes) {
+            return self.ask([&](File& file) { return file.is_cached({offset, nbytes}); });
+          },
+          "offset"_a, "nbytes"_a)
       .def_prop_ro("why_not_direct", [](Self self) { return self.ask(&File::why_not_direct); })
       .def_prop_ro("why_no_ring", [](Self self) { return self.ask(&File::why_no_ring); })
       .def_prop_ro("why_no_gpu_direct",

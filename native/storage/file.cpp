@@ -62,6 +62,11 @@ std::optional<Route> File::last_route() {
   return last_->route();
 }
 
+bool File::is_cached(Extent range) {
+  Use use(*this);
+  return mostly_cached(inode_, {&range, 1}, range.length).value_or(false);
+}
+
 std::optional<std::string> File::why_not_direct() {
   Use use(*this);
   if (direct_ == false) return "the file was opened with direct=False";

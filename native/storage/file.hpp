@@ -18,6 +18,8 @@ class File final : private Gate, public std::enable_shared_from_this<File> {
   uint64_t size();
   // The route of the request started last.
   std::optional<Route> last_route();
+  // Whether the page cache has most of the range, as far as can be told.
+  bool is_cached(Extent range);
   std::optional<std::string> why_not_direct();
   std::optional<std::string> why_no_ring();
   std::optional<std::string> why_no_gpu_direct() { return inode_.gpu_direct().why_not(); }

@@ -129,6 +129,20 @@ def test_only_a_models_own_files_are_served(ferry_command, tmp_path):
     assert files[1].read_text() == "config.json"
 
 
+def test_a_pull_that_cannot_write_one_file_replaces_none(ferry_command, tmp_path):
+    for value, folder in enumerate([tmp_path / "copy", tmp_path / "source"]):
+        folder.mkdir()
+        write_shard(folder / "model.safetensors", a=value)
+        (folder / "config.json").write_text(str(value))
+    (tmp_path / "source/vocab.txt").touch()
+    (tmp_path / "copy/vocab.txt").mkdir()
+    with serving(tmp_path / "source") as ticket:
+        ferry_command("pull", ticket, "-o", tmp_path / "copy", status=1)
+        assert "end PATH with /" in ferry_command("pull", ticket, "-o", tmp_path / "file").stderr
+    assert (tmp_path / "copy/config.json").read_text() == "0"
+    assert firsts(load_file(tmp_path / "copy/model.safetensors")) == {"a": 0}
+
+
 @pytest.mark.parametrize(
     "name", ["../escaped", "a/../../escaped", "{}/escaped", "link/escaped", ".hidden", "a\0"]
 )

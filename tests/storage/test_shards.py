@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 import tensorferry as ferry
+from tests.storage.faults import evict
 from tests.storage.forms import firsts
 from tests.support import KiB, MiB, assert_same, pattern, promptly, usage
 from tests.support.outside import gpt2_checkpoint
@@ -74,8 +76,10 @@ def test_shards_keep_to_their_size_and_have_the_usual_names(tmp_path):
 
 
 @pytest.mark.parametrize("old_is_sharded", [True, False], ids=["shards", "file"])
-@pytest.mark.parametrize("fault", ["kill", "error"])
-def test_a_fault_at_any_step_leaves_the_old_checkpoint_or_the_new(tmp_path, old_is_sharded, fault):
+@pytest.mark.parametrize(("fault", "limit"), [("kill", 100), ("kill", 999), ("error", 100)])
+def test_a_fault_at_any_step_leaves_the_old_checkpoint_or_the_new(
+    tmp_path, old_is_sharded, fault, limit
+):
     def save_until(step):
         def hook(event, _):
             if event in ("open", "os.rename", "os.remove", "os.link") and next(steps) == step:
@@ -86,7 +90,7 @@ def test_a_fault_at_any_step_leaves_the_old_checkpoint_or_the_new(tmp_path, old_
         steps = itertools.count()
         sys.addaudithook(hook)
         try:
-            ferry.save(stamped(2), folder, max_shard_bytes=100)
+            ferry.save(stamped(2), folder, max_shard_bytes=limit)
             os._exit(0)
         finally:
             os._exit(1)
@@ -110,6 +114,41 @@ def test_a_fault_at_any_step_leaves_the_old_checkpoint_or_the_new(tmp_path, old_
         if status == 0:
             break
     assert seen == sorted(seen) and seen.count(1) > 5 and seen[-1] == 2
+
+
+def test_a_save_keeps_the_old_mode_and_the_files_of_others(tmp_path):
+    ferry.save(stamped(1), tmp_path / "model.safetensors")
+    (tmp_path / "model.safetensors").chmod(0o600)
+    dated = tmp_path / "model-00001-of-00002-20240101.safetensors"
+    dated.touch(0o600)
+    for _ in range(2):
+        ferry.save(stamped(2), tmp_path, max_shard_bytes=100)
+        assert {path.stat().st_mode & 0o777 for path in tmp_path.iterdir()} == {0o600}
+    assert dated.exists()
+
+
+def test_a_save_that_nobody_would_find_is_refused(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ferry.InvalidArgumentError, match="pass it as text"):
+        ferry.save(stamped(1), Path("s3://bucket/model"), max_shard_bytes=100)
+    ferry.save(stamped(1), "diffusion_pytorch_model.safetensors")
+    with pytest.raises(ferry.InvalidArgumentError, match="would still take"):
+        ferry.save(stamped(2), ".", max_shard_bytes=100)
+    assert os.listdir() == ["diffusion_pytorch_model.safetensors"]
+
+
+@pytest.mark.parametrize("direct", [None, False])
+@pytest.mark.parametrize("cached", [True, False], ids=["cached", "evicted"])
+def test_columns_of_several_shards_load_in_bounded_batches(tmp_path, cached, direct):
+    tensors = {name: pattern(20 * MiB, seed).reshape(5120, -1) for seed, name in enumerate("ab")}
+    ferry.save(tensors, tmp_path, max_shard_bytes=MiB)
+    for path in tmp_path.glob("*.safetensors"):
+        path.read_bytes() if cached else evict(path)
+    parts = {name: np.zeros((5000, 1001), np.uint8) for name in tensors}
+    into = {name: ferry.Slice(part, (120, 3095)) for name, part in parts.items()}
+    ferry.load(tmp_path, into=into, direct=direct)
+    for name, part in parts.items():
+        assert_same(part, tensors[name][120:, 3095:])
 
 
 def test_two_saves_into_one_folder_do_not_mix(tmp_path):
@@ -198,7 +237,6 @@ def test_one_ranks_mistake_raises_on_all_and_keeps_the_old_checkpoint(
             )
 
     ferry.save(stamped(1), tmp_path / "model", max_shard_bytes=100)
-    (tmp_path / "other").mkdir()
     with promptly(20):
         ranks.run(save)
     assert firsts(ferry.load(tmp_path / "model", "numpy")) == dict.fromkeys("abc", 1)

@@ -96,7 +96,7 @@ class Moves:
         )
         _native.arrays_for(dst, moves.to[plain])  # It raises if torch has moved one meanwhile.
         plain[plain] = [array is not None for array in arrays]
-        _bounce([(batch, Needs([batch])) for batch in moves[~plain]._batches()], dst, reader)
+        _bounce([(batch, Needs([batch])) for batch in moves[~plain].batches()], dst, reader)
 
     def as_one_buffer(self, dst: _native.HeldArrays) -> _native.HeldBoxes | None:
         """The boxes that take the only rank's bytes in order, if each byte goes to one place."""
@@ -120,16 +120,19 @@ class Moves:
         for rank in np.unique(moves.source[plain, 0]).tolist():
             part = moves[plain & (moves.source[:, 0] == rank)]
             direct.append((rank, part.to, tables.runs_of(part.source)))
-        return direct, [(batch, Needs([batch])) for batch in moves[~plain]._batches()]
+        return direct, [(batch, Needs([batch])) for batch in moves[~plain].batches()]
 
-    def _batches(self) -> Iterator["Moves"]:
+    def batches(
+        self, limit: int = _BOUNCE_BYTES // 2, measure: Callable[[Table], Column] = tables.sizes_of
+    ) -> Iterator["Moves"]:
+        """Each takes less than twice the limit, by that measure of its source's boxes."""
         moves = self
-        while (large := tables.sizes_of(moves.source) > _BOUNCE_BYTES // 2).any():
+        while (large := measure(moves.source) > limit).any():
             large &= moves.source[:, 3::2].prod(axis=1) > 1
             if not large.any():
                 break
             moves = moves._halved(large)
-        numbers = tables.starts_of(tables.sizes_of(moves.source)) // (_BOUNCE_BYTES // 2)
+        numbers = tables.starts_of(measure(moves.source)) // limit
         for number in np.unique(numbers):
             yield moves[numbers == number]
 

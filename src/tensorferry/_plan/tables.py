@@ -81,6 +81,10 @@ class Shapes(NamedTuple):
         return np.asarray((self.counts == 1).all(axis=1))
 
     @property
+    def reach(self) -> Column:
+        return self.high - self.low
+
+    @property
     def dense(self) -> NDArray[np.bool_]:
         """Whether all bytes from ``low`` to ``high`` cost no more to read than the runs do."""
         cost = self.counts.prod(axis=1, dtype=float) * (self.run + _RUN_COST)

@@ -91,10 +91,10 @@ class Checkpoint(Closing):
             try:
                 with blaming(path):
                     self._add_shard(self.store.open(path))
-            except MissingCheckpointError:
+            except FileNotFoundError:
                 if os.path.islink(path):
                     raise
-                cause = f"the shard {path} is missing"
+                cause = f"the shard {path} is missing, or a save has just replaced the checkpoint"
                 raise failure(self.path, cause, MissingCheckpointError) from None
         return self._shards[path]
 

@@ -5,21 +5,29 @@ import errno
 import fcntl
 import functools
 import itertools
+import mmap
 import os
 import stat
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
+from tensorferry import _native
 from tensorferry._buffers.spec import Bytes
 from tensorferry._errors import UnavailableError
-from tensorferry._plan.destination import reading
-from tensorferry._plan.moves import read_from
+from tensorferry._plan.moves import Moves, read_from
 from tensorferry._plan.plan import Carry
+from tensorferry._plan.tables import Shapes
+from tensorferry._plan.trees import hold
 from tensorferry._storage import paths
 from tensorferry._storage.file import File
 from tensorferry._storage.header import FormatError
 from tensorferry._storage.replacing import Draft, replacing
 from tensorferry._storage.store import Content, MissingCheckpointError, Store, failure
+
+_SHORT_RUN_BYTES = 32 << 10
+_MAPPED_BYTES = 8 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +52,9 @@ class Disk(Store):
 
     def is_folder(self, path: str) -> bool:
         return os.path.isdir(path)
+
+    def may_have(self, folder: str) -> bool:
+        return os.path.isdir(folder)
 
     def names_in(self, folder: str) -> list[str]:
         return os.listdir(folder)
@@ -78,11 +89,25 @@ class Disk(Store):
         files = [
             self._opened.enter_context(File(each.fd, each.path, direct=direct)) for each in blobs
         ]
-        return reading(functools.partial(read_from, files.__getitem__))
+        reader = functools.partial(read_from, files.__getitem__)
+
+        def carry(moves: Moves, dst: _native.HeldArrays, copied: list[bool]) -> None:
+            ranks, shapes = moves.source[:, 0], Shapes.of(moves.source)
+            short = ~shapes.contiguous & (shapes.run < _SHORT_RUN_BYTES) & (moves.casts == 0)
+            for rank in [] if direct or moves.overlapping else np.unique(ranks[short]).tolist():
+                rows = short & (ranks == rank)
+                low, high = int(shapes.low[rows].min()), int(shapes.high[rows].max())
+                cached = files[rank]._native.is_cached(low, high - low)
+                if not (cached and _copy_mapped(blobs[rank], moves[rows], dst)):
+                    short &= ~rows
+            (moves if direct or moves.overlapping else moves[~short]).read(dst, reader)
+            copied.append(True)
+
+        return carry
 
     @contextlib.contextmanager
-    def writing(self, path: str) -> Iterator[Callable[[Content], None]]:
-        with replacing(path) as draft:
+    def writing(self, path: str, like: str | None = None) -> Iterator[Callable[[Content], None]]:
+        with replacing(path, like) as draft:
             yield functools.partial(write, draft)
 
     @contextlib.contextmanager
@@ -110,6 +135,19 @@ class Disk(Store):
 
     def close(self) -> None:
         self._opened.close()
+
+
+def _copy_mapped(file: OpenFile, moves: Moves, dst: _native.HeldArrays) -> bool:
+    """Many short runs then take one system call. False if the file cannot be mapped."""
+    try:
+        mapping = mmap.mmap(file.fd, file.size, prot=mmap.PROT_READ)
+    except (OSError, ValueError):
+        return False
+    src = hold([np.frombuffer(mapping, np.uint8)] * len(moves.sizes))
+    for batch in moves.batches(_MAPPED_BYTES, lambda boxes: Shapes.of(boxes).reach):
+        batch.copy(dst, src)
+        mapping.madvise(mmap.MADV_DONTNEED)  # Mapped pages count as this process's memory.
+    return True
 
 
 def write(draft: Draft, content: Content) -> None:

@@ -9,11 +9,17 @@ _USUAL = ("model.safetensors", "diffusion_pytorch_model.safetensors")
 # A variant, such as ".fp16", may come before the index's last suffix.
 _INDEX = re.compile(r"(.*)\.safetensors\.index(.*)\.json")
 _NUMBERING = re.compile(r"[-_.]?(\d+)[-_.]?of[-_.]?(\d+)", re.IGNORECASE)
+# A save adds this and eight hex digits to its shards' names, so that they overwrite no others.
+SAVE_TAG = "-save"
+_TAG = rf"{SAVE_TAG}[0-9a-f]{{8}}"
+OWN_SHARD = re.compile(rf"model-\d{{5,}}-of-\d{{5,}}({_TAG})?\.safetensors")
 _OTHER_FORMAT = re.compile(
     r"\.(bin|pt|pth|ckpt|h5|hdf5|keras|msgpack|gguf|ggml|onnx|pb|tflite|mlmodel|mlpackage|nemo|ot"
     r"|pdparams|engine|plan)(\.index.*\.json)?$"
 )
-_TRAINING_STATE = re.compile(r"training_args|optimizer|scheduler|scaler|sampler|rng_state")
+_TRAINING_STATE = re.compile(
+    r"training_args|trainer_state|optimizer|scheduler|scaler|sampler|rng_state"
+)
 _FRAMEWORK_OR_VARIANT = re.compile(r"(?<![^_])(pytorch|tf|flax)_|\.(fp|bf)\d+")
 
 
@@ -99,7 +105,7 @@ def single_file(name: str) -> str:
     """The name that the checkpoint of this index or shard would have as one file."""
     if index := _INDEX.fullmatch(name):
         return index.expand(r"\1\2.safetensors")
-    return _NUMBERING.sub("", name)
+    return _NUMBERING.sub("", re.sub(_TAG, "", name))
 
 
 def _model(name: str) -> str:

@@ -1,5 +1,6 @@
 """Copying the files of a served checkpoint."""
 
+import contextlib
 import mmap
 import os
 from collections.abc import Callable, Iterator
@@ -52,10 +53,14 @@ class Pull(Closing):
     def transport(self) -> str:
         return self._source.transport
 
+    @property
+    def has_others(self) -> bool:
+        return any(path[:1] == ("others",) and path[1:] for path in self._source.manifest.nodes)
+
     def to_folder(
         self, folder: str, relay: bool, on_progress: Callable[[int], object]
     ) -> list[str]:
-        """Return the paths that it wrote. The weights come first, as they are likeliest to fail."""
+        """Return the paths that it wrote. That of the weights comes first."""
         source = self._source
         wanted = Destination("the share", ["name", "others"])
         tree = wanted.begin(None, source.manifest, source.values).run(reading(source.read))
@@ -69,10 +74,12 @@ class Pull(Closing):
         with paths.explaining("saving", folder):
             for path in [weights, *files]:
                 os.makedirs(os.path.dirname(path), exist_ok=True)
-        self.to_file(weights, relay, on_progress)
-        for path, contents in files.items():
-            with replacing(path) as draft:
+        # No file takes its name before all have been written.
+        with contextlib.ExitStack() as drafts:
+            for path, contents in files.items():
+                draft = drafts.enter_context(replacing(path))
                 disk.write(draft, Content.of(contents.reshape(-1).view(np.uint8)))
+            self.to_file(weights, relay, on_progress)
         return [weights, *files]
 
     def to_file(self, path: str, relay: bool, on_progress: Callable[[int], object]) -> None:

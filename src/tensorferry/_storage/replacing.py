@@ -24,10 +24,10 @@ class _CannotRenameError(Exception):
 
 
 @contextlib.contextmanager
-def replacing(path: str) -> Iterator[Draft]:
+def replacing(path: str, like: str | None = None) -> Iterator[Draft]:
     """Give an empty file, which durably takes the place of ``path`` if the block ends well.
 
-    The block has to sync it.
+    The block has to sync it. It gets the mode of ``like`` if that exists, and else keeps its own.
     """
     folder_path, name = os.path.split(path)
     with contextlib.ExitStack() as cleanup:
@@ -39,6 +39,9 @@ def replacing(path: str) -> Iterator[Draft]:
                 fd, draft, named = cleanup.enter_context(_renamable_draft(name, folder, mode))
             except _CannotRenameError as obstacle:
                 fd, draft = cleanup.enter_context(_in_place(path, obstacle)), None
+            if like is not None:
+                with contextlib.suppress(FileNotFoundError, PermissionError):
+                    os.fchmod(fd, os.stat(like).st_mode & 0o777)
         yield Draft(fd, path, draft is None)
         with paths.explaining("saving", path):
             if draft is not None:
@@ -123,7 +126,8 @@ def _mode_to_keep(path: str) -> int | None:
             raise
         return None
     if stat.S_ISDIR(mode):
-        raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
+        cause = f"{os.strerror(errno.EISDIR)}; name a file, or pass max_shard_bytes"
+        raise OSError(errno.EISDIR, cause)
     if not stat.S_ISREG(mode):
         raise InvalidArgumentError(
             f"saving {paths.printable(path)} failed: it is not a regular file"

@@ -4,7 +4,7 @@ import contextlib
 import operator
 import os
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, SupportsIndex
 
 from tensorferry._engine.address import Address, network_id
 from tensorferry._engine.engine import CoreEngine
@@ -31,7 +31,7 @@ def save(
     """Write a dict of tensors, or a module's, as safetensors: each name with its values in C order.
 
     Once this returns, the checkpoint is on the disk. After an error or a kill, ``path`` has the
-    whole old checkpoint or the whole new one. A symbolic link is replaced, not followed.
+    whole old checkpoint or the whole new one. A link to a file is replaced, not followed.
 
     Args:
         path: A file or an ``s3://`` URL. With either option below, it is a folder, which gets
@@ -90,6 +90,8 @@ def _checked(path: paths.PathLike, metadata: object, max_shard_bytes: int | None
     for key, value in (metadata or {}).items():
         if not (isinstance(key, str) and isinstance(value, str)):
             raise TypeError(f"metadata maps text to text, not {key!r} to {type(value).__name__}")
+    if not isinstance(max_shard_bytes, SupportsIndex | None):
+        raise TypeError(f"max_shard_bytes is a whole number, not {max_shard_bytes!r}")
     if max_shard_bytes is not None and operator.index(max_shard_bytes) < 1:
         raise InvalidArgumentError(f"max_shard_bytes is 1 or more, not {max_shard_bytes}")
     return paths.name_of(path)

@@ -31,6 +31,10 @@ class ServedCheckpoint(Closing):
             specs = {name: stored_spec(checkpoint, name, torch=True) for name in checkpoint.names}
             image, entries = (_merge if checkpoint.sharded else _copy)(checkpoint)
             others = _companions(checkpoint.store, checkpoint.folder) if checkpoint.folder else {}
+        if _name_for(checkpoint) != _KEPT_NAMES[0]:
+            others.pop(
+                "adapter_config.json", None
+            )  # It would send loaders looking for the adapter.
         data = image.ctypes.data + image.nbytes - sum(entry.nbytes for entry in entries.values())
         tensors = {
             name: View(
@@ -52,7 +56,7 @@ class ServedCheckpoint(Closing):
 
 def _name_for(checkpoint: Checkpoint) -> str:
     name = folders.single_file(os.path.basename(checkpoint.path))
-    return name if checkpoint.folder and name in _KEPT_NAMES else "model.safetensors"
+    return name if name in _KEPT_NAMES else "model.safetensors"
 
 
 def _companions(store: Store, folder: str) -> dict[str, Bytes]:

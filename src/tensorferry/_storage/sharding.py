@@ -7,7 +7,6 @@ import contextlib
 import json
 import operator
 import os
-import re
 import secrets
 from collections.abc import Iterable, Mapping
 
@@ -18,12 +17,12 @@ from tensorferry._plan.batching import batches
 from tensorferry._storage import paths
 from tensorferry._storage.checkpoint import listed_in
 from tensorferry._storage.contents import Tensors
+from tensorferry._storage.folders import OWN_SHARD, SAVE_TAG
 from tensorferry._storage.store import Content, Store
 from tensorferry._weights.group import Group
 
 _SINGLE = "model.safetensors"
 _INDEX = f"{_SINGLE}.index.json"
-_SHARD = re.compile(r"model-\d{5,}-of-\d{5,}(-[0-9a-f]{8})?\.safetensors")
 _USUAL_SHARD_BYTES = 5 * 10**9
 
 
@@ -41,13 +40,17 @@ def save_shards(
             exclusive = cleanup.enter_context(store.claiming(folder))
             before = _names_in(store, folder)
             old = listed_in(store, os.path.join(folder, _INDEX)) if _INDEX in before else set()
+            _refuse_other_stem(folder, before)
+            like = _SINGLE if _SINGLE in before else _INDEX
             # The usual names are kept for a folder that no other save has used or may be using.
             fresh = exclusive and not any(
-                name == _INDEX or _SHARD.fullmatch(name) for name in before
+                name == _INDEX or OWN_SHARD.fullmatch(name) for name in before
             )
             limit = max_bytes or min(_USUAL_SHARD_BYTES, -(-sum(sizes.values()) // group.size))
-            proposal = [limit, "" if fresh else f"-{secrets.token_hex(4)}"]
-        limit, tag = group.agree(proposal if group.rank == 0 else None, operator.itemgetter(0))
+            proposal = [limit, "" if fresh else SAVE_TAG + secrets.token_hex(4), like]
+        limit, tag, like = group.agree(
+            proposal if group.rank == 0 else None, operator.itemgetter(0)
+        )
         split = list(batches(sizes, limit)) or [[]]
         shards = {
             f"model-{number:05}-of-{len(split):05}{tag}.safetensors": names
@@ -59,15 +62,19 @@ def save_shards(
             tensors.as_file(shards[name], {"format": "pt", **(metadata or {})}) for name in own
         ]
         if group.rank != 0:
+            if not store.may_have(folder):
+                raise _not_shared(folder, f"rank {group.rank} does not see the folder")
             group.agree(None, len)
-            _write(store, folder, dict(zip(own, contents, strict=True)))
+            _write(store, folder, dict(zip(own, contents, strict=True)), like)
             group.agree(None, len)
             group.agree(None, len)
             return
         try:
-            with store.writing(os.path.join(folder, _INDEX)) as write_index:
+            with store.writing(
+                os.path.join(folder, _INDEX), os.path.join(folder, like)
+            ) as write_index:
                 group.agree(None, len)
-                _write(store, folder, dict(zip(own, contents, strict=True)))
+                _write(store, folder, dict(zip(own, contents, strict=True)), like)
                 group.agree(None, len)
                 _require_all(store, folder, shards)
                 write_index(_index_of(shards, sum(sizes.values())))
@@ -80,8 +87,20 @@ def save_shards(
         if _SINGLE in before:
             store.remove(os.path.join(folder, _SINGLE))
         # Without the claim, a shard that no index lists may be that of a running save.
-        _remove(store, folder, filter(_SHARD.fullmatch, before if exclusive else old))
+        _remove(store, folder, filter(OWN_SHARD.fullmatch, before if exclusive else old))
         group.agree(None, len)
+
+
+def _refuse_other_stem(folder: str, names: list[str]) -> None:
+    for name in names:
+        if name.startswith("diffusion_pytorch_model.safetensors"):
+            cause = f"saving {folder} failed: loaders would still take its {name}; use a new folder"
+            raise InvalidArgumentError(paths.printable(cause))
+
+
+def _not_shared(folder: str, cause: str) -> Exception:
+    remedy = "all ranks need the same folder, on a file system that they share"
+    return InvalidArgumentError(paths.printable(f"saving {folder} failed: {cause}; {remedy}"))
 
 
 def _names_in(store: Store, folder: str) -> list[str]:
@@ -89,10 +108,10 @@ def _names_in(store: Store, folder: str) -> list[str]:
         return store.names_in(folder)
 
 
-def _write(store: Store, folder: str, contents: dict[str, Content]) -> None:
+def _write(store: Store, folder: str, contents: dict[str, Content], like: str) -> None:
     try:
         for name, content in contents.items():
-            with store.writing(os.path.join(folder, name)) as write:
+            with store.writing(os.path.join(folder, name), os.path.join(folder, like)) as write:
                 write(content)
     except BaseException:
         _remove(store, folder, contents)
@@ -101,12 +120,7 @@ def _write(store: Store, folder: str, contents: dict[str, Content]) -> None:
 
 def _require_all(store: Store, folder: str, shards: Iterable[str]) -> None:
     if missing := sorted(set(shards).difference(_names_in(store, folder))):
-        raise InvalidArgumentError(
-            paths.printable(
-                f"saving {folder} failed: rank 0 does not see {missing[0]}, which another rank has "
-                "written; all ranks need the same folder, on a file system that they share"
-            )
-        )
+        raise _not_shared(folder, f"rank 0 does not see {missing[0]}, which another has written")
 
 
 def _remove(store: Store, folder: str, names: Iterable[str]) -> None:

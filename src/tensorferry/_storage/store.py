@@ -52,6 +52,10 @@ class Store(Closing):
     @abstractmethod
     def is_folder(self, path: str) -> bool: ...
 
+    def may_have(self, folder: str) -> bool:
+        """Whether files can be written there without making it first."""
+        return True
+
     @abstractmethod
     def names_in(self, folder: str) -> list[str]: ...
 
@@ -68,10 +72,13 @@ class Store(Closing):
         """For a plan whose ranks are these blobs."""
 
     @abstractmethod
-    def writing(self, path: str) -> AbstractContextManager[Callable[[Content], None]]:
+    def writing(
+        self, path: str, like: str | None = None
+    ) -> AbstractContextManager[Callable[[Content], None]]:
         """Give the call that writes a file, which takes the place of ``path`` if it succeeds.
 
-        Whatever stands in the way of that and can be known beforehand raises on entering.
+        Whatever stands in the way of that and can be known beforehand raises on entering. The file
+        gets the permissions of the one at ``like``, by default the one that it replaces.
         """
 
     @abstractmethod

@@ -10,6 +10,10 @@ _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
 
 
 def store_for(path: str) -> Store:
+    if re.match(r"s3:/[^/]", path):
+        raise InvalidArgumentError(
+            f"{path} has lost a slash, as a URL does in a Path: pass it as text"
+        )
     if not (url := _URL.match(path)):
         return Disk()
     if url[1] != "s3":

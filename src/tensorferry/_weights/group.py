@@ -20,6 +20,7 @@ from tensorferry._errors import (
     ERROR_TYPES,
     FerryError,
     InvalidArgumentError,
+    PeerLostError,
     TransferTimeoutError,
 )
 from tensorferry._weights.board import Board
@@ -67,7 +68,10 @@ def join(engine: CoreEngine, group: Any) -> Group:
 def gather(text: str, group: Any) -> list[str]:
     """Each rank's text, by way of torch."""
     texts = [""] * _checked(group).size()
-    sys.modules["torch.distributed"].all_gather_object(texts, text, group)
+    try:
+        sys.modules["torch.distributed"].all_gather_object(texts, text, group)
+    except RuntimeError as error:
+        raise PeerLostError(f"the group's ranks could not meet: {error}") from error
     return texts
 
 

@@ -57,6 +57,11 @@ def run(arguments: argparse.Namespace) -> int:
     seconds = time.perf_counter() - start
     size = f"{pull.nbytes / 1e6:.1f} MB"
     print(f"Wrote {printable(path)}: {size} over {pull.transport} in {seconds:.2f} s")
+    if pull.has_others and not others:
+        print(
+            "The server has the model's other files too: end PATH with / to get them",
+            file=sys.stderr,
+        )
     for other in others:
         print(f"Wrote {printable(other)}")
     return 0

@@ -68,7 +68,7 @@ class S3(Store):
         return reading(read, Moves.read_by_arrays)
 
     @contextlib.contextmanager
-    def writing(self, path: str) -> Iterator[Callable[[Content], None]]:
+    def writing(self, path: str, like: str | None = None) -> Iterator[Callable[[Content], None]]:
         if path.endswith("/") or not Location.of(path).key:
             raise InvalidArgumentError(f"{path} is a folder: name a file, or pass max_shard_bytes")
         yield functools.partial(upload, self._client, path)
