@@ -84,7 +84,10 @@ def test_a_region_keeps_the_owner_of_a_raw_buffer_alive(here, new_site):
 
 @sizes
 @pytest.mark.parametrize("make", [unmapped, with_bad_end])
-def test_a_bad_local_address_is_an_error(spawn, owner, verb, make, nbytes):
+def test_a_bad_local_address_is_an_error(case, spawn, owner, verb, make, nbytes):
+    if (case.name, verb, make) == ("procmem", "write", with_bad_end):
+        pytest.skip("/proc/<pid>/mem reads a page whatever its protection")
+
     def attempt(site, ticket):
         site.remote = site.engine.open(ticket)
         getattr(site.remote, verb)(make(nbytes))
