@@ -34,6 +34,11 @@ def with_bad_end(nbytes, protection=0):
     return ferry.Buffer(edge + 100 - nbytes, nbytes, owner=memory)
 
 
+def skip_if_readable(case, make, is_source):
+    if case.name == "procmem" and make is with_bad_end and is_source:
+        pytest.skip("/proc/<pid>/mem reads a page whatever its protection")
+
+
 def unmapped(nbytes):
     # Nothing is ever placed this low.
     return ferry.Buffer(mmap.PAGESIZE, nbytes)
@@ -85,8 +90,7 @@ def test_a_region_keeps_the_owner_of_a_raw_buffer_alive(here, new_site):
 @sizes
 @pytest.mark.parametrize("make", [unmapped, with_bad_end])
 def test_a_bad_local_address_is_an_error(case, spawn, owner, verb, make, nbytes):
-    if (case.name, verb, make) == ("procmem", "write", with_bad_end):
-        pytest.skip("/proc/<pid>/mem reads a page whatever its protection")
+    skip_if_readable(case, make, is_source=verb == "write")
 
     def attempt(site, ticket):
         site.remote = site.engine.open(ticket)
@@ -113,7 +117,11 @@ def test_a_write_protected_destination_is_an_error(spawn, owner, nbytes):
 @sizes
 @pytest.mark.parametrize("make", [unmapped, with_bad_end])
 @pytest.mark.needs(serves_any_address=True)
-def test_a_bad_registered_address_is_an_error_and_the_owner_lives(here, owner, verb, make, nbytes):
+def test_a_bad_registered_address_is_an_error_and_the_owner_lives(
+    case, here, owner, verb, make, nbytes
+):
+    skip_if_readable(case, make, is_source=verb == "read")
+
     ticket = owner.call(lambda site: site.engine.register(make(nbytes), writable=True).ticket)
     with promptly(), pytest.raises(ferry.OutOfRangeError):
         getattr(here.engine.open(ticket), verb)(here.blank(nbytes))
