@@ -29,7 +29,13 @@ for module in pkgutil.walk_packages(tensorferry.__path__, "tensorferry."):
             __import__(module.name)
     except ModuleNotFoundError as error:
         plug_in = any(part in module.name for part in (".integrations.", "torch_npu", "ray_ascend"))
-        assert plug_in and error.name in ("torch", "ray"), (module.name, error)
+        extras = ("torch", "ray") if plug_in else ("botocore",) if ".s3." in module.name else ()
+        assert error.name in extras, (module.name, error)
+try:
+    tensorferry.load("s3://bucket/model", "numpy")
+    raise AssertionError("S3 works without its extra")
+except tensorferry.UnavailableError as error:
+    assert "tensorferry[s3]" in str(error)
 import numpy
 tensorferry.save({"w": numpy.arange(5_000_000)}, "model.safetensors")
 assert (tensorferry.load(".", "numpy")["w"] == numpy.arange(5_000_000)).all()
