@@ -122,8 +122,8 @@ def test_reconnecting_leaks_nothing_at_either_end(case, spawn):
     settle()
     before = owner.call(measure), user.call(measure)
     user.call(visit, ticket, 100)
-    # UCX's workers leave the heap fragmented. Leaking one for each visit would cost far more.
-    slack_bytes = 8 * MiB if case.transport == "ucx" else MiB
+    # UCX's workers and TLS's buffers leave the heap fragmented. Leaking them would cost far more.
+    slack_bytes = 8 * MiB if case.transport == "ucx" else 3 * MiB if case.encrypted else MiB
     assert_flat(owner, before[0], slack_bytes=slack_bytes)
     assert_flat(user, before[1], slack_bytes=slack_bytes)
 
