@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import mmap
 import os
 import signal
 import sys
@@ -149,6 +150,23 @@ def test_columns_of_several_shards_load_in_bounded_batches(tmp_path, cached, dir
     ferry.load(tmp_path, into=into, direct=direct)
     for name, part in parts.items():
         assert_same(part, tensors[name][120:, 3095:])
+
+
+def test_a_file_that_shrinks_under_a_mapped_read_raises(spawn, tmp_path):
+    def load(site):
+        def map_and_shrink(*arguments, **options):
+            mapping = plain_mmap(*arguments, **options)
+            os.truncate(tmp_path / "file", 4 * KiB)
+            return mapping
+
+        plain_mmap, mmap.mmap = mmap.mmap, map_and_shrink
+        into = {"w": ferry.Slice(np.empty((1024, 100), np.uint8), (0, 0))}
+        ferry.load(tmp_path / "file", into=into)
+
+    ferry.save({"w": pattern(4 * MiB).reshape(1024, -1)}, tmp_path / "file")
+    (tmp_path / "file").read_bytes()
+    with pytest.raises(ferry.OutOfRangeError):
+        spawn(fresh=True).call(load)
 
 
 def test_two_saves_into_one_folder_do_not_mix(tmp_path):
