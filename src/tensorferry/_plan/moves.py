@@ -83,7 +83,7 @@ class Moves:
 
     def read_by_arrays(self, dst: _native.HeldArrays, reader: Reader) -> None:
         """Like ``read``, for a reader that takes only contiguous NumPy arrays."""
-        moves = self[np.lexsort((self.source[:, 1], self.source[:, 0]))]
+        moves = self._in_source_order()
         plain = (moves.casts == 0) & Shapes.of(moves.source).contiguous & (not self.overlapping)
         arrays = _native.arrays_for(dst, moves.to[plain])
         starts = moves.source[plain, :2].tolist()
@@ -100,7 +100,7 @@ class Moves:
 
     def as_one_buffer(self, dst: _native.HeldArrays) -> _native.HeldBoxes | None:
         """The boxes that take the only rank's bytes in order, if each byte goes to one place."""
-        moves = self[np.argsort(self.source[:, 1], kind="stable")]
+        moves = self._in_source_order()
         sizes = tables.sizes_of(moves.source)
         plain = (
             not (self.overlapping or moves.casts.any()) and Shapes.of(moves.source).contiguous.all()
@@ -110,10 +110,13 @@ class Moves:
             return _native.HeldBoxes(dst, moves.to)
         return None
 
+    def _in_source_order(self) -> Self:
+        """A disk reads fastest in this order, and a message arrives in it."""
+        return self[np.lexsort((self.source[:, 1], self.source[:, 0]))]
+
     @functools.cached_property
     def _routes(self) -> tuple[list[tuple[int, Table, Runs]], list[tuple["Moves", "Needs"]]]:
-        # In the order of the source, which a disk reads fastest.
-        moves = self[np.lexsort((self.source[:, 1], self.source[:, 0]))]
+        moves = self._in_source_order()
         shapes = Shapes.of(moves.source)
         plain = (moves.casts == 0) & (shapes.contiguous | ~shapes.dense) & (not self.overlapping)
         direct = []

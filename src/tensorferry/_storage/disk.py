@@ -16,7 +16,8 @@ import numpy as np
 from tensorferry import _native
 from tensorferry._buffers.spec import Bytes
 from tensorferry._errors import UnavailableError
-from tensorferry._plan.moves import Moves, read_from
+from tensorferry._plan.destination import reading
+from tensorferry._plan.moves import Moves, Reader, read_from
 from tensorferry._plan.plan import Carry
 from tensorferry._plan.tables import Shapes
 from tensorferry._plan.trees import hold
@@ -89,21 +90,13 @@ class Disk(Store):
         files = [
             self._opened.enter_context(File(each.fd, each.path, direct=direct)) for each in blobs
         ]
-        reader = functools.partial(read_from, files.__getitem__)
 
-        def carry(moves: Moves, dst: _native.HeldArrays, copied: list[bool]) -> None:
-            ranks, shapes = moves.source[:, 0], Shapes.of(moves.source)
-            short = ~shapes.contiguous & (shapes.run < _SHORT_RUN_BYTES) & (moves.casts == 0)
-            for rank in [] if direct or moves.overlapping else np.unique(ranks[short]).tolist():
-                rows = short & (ranks == rank)
-                low, high = int(shapes.low[rows].min()), int(shapes.high[rows].max())
-                cached = files[rank]._native.is_cached(low, high - low)
-                if not (cached and _copy_mapped(blobs[rank], moves[rows], dst)):
-                    short &= ~rows
-            (moves if direct or moves.overlapping else moves[~short]).read(dst, reader)
-            copied.append(True)
+        def read(moves: Moves, dst: _native.HeldArrays, reader: Reader) -> None:
+            if not (direct or moves.overlapping):
+                moves = _copy_cached_runs(blobs, files, moves, dst)
+            moves.read(dst, reader)
 
-        return carry
+        return reading(functools.partial(read_from, files.__getitem__), read)
 
     @contextlib.contextmanager
     def writing(self, path: str, like: str | None = None) -> Iterator[Callable[[Content], None]]:
@@ -135,6 +128,21 @@ class Disk(Store):
 
     def close(self) -> None:
         self._opened.close()
+
+
+def _copy_cached_runs(
+    blobs: list[OpenFile], files: list[File], moves: Moves, dst: _native.HeldArrays
+) -> Moves:
+    """Copy the boxes of short runs that the page cache has, and return the other moves."""
+    ranks, shapes = moves.source[:, 0], Shapes.of(moves.source)
+    short = ~shapes.contiguous & (shapes.run < _SHORT_RUN_BYTES) & (moves.casts == 0)
+    for rank in np.unique(ranks[short]).tolist():
+        rows = short & (ranks == rank)
+        low, high = int(shapes.low[rows].min()), int(shapes.high[rows].max())
+        cached = files[rank]._native.is_cached(low, high - low)
+        if not (cached and _copy_mapped(blobs[rank], moves[rows], dst)):
+            short &= ~rows
+    return moves[~short]
 
 
 def _copy_mapped(file: OpenFile, moves: Moves, dst: _native.HeldArrays) -> bool:

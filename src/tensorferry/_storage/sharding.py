@@ -58,24 +58,23 @@ def save_shards(
         }
         own = list(shards)[group.rank :: group.size]
         # transformers before version 5 refuses a file that does not name its framework.
-        contents = [
-            tensors.as_file(shards[name], {"format": "pt", **(metadata or {})}) for name in own
-        ]
+        fields = {"format": "pt", **(metadata or {})}
+        contents = {name: tensors.as_file(shards[name], fields) for name in own}
         if group.rank != 0:
             if not store.may_have(folder):
                 raise _not_shared(folder, f"rank {group.rank} does not see the folder")
-            group.agree(None, len)
-            _write(store, folder, dict(zip(own, contents, strict=True)), like)
-            group.agree(None, len)
-            group.agree(None, len)
+            group.barrier()
+            _write(store, folder, contents, like)
+            group.barrier()
+            group.barrier()
             return
         try:
             with store.writing(
                 os.path.join(folder, _INDEX), os.path.join(folder, like)
             ) as write_index:
-                group.agree(None, len)
-                _write(store, folder, dict(zip(own, contents, strict=True)), like)
-                group.agree(None, len)
+                group.barrier()
+                _write(store, folder, contents, like)
+                group.barrier()
                 _require_all(store, folder, shards)
                 write_index(_index_of(shards, sum(sizes.values())))
         except BaseException:
@@ -88,7 +87,7 @@ def save_shards(
             store.remove(os.path.join(folder, _SINGLE))
         # Without the claim, a shard that no index lists may be that of a running save.
         _remove(store, folder, filter(OWN_SHARD.fullmatch, before if exclusive else old))
-        group.agree(None, len)
+        group.barrier()
 
 
 def _refuse_other_stem(folder: str, names: list[str]) -> None:

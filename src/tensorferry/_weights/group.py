@@ -52,6 +52,9 @@ class Group(Closing):
         """
         return decide([contribution])
 
+    def barrier(self) -> None:
+        self.agree(None, len)
+
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         """During this block, another rank's failure ends the waits of the call."""

@@ -1,6 +1,5 @@
 """Other subscribers, as sources of a version that they are still receiving."""
 
-import ipaddress
 import time
 
 import numpy as np
@@ -107,7 +106,7 @@ class Relays:
         self._shunned = {owner: until for owner, until in self._shunned.items() if until > now}
         if ticket._owner in self._shunned:
             return False
-        return offer.host == host or not _is_loopback(ticket._address.host)
+        return offer.host == host or not ticket._address.is_loopback
 
     def open(self, offer: Offer, needs: Needs, waiter: Waiter) -> Relay:
         ticket = Ticket.parse(offer.ticket)
@@ -138,10 +137,3 @@ class Relays:
             )
         self._tables = dict([*self._tables.items(), (offer.digest, runs)][-_KEPT_TABLES:])
         return runs
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

@@ -92,7 +92,7 @@ class Subscription(Closing):
                 self._client = ShareClient(engine, ticket_or_url(target), manifests, patient=True)
                 self._destination = Destination("the share", names, bool(cast), guarded=True)
                 self._destination.look_at(into)
-                self._group.agree(None, len)
+                self._group.barrier()
         except BaseException:
             self._group.close()
             raise
