@@ -2,7 +2,7 @@
 
 // Runs the source of our kernels on the host, one thread after another.
 
-#include "accelerator.hpp"
+#include "../accelerator.hpp"
 #include "device/kernels.hpp"
 
 namespace {
