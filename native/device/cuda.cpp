@@ -1,4 +1,5 @@
 #include <fcntl.h>
+#include <unistd.h>
 
 #include <atomic>
 #include <bit>
@@ -10,6 +11,7 @@
 #include "device/blocking_calls.hpp"
 #include "device/cuda_abi.hpp"
 #include "device/vendors.hpp"
+#include "memory/mapping.hpp"
 
 namespace ferry {
 namespace cuda {
@@ -31,6 +33,11 @@ struct Calls {
 };
 
 Pointer pointer_to(const std::byte* memory) { return reinterpret_cast<Pointer>(memory); }
+
+UniqueFd adopt(int fd) {
+  fcntl(fd, F_SETFD, FD_CLOEXEC);
+  return UniqueFd::open([fd] { return fd; });
+}
 
 const char* remedy_for(Result result) {
   switch (result) {
@@ -271,8 +278,7 @@ class CudaDriver final : public Driver {
     Result result = cu_.cuMemExportToShareableHandle(&fd, chunk, kFileDescriptor, 0);
     cu_.cuMemRelease(chunk);
     check(cu_.cuMemExportToShareableHandle.name(), result, "raise `ulimit -n`");
-    fcntl(fd, F_SETFD, FD_CLOEXEC);
-    return UniqueFd::open([fd] { return fd; });
+    return adopt(fd);
   }
 
   uint64_t import_chunks(std::span<const Block> chunks,
@@ -304,7 +310,35 @@ class CudaDriver final : public Driver {
     unmap_chunks(chunks, address, chunks.back().end() - chunks.front().address);
   }
 
+  std::optional<DmaBuf> export_dmabuf(uint64_t low, uint64_t high) override {
+    bool sees_writes = orders_rdma_writes() || device_attribute(kDeviceFlushOptions) & kFlushByHost;
+    std::optional<Block> block = block_holding(low, high);
+    if (!block || !sees_writes || !device_attribute(kDeviceHasDmaBuf) ||
+        !cu_.cuMemGetHandleForAddressRange)
+      return std::nullopt;
+    // The driver takes only whole pages of the host.
+    uint64_t page = getpagesize(), start = block->address / page * page;
+    int fd = -1;
+    if (cu_.cuMemGetHandleForAddressRange(&fd, start, round_up(high, page) - start,
+                                          kDmaBufDescriptor, 0) != kSuccess)
+      return std::nullopt;
+    return DmaBuf{adopt(fd), low - start};
+  }
+
+  void flush_rdma_writes() override {
+    if (!orders_rdma_writes())
+      call(cu_.cuFlushGPUDirectRDMAWrites, kFlushCurrentContext, kVisibleToOwner);
+  }
+
  private:
+  bool orders_rdma_writes() { return device_attribute(kDeviceWriteOrdering) >= kVisibleToOwner; }
+
+  // Zero if this driver does not know the attribute.
+  unsigned device_attribute(unsigned which) {
+    int value = 0;
+    return cu_.cuDeviceGetAttribute(&value, which, selected()) == kSuccess ? value : 0;
+  }
+
   // These calls name the direction, so that a stale device pointer cannot pass for host memory.
   void start_run(Path path, const Run& run, Stream stream) {
     switch (path.way) {

@@ -43,6 +43,13 @@ inline constexpr unsigned kSourceInStreamOrder = 1;
 inline constexpr unsigned kFileDescriptor = 1;
 inline constexpr unsigned kOnDevice = 1;
 inline constexpr unsigned kReadWrite = 3;
+inline constexpr unsigned kDeviceFlushOptions = 117;
+inline constexpr unsigned kDeviceWriteOrdering = 118;
+inline constexpr unsigned kDeviceHasDmaBuf = 124;
+inline constexpr unsigned kDmaBufDescriptor = 1;
+inline constexpr unsigned kFlushByHost = 1;
+inline constexpr unsigned kFlushCurrentContext = 0;
+inline constexpr unsigned kVisibleToOwner = 100;
 
 struct Uuid {
   char bytes[16];
@@ -105,6 +112,7 @@ using BatchCall13 = Result(Pointer*, Pointer*, size_t*, size_t, BatchAttributes*
   X(cuGetErrorName, (Result, const char**))                                                \
   X(cuDeviceGetCount, (int*))                                                              \
   X(cuDeviceGet, (int*, int))                                                              \
+  X(cuDeviceGetAttribute, (int*, unsigned, int))                                           \
   X(cuDeviceGetUuid_v2, (Uuid*, int))                                                      \
   X(cuDevicePrimaryCtxRetain, (Context*, int))                                             \
   X(cuCtxPushCurrent_v2, (Context))                                                        \
@@ -141,6 +149,8 @@ using BatchCall13 = Result(Pointer*, Pointer*, size_t*, size_t, BatchAttributes*
   X(cuIpcGetMemHandle, (IpcHandle*, Pointer))                                              \
   X(cuIpcOpenMemHandle_v2, (Pointer*, IpcHandle, unsigned))                                \
   X(cuIpcCloseMemHandle, (Pointer))                                                        \
+  X(cuMemGetHandleForAddressRange, (void*, Pointer, size_t, unsigned, unsigned long long)) \
+  X(cuFlushGPUDirectRDMAWrites, (unsigned, unsigned))                                      \
   X(cuMemRetainAllocationHandle, (Chunk*, void*))                                          \
   X(cuMemGetAllocationPropertiesFromHandle, (ChunkProperties*, Chunk))                     \
   X(cuMemExportToShareableHandle, (void*, Chunk, unsigned, unsigned long long))            \

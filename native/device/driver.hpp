@@ -31,6 +31,11 @@ class Driver {
     auto operator<=>(const Block&) const = default;
   };
 
+  struct DmaBuf {
+    UniqueFd fd;
+    uint64_t offset;  // Of the first byte that was asked for.
+  };
+
   enum class Way { kToDevice, kToHost, kWithin, kFromPeer };
 
   struct Path {
@@ -140,6 +145,13 @@ class Driver {
   virtual uint64_t import_chunks(std::span<const Block> chunks,
                                  const std::function<UniqueFd(size_t)>& descriptor_of);
   virtual void end_import_of_chunks(std::span<const Block> chunks, uint64_t address);  // Blocking.
+
+  // A dma-buf through which a NIC reaches the addresses from `low` to `high`, as
+  // `ibv_reg_dmabuf_mr` takes it. Nothing if the driver, the device or this memory allows none.
+  virtual std::optional<DmaBuf> export_dmabuf(uint64_t /*low*/, uint64_t /*high*/) { return {}; }
+  // Makes the writes that a NIC has completed visible to work that the device starts afterwards.
+  // It waits for no kernel, and does nothing on a device that orders such writes itself.
+  virtual void flush_rdma_writes() {}
 
  protected:
   friend class OnDevice;

@@ -5,5 +5,6 @@
 #include "cuda/copies.hpp"
 #include "cuda/memory.hpp"
 #include "cuda/modules.hpp"
+#include "cuda/rdma.hpp"
 #include "cuda/streams.hpp"
 #include "cuda/virtual_memory.hpp"
