@@ -90,6 +90,21 @@ def test_tensors_on_an_npu_go_through_the_library(on_hccl):
     assert ranks.run(lambda group: driver_of("npu").current()) == [0] * 3
 
 
+@pytest.mark.parametrize(
+    ("op", "expected", "library_calls"),
+    [("sum", 7, 1), ("max", 4, 1), ("min", 3, 1), ("product", 12, 0)],
+)
+def test_the_library_reduces_bfloat16_except_to_a_product(on_hccl, op, expected, library_calls):
+    def reduce(group):
+        array = Array.of("npu", np.full(6, 3 + group.rank, ml_dtypes.bfloat16))
+        group.allreduce(array, op)
+        return array.to_numpy().astype(int).tolist()
+
+    ranks = on_hccl(2)
+    assert ranks.run(reduce) == [[expected] * 6] * 2
+    assert ranks.run(calls, "AllReduce") == [[library_calls]] * 2
+
+
 def test_what_the_library_cannot_take_goes_through_ours(on_hccl):
     ranks = on_hccl(2)
 
@@ -100,10 +115,6 @@ def test_what_the_library_cannot_take_goes_through_ours(on_hccl):
         assert np.array_equal(wide.to_numpy(), folded([each.astype("d") for each in everyone]))
         group.allreduce(stepped := Array.of("npu", everyone[rank])[::2])
         assert np.array_equal(stepped.to_numpy(), folded(everyone)[::2])
-
-        factors = np.full(6, 3, ml_dtypes.bfloat16)
-        group.allreduce(product := Array.of("npu", factors), "product")
-        assert np.array_equal(product.to_numpy(), factors * factors)
 
         def mixed():
             return Array.of("npu", everyone[1]) if rank else everyone[0].copy()

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <bit>
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
@@ -27,7 +28,19 @@ int aclrtMemcpyAsync(void* to, size_t room, const void* from, size_t nbytes, int
 namespace {
 
 constexpr int kParameter = 1, kNull = 2, kUnsupported = 5, kTimeout = 9;
-constexpr int kInt32 = 2, kFloat32 = 4, kUint8 = 7;
+constexpr int kInt32 = 2, kFloat32 = 4, kUint8 = 7, kBfloat16 = 11;
+constexpr int kProduct = 1;
+
+struct Bfloat16 {
+  // Rounds to the nearest, and a tie to the even one.
+  Bfloat16(float value) {
+    auto wide = std::bit_cast<uint32_t>(value);
+    bits = (wide + 0x7fff + (wide >> 16 & 1)) >> 16;
+  }
+  operator float() const { return std::bit_cast<float>(uint32_t{bits} << 16); }
+
+  uint16_t bits;
+};
 
 struct RootInfo {
   char folder[4104];
@@ -49,7 +62,14 @@ std::map<std::string, int> faults;
 
 int enter(const char* call) { return ++counts[call], faults[call]; }
 
-size_t size_of(int type) { return type == kUint8 ? 1 : type == kInt32 || type == kFloat32 ? 4 : 0; }
+size_t size_of(int type) {
+  return type == kUint8 ? 1 : type == kBfloat16 ? 2 : type == kInt32 || type == kFloat32 ? 4 : 0;
+}
+
+// The library has no product of bfloat16, and reduces no unsigned type.
+bool can_reduce(int type, int op) {
+  return type != kUint8 && (type != kBfloat16 || op != kProduct);
+}
 
 // Every rank's bytes, or none if one never comes.
 std::vector<Bytes> share(Comm& comm, const Bytes& own) {
@@ -75,13 +95,17 @@ Bytes fold(std::vector<Bytes>& all, int op) {
   for (size_t rank = 1; rank < all.size(); ++rank) {
     for (size_t i = 0; i < all[0].size() / sizeof(T); ++i) {
       T a = total[i], b = reinterpret_cast<T*>(all[rank].data())[i];
-      total[i] = op == 0 ? a + b : op == 1 ? a * b : op == 2 ? std::max(a, b) : std::min(a, b);
+      total[i] = op == 0          ? T(a + b)
+                 : op == kProduct ? T(a * b)
+                 : op == 2        ? std::max(a, b)
+                                  : std::min(a, b);
     }
   }
   return all[0];
 }
 
 Bytes reduce(std::vector<Bytes>& all, int type, int op) {
+  if (type == kBfloat16) return fold<Bfloat16>(all, op);
   return type == kFloat32 ? fold<float>(all, op) : fold<int32_t>(all, op);
 }
 
@@ -128,18 +152,21 @@ EXPORT int HcclGetCommAsyncError(Comm*, int* result) { return *result = faults["
 
 EXPORT int HcclAllReduce(void* from, void* to, uint64_t count, int type, int op, Comm* comm,
                          void* stream) {
+  if (!can_reduce(type, op)) return kUnsupported;
   return run(__func__, from, to, count, type, comm, stream,
              [&](auto& all) { return reduce(all, type, op); });
 }
 
 EXPORT int HcclReduce(void* from, void* to, uint64_t count, int type, int op, uint32_t root,
                       Comm* comm, void* stream) {
+  if (!can_reduce(type, op)) return kUnsupported;
   return run(__func__, from, to, count, type, comm, stream,
              [&](auto& all) { return comm->rank == root ? reduce(all, type, op) : ""; });
 }
 
 EXPORT int HcclReduceScatter(void* from, void* to, uint64_t count, int type, int op, Comm* comm,
                              void* stream) {
+  if (!can_reduce(type, op)) return kUnsupported;
   size_t nbytes = count * size_of(type);
   return run(__func__, from, to, count * comm->size, type, comm, stream,
              [&](auto& all) { return reduce(all, type, op).substr(comm->rank * nbytes, nbytes); });
