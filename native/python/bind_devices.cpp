@@ -7,6 +7,7 @@
 #include "base/log.hpp"
 #include "device/blocking_calls.hpp"
 #include "device/driver.hpp"
+#include "device/registered_memory.hpp"
 #include "python/pending.hpp"
 
 namespace ferry::python {
@@ -77,6 +78,23 @@ class PageLock {
   std::byte* data_ = nullptr;
 };
 
+// Registers the memory at an address for as long as it lives. Host memory needs nothing.
+class AddressRegistration {
+ public:
+  AddressRegistration(uintptr_t address, uint64_t nbytes) {
+    Layout layout;
+    layout.append(
+        Span::contiguous(reinterpret_cast<void*>(address), nbytes, device_holding(address)));
+    memory_.emplace(layout);
+  }
+  ~AddressRegistration() {
+    without_gil([this] { memory_.reset(); });
+  }
+
+ private:
+  std::optional<RegisteredMemory> memory_;
+};
+
 // Ends when the work that is queued on the buffers' streams by now has run. Empty if it has.
 std::optional<Pending> mark_streams(nb::handle buffers, nb::handle timeout) {
   std::shared_ptr<Operation> ready;
@@ -106,6 +124,8 @@ void bind_devices(nb::module_& module) {
       .def_prop_ro("address", &DeviceMemory::address);
   nb::class_<PageLock>(module, "PageLock")
       .def(nb::init<DeviceId, nb::handle>(), "device"_a, "array"_a);
+  nb::class_<AddressRegistration>(module, "AddressRegistration")
+      .def(nb::init<uintptr_t, uint64_t>(), "address"_a, "nbytes"_a);
   module.def(
       "device_count",
       [=](int32_t kind) {

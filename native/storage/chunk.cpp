@@ -45,13 +45,20 @@ bool Chunk::cut_for_gpu() {
   if (!params_->inode->gpu_direct().usable() || offset_ % GpuDirect::kAlignment != 0) return false;
   Cursor cursor(*params_->local, {&local_, 1});
   Device device = cursor.stretch().span->device;
-  iovec run = cursor.take_run(params_->max_bytes);
+  iovec run = cursor.take_run(std::max(params_->max_bytes, params_->max_registered_bytes));
+  if (device.kind != Device::kCuda || run.iov_len < GpuDirect::kAlignment) return false;
+  auto registered = RegisteredMemory::range_holding(run.iov_base, GpuDirect::kAlignment);
+  // libcufile bounces other memory a piece at a time, so more threads help there.
+  uint64_t most =
+      registered ? registered->base + registered->nbytes - static_cast<std::byte*>(run.iov_base)
+                 : params_->max_bytes;
+  run.iov_len = std::min(run.iov_len, most);
   run.iov_len -= run.iov_len % GpuDirect::kAlignment;
-  if (device.kind != Device::kCuda || run.iov_len == 0) return false;
+  if (run.iov_len == 0) return false;
   gpu_ = device;
-  bounces_ = false;
+  bounces_ = requested_ = false;
   local_.length = run.iov_len;
-  runs_.assign(1, run);
+  request_ = {static_cast<std::byte*>(run.iov_base), run.iov_len, offset_, std::move(registered)};
   return true;
 }
 
@@ -162,22 +169,41 @@ void Chunk::copy_bounce(uint64_t nbytes) {
   }
 }
 
+void Chunk::call_together(std::span<Chunk* const> chunks) {
+  std::vector<GpuDirect::Request*> requests;
+  for (Chunk* chunk : chunks) requests.push_back(&chunk->request_);
+  const Chunk& first = *chunks.front();
+  first.params_->inode->gpu_direct().move(first.writes(), *first.gpu_, requests);
+  for (Chunk* chunk : chunks) chunk->requested_ = true;
+}
+
 int64_t Chunk::call() {
   if (gpu_) {
-    const iovec& run = runs_.front();
-    GpuDirect& gpu_direct = params_->inode->gpu_direct();
-    // After a failure, `conclude` does it all the ordinary way, and finds the cause.
-    return gpu_direct.move(writes(), *gpu_, run.iov_base, run.iov_len, offset_) ? run.iov_len : 0;
+    if (!requested_) attempt([this] { call_together(std::array{this}); });
+    return request_.moved ? request_.nbytes : 0;
   }
   ssize_t moved = (writes() ? pwritev : preadv)(fd(), runs_.data(), runs_.size(), start());
   return moved < 0 ? -errno : moved;
 }
 
-uint64_t Chunk::conclude(int64_t result) {
-  if (gpu_ && result == 0) {
-    bounces_ = true;
-    prepare();
+// The ordinary way finds the cause of a failure, or the end of the file.
+uint64_t Chunk::redo_without_gpu() {
+  Params ordinary = *params_;
+  ordinary.gpu_direct = false;
+  uint64_t moved = 0;
+  for (bool whole = true; whole && moved < local_.length;) {
+    Chunk part;
+    part.cut(ordinary, {offset_ + moved, local_.length - moved}, local_.offset + moved, direct_);
+    part.prepare();
+    uint64_t step = part.conclude(part.call());
+    whole = step == part.length();
+    moved += step;
   }
+  return moved;
+}
+
+uint64_t Chunk::conclude(int64_t result) {
+  if (gpu_) return result > 0 ? result : redo_without_gpu();
   if (result < 0 && !worth_retrying(-result, direct_)) throw_failure(-result);
   uint64_t step = std::max<int64_t>(result, 0), moved = step;
   while (moved < lead_ + local_.length) {

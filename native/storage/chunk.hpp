@@ -19,6 +19,7 @@ class Chunk {
     uint64_t max_bytes;
     Stores stores;
     bool gpu_direct;
+    uint64_t max_registered_bytes;  // In place of `max_bytes`, for libcufile and registered memory.
   };
 
   // Takes as much from the front of `in_file` as suits one call, and returns how much.
@@ -33,6 +34,12 @@ class Chunk {
   uint64_t start() const { return offset_ - lead_; }
   // Makes the system call on this thread, and returns a count or a negated errno.
   int64_t call();
+  // Whether libcufile can move both chunks in one batch.
+  bool batches_with(const Chunk& other) const {
+    return gpu_ && gpu_ == other.gpu_ && request_.registered && other.request_.registered;
+  }
+  // Moves chunks for which that holds. `call` then only returns the result.
+  static void call_together(std::span<Chunk* const> chunks);
 
   bool direct() const { return direct_; }
   bool bounces() const { return bounces_; }
@@ -52,6 +59,7 @@ class Chunk {
   bool must_bounce() const {
     return params_->local->has_short_runs() || params_->local->on_device();
   }
+  uint64_t redo_without_gpu();
   void cut_cached();
   void cut_direct();
   uint64_t list_runs();
@@ -70,6 +78,8 @@ class Chunk {
   Bounces::Buffer bounce_;
   std::unique_ptr<Staging> staging_;  // In place of `bounce_`, for a large chunk on a device.
   std::optional<Device> gpu_;         // If libcufile is to move it.
+  GpuDirect::Request request_{};
+  bool requested_ = false;
   std::vector<iovec> runs_;
 };
 

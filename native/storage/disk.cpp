@@ -81,7 +81,8 @@ Disk::Launch Disk::route(const std::shared_ptr<FileTransfer>& transfer, Inode& i
     threads_wanted =
         std::clamp<uint64_t>(nbytes / kBytesPerRing, 1, std::min(copiers_.width(), kMaxRings));
   }
-  transfer->set_route({direct, carrier, gpu_direct}, inode, bounces_, chunk_bytes, progress_);
+  transfer->set_route({direct, carrier, gpu_direct}, inode, bounces_, chunk_bytes,
+                      std::min(limits_.chunk_bytes, cufile::kMaxRequestBytes), progress_);
 
   return [=, this] {
     if (carrier == Carrier::kCaller) return transfer->open_to_caller();

@@ -14,7 +14,7 @@ class Disk {
     unsigned waiting_threads = 32;  // They stand in for a ring's depth where there is no ring.
     unsigned threads_wanted = 8;    // Threads that copy for one transfer.
     uint64_t bytes_per_thread = 512 * KiB;
-    uint64_t chunk_bytes = Bounces::kMaxBytes;
+    uint64_t chunk_bytes = cufile::kMaxRequestBytes;
 
     auto operator<=>(const Limits&) const = default;
   };

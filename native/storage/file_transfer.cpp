@@ -1,12 +1,16 @@
 #include "storage/file_transfer.hpp"
 
 #include <algorithm>
+#include <list>
 
 #include "base/log.hpp"
 #include "base/threads.hpp"
 #include "device/parallel_copy.hpp"
 
 namespace ferry {
+
+// A cancel waits for the batch that is running.
+constexpr uint64_t kMaxCufileBatchBytes = 64 * MiB;
 
 std::string Route::name() const {
   constexpr const char* kCarriers[] = {"inline", "threads", "io_uring"};
@@ -45,14 +49,15 @@ void FileTransfer::settle() {
 }
 
 void FileTransfer::set_route(Route route, Inode& inode, Bounces& bounces, uint64_t chunk_bytes,
-                             std::atomic<uint64_t>& progress) {
+                             uint64_t registered_chunk_bytes, std::atomic<uint64_t>& progress) {
   direct_ = route.direct;
   carrier_ = route.carrier;
   gpu_direct_ = route.gpu_direct;
   progress_ = &progress;
-  params_ = {&inode,          &bounces,    &local_,
-             direction_,      chunk_bytes, ParallelCopy::stores_for(blocks_.nbytes),
-             route.gpu_direct};
+  params_ = {&inode,           &bounces,
+             &local_,          direction_,
+             chunk_bytes,      ParallelCopy::stores_for(blocks_.nbytes),
+             route.gpu_direct, registered_chunk_bytes};
 }
 
 bool FileTransfer::next_chunk(Share& share) {
@@ -127,8 +132,28 @@ void FileTransfer::retire(Share& share, Status status) {
 bool FileTransfer::step() {
   Share share;
   if (!next_chunk(share)) return false;
+  if (share.chunk.batches_with(share.chunk)) run_batch(share);
   complete(share, share.chunk.call());
   return !exhausted();
+}
+
+// Moves `first` together with the chunks that follow it, and completes those.
+void FileTransfer::run_batch(Share& first) {
+  std::list<Share> others;
+  attempt([&] {
+    std::vector<Chunk*> batch{&first.chunk};
+    for (uint64_t nbytes = first.chunk.length();
+         nbytes < kMaxCufileBatchBytes && batch.size() < cufile::kMaxBatchRequests;) {
+      Share& next = others.emplace_back();
+      if (!next_chunk(next) || !next.chunk.batches_with(first.chunk)) break;
+      batch.push_back(&next.chunk);
+      nbytes += next.chunk.length();
+    }
+    Chunk::call_together(batch);
+  });
+  for (Share& share : others) {
+    if (share.transfer) complete(share, share.chunk.call());
+  }
 }
 
 void FileTransfer::progress(Instant deadline) {

@@ -58,7 +58,7 @@ class FileTransfer final : public Operation,
 
   // Call it before the first `next_chunk`.
   void set_route(Route route, Inode& inode, Bounces& bounces, uint64_t chunk_bytes,
-                 std::atomic<uint64_t>& progress);
+                 uint64_t registered_chunk_bytes, std::atomic<uint64_t>& progress);
   // Lets the caller that runs the transfer inline, if any, begin to take chunks.
   void open_to_caller() { turn_.finish({}); }
 
@@ -74,6 +74,7 @@ class FileTransfer final : public Operation,
  private:
   Status confirm() const override { return local_.check_in_place(); }
   void settle() override;
+  void run_batch(Share& first);
   void cut(Chunk& chunk);
   void conclude(Chunk& chunk, int64_t result);
   static void retire(Share& share, Status status);

@@ -4,19 +4,15 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <deque>
 #include <fstream>
 
-#include "base/unique_fd.hpp"
+#include "base/log.hpp"
 #include "device/driver.hpp"
-#include "device/vendor_library.hpp"
-#include "storage/cufile_abi.hpp"
+#include "storage/cufile.hpp"
 
 namespace ferry {
 namespace {
-
-constexpr VendorLibrary::Identity kIdentity{"libcufile.so.0",
-                                            "install NVIDIA's nvidia-gds package"};
-constexpr const char* kRemedy = "run NVIDIA's `gdscheck -p`";
 
 // With Linux's P2PDMA, libcufile needs no module of NVIDIA's. It uses that only if it is told to.
 bool p2pdma_is_configured() {
@@ -31,48 +27,23 @@ bool p2pdma_is_configured() {
   return false;
 }
 
-class Cufile {
-  const VendorLibrary library_{kIdentity};
-
- public:
-  Cufile() {
-    call(VendorCall<cufile::Result()>(library_, "cuFileDriverOpen"));
-    VendorCall<cufile::Result(cufile::Properties*)> describe(library_, "cuFileDriverGetProperties");
-    cufile::Properties properties{};
-    call(describe, &properties);
-    if (properties.supported_storage == 0) fail(describe.name(), "no storage here supports it");
-  }
-
-  // If libcufile is unavailable, every call throws the same error.
-  static const Cufile& instance() {
-    struct Once {
-      std::once_flag flag;
-      std::optional<Cufile> library;
-      Status status;
-    };
-    Once& once = per_process<Once>();
-    std::call_once(once.flag, [&] { once.status = attempt([&] { once.library.emplace(); }); });
-    if (!once.status.ok()) throw Error(once.status);
-    return *once.library;
-  }
-
-  [[noreturn]] void fail(const char* name, const std::string& cause) const {
-    library_.fail(name, cause, kRemedy);
-  }
-
-  template <class Call, class... Arguments>
-  void call(const Call& function, Arguments... arguments) const {
-    int error = function(arguments...).error;
-    if (error != 0) fail(function.name(), "error " + std::to_string(error));
-  }
-
-  using Move = VendorCall<ssize_t(void*, void*, size_t, off_t, off_t)>;
-  const Move read{library_, "cuFileRead"};
-  const Move write{library_, "cuFileWrite"};
-  const VendorCall<cufile::Result(void**, cufile::Description*)> add{library_,
-                                                                     "cuFileHandleRegister"};
-  const VendorCall<void(void*)> remove{library_, "cuFileHandleDeregister"};
-};
+// Registered memory takes the disk's DMA itself, and other memory passes through libcufile's own
+// buffers. The registration can fail, such as when the GPU's BAR is too small for it.
+bool register_with_cufile(RegisteredMemory::Range& range) {
+  Cufile& library = Cufile::instance();
+  return range.add_to_library(
+      [&] {
+        Status status =
+            attempt([&] { library.call(library.add_buffer, range.base, range.nbytes, 0); });
+        if (!status.ok())
+          log(Level::kInfo, "libcufile will bounce a buffer's I/O: " + status.cause);
+        require(status);
+      },
+      [&library, base = range.base, device = range.device] {
+        OnDevice selected(device);
+        library.remove_buffer(base);
+      });
+}
 
 }  // namespace
 
@@ -88,7 +59,7 @@ bool GpuDirect::open(int fd, Device device) {
       const Cufile& library = Cufile::instance();
       cufile::Description description{.fd = fd};
       void* handle = nullptr;
-      library.call(library.add, &handle, &description);
+      library.call(library.add_file, &handle, &description);
       handle_ = handle;
       usable_ = true;
     });
@@ -102,18 +73,54 @@ std::optional<std::string> GpuDirect::why_not() {
   return refusal_;
 }
 
-bool GpuDirect::move(bool writes, Device device, void* memory, uint64_t nbytes, uint64_t offset) {
-  ssize_t moved = 0;
+void GpuDirect::move(bool writes, Device device, std::span<Request* const> requests) {
   Status status = attempt([&] {
     OnDevice selected(device);
-    const Cufile& library = Cufile::instance();
-    const Cufile::Move& call = writes ? library.write : library.read;
-    moved = call(handle_, memory, nbytes, offset, 0);
-    if (moved >= 0) return;
-    library.fail(call.name(), moved == -1 ? errno_text() : "error " + std::to_string(-moved));
+    Cufile& library = Cufile::instance();
+    std::deque<Gate::Pin> pins;
+    std::vector<cufile::BatchRequest> calls;
+    bool all_registered = true;
+    for (Request* request : requests) {
+      RegisteredMemory::Range* range = request->registered.get();
+      bool registered = pins.emplace_back(range) && register_with_cufile(*range);
+      all_registered &= registered;
+      // libcufile knows a registered buffer only by its first address.
+      std::byte* base = registered ? range->base : request->memory;
+      calls.push_back({.base = base,
+                       .file_offset = static_cast<int64_t>(request->offset),
+                       .base_offset = request->memory - base,
+                       .nbytes = request->nbytes,
+                       .file = handle_,
+                       .opcode = writes ? cufile::kWrite : cufile::kRead,
+                       .cookie = request});
+    }
+    if (calls.size() > 1 && all_registered && takes_batches_) try_batch(device, calls);
+    const Cufile::Move& move = writes ? library.write : library.read;
+    for (const cufile::BatchRequest& call : calls) {
+      Request& request = *static_cast<Request*>(call.cookie);
+      if (request.moved) continue;
+      ssize_t moved = move(handle_, call.base, call.nbytes, call.file_offset, call.base_offset);
+      if (moved < 0)
+        library.fail(move.name(), moved == -1 ? errno_text() : "error " + std::to_string(-moved));
+      request.moved = static_cast<size_t>(moved) == call.nbytes;
+    }
   });
   if (!status.ok()) give_up(status.cause);
-  return moved == static_cast<ssize_t>(nbytes);
+}
+
+// Some file systems take single calls and no batches.
+void GpuDirect::try_batch(Device device, std::span<cufile::BatchRequest> calls) {
+  Status status = attempt([&] {
+    bool complete = true;
+    for (const cufile::BatchEvent& event : Cufile::instance().run_batch(device, calls)) {
+      Request& request = *static_cast<Request*>(event.cookie);
+      request.moved = event.status == cufile::kComplete && event.result == request.nbytes;
+      complete &= event.status == cufile::kComplete;
+    }
+    if (!complete) throw Error(Code::kUnavailable, "a request of a batch failed");
+  });
+  if (!status.ok() && takes_batches_.exchange(false))
+    log(Level::kInfo, "a file goes without libcufile's batches: " + status.cause);
 }
 
 void GpuDirect::give_up(std::string reason) {
@@ -124,7 +131,7 @@ void GpuDirect::give_up(std::string reason) {
 
 void GpuDirect::close() {
   if (handle_ != nullptr)
-    attempt([this] { Cufile::instance().remove(std::exchange(handle_, nullptr)); });
+    attempt([this] { Cufile::instance().remove_file(std::exchange(handle_, nullptr)); });
 }
 
 }  // namespace ferry

@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import shutil
 import struct
 
 import ml_dtypes
@@ -12,7 +11,8 @@ import pytest
 import tensorferry as ferry
 from tensorferry.compat import cufile
 from tensorferry.compat.yr import TransferEngine
-from tests.support import BIG, SMALL, MiB, assert_same, doubles, marked, pattern
+from tests.devices.files import contents, exercise
+from tests.support import BIG, SMALL, MiB, assert_same, marked, pattern
 from tests.support.device_arrays import Array
 
 
@@ -20,33 +20,6 @@ from tests.support.device_arrays import Array
 def path(tmp_path):
     (tmp_path / "data").write_bytes(pattern(2 * BIG).tobytes())
     return tmp_path / "data"
-
-
-def contents(path):
-    return np.fromfile(path, np.uint8)
-
-
-def exercise(site, path, direct):
-    """Returns the file's account of itself."""
-    model = contents(path)
-    with site.engine.open_file(path, "r+", direct=direct) as file:
-        for seed, (offset, nbytes) in enumerate([(0, BIG), (4097, BIG), (1, SMALL), (8192, MiB)]):
-            dst = site.blank(nbytes + 2)
-            file.read(dst[1:-1], offset)
-            site.expect(dst, np.concatenate([marked(1), model[offset:][:nbytes], marked(1)]))
-            model[offset:][:nbytes] = pattern(nbytes, seed + 1)
-            file.start_write(site.filled(nbytes, seed + 1), offset).wait()
-        dst = site.blank(BIG)
-        assert file.read_some(dst, len(model) - MiB - 5) == MiB + 5
-        site.expect(dst, np.concatenate([model[-MiB - 5 :], marked(BIG - MiB - 5)]))
-
-        matrix = site.blank(MiB).reshape(1024, 1024)
-        site.expect(file.read(matrix.T), model[:MiB].reshape(1024, 1024))
-        order = np.random.default_rng(0).permutation(256)
-        file.read_blocks(dst, np.arange(256) * 16384, order * 16384, 16384)
-        site.expect(dst[: 4 * MiB], model[: 4 * MiB].reshape(256, -1)[order].ravel())
-        assert_same(contents(path), model)
-        return file.transport, file.passed_over
 
 
 @pytest.mark.parametrize("direct", [False, None, True])
@@ -66,53 +39,6 @@ def test_a_failed_copy_fails_a_files_transfer(here, path, double):
         with double.failing(name, 700, 1), pytest.raises(ferry.UnavailableError, match=name):
             file.read(dst)
         here.expect(file.read(dst), pattern(BIG))
-
-
-@pytest.mark.parametrize("kind", ["cuda"])
-@pytest.mark.parametrize(
-    ("broken", "reason"),
-    [
-        (None, None),
-        ("module, with P2PDMA", None),
-        ("module", "nvidia-fs is not loaded"),
-        ("cuFileDriverOpen", "cuFileDriverOpen failed"),
-        ("cuFileDriverGetProperties", "no storage here supports it"),
-        ("cuFileHandleRegister", "cuFileHandleRegister failed"),
-        ("cuFileRead", "cuFileRead failed"),
-        ("cuFileWrite", "cuFileWrite failed"),
-    ],
-)
-def test_gpudirect_storage_is_used_where_it_works(spawn, engine, path, double, broken, reason):
-    def run(site, library):
-        os.environ["CUFILE_DOUBLE_FAILS"] = str(broken)
-        os.environ["CUFILE_ENV_PATH_JSON"] = str(settings)
-        if not str(broken).startswith("module"):
-            os.mkdir("/proc/driver/nvidia-fs")
-            open("/proc/driver/nvidia-fs/version", "w").close()
-        cufile = ctypes.CDLL(library)
-        return *exercise(site, path, True), cufile.double_moved_bytes(), cufile.double_handles()
-
-    settings = path.with_name("cufile.json")
-    comment = "" if broken == "module, with P2PDMA" else "// "
-    settings.write_text(f'{{"properties": {{\n  {comment}"use_pci_p2pdma" : true\n}}}}')
-    headers = doubles.cufile_include()
-    if os.geteuid() != 0 or not shutil.which("unshare") or not os.path.isdir("/proc/driver"):
-        pytest.skip("needs root, to stand in for a kernel module")
-    if headers is None or "direct" in engine.open_file(path).passed_over:
-        pytest.skip("needs cufile.h and a file system with direct I/O")
-    library = doubles.built(
-        "cufile.cpp", "libcufile.so.0", f"-I{headers}", f"-I{doubles.cuda_include()}"
-    )
-    mount = 'mount -t tmpfs none /proc/driver && exec "$@"'
-    child = spawn(launcher=["unshare", "--mount", "sh", "-c", mount, "sh"])
-    transport, passed_over, moved, handles = child.call(run, str(library))
-    assert handles == 0
-    if reason is None:
-        assert (transport, passed_over.get("gpudirect")) == ("gpudirect+threads", None)
-        assert moved > 4 * BIG
-    else:
-        assert transport.startswith("direct+")
-        assert reason in passed_over["gpudirect"]
 
 
 def test_checkpoints_load_to_and_save_from_a_device(here, kind, tmp_path):

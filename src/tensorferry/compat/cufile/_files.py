@@ -6,6 +6,7 @@ import stat
 import struct
 from typing import Any
 
+from tensorferry import _native
 from tensorferry._buffers import at_address
 from tensorferry._errors import FerryError, UnavailableError
 from tensorferry._storage.file import File
@@ -62,6 +63,8 @@ def buf_register(buf_ptr_base: int, length: int, flags: int) -> None:
             raise failure(OpError.MEMORY_ALREADY_REGISTERED, hex(base))
         driver.ensure_open()
         driver.buffers[base] = length
+        if on_device(base):
+            driver.device_buffers[base] = _native.AddressRegistration(base, length)
 
 
 def buf_deregister(buf_ptr_base: int) -> None:
@@ -72,6 +75,7 @@ def buf_deregister(buf_ptr_base: int) -> None:
         raise invalid("the buffer is null")
     if driver.buffers.pop(base, None) is None:
         raise failure(OpError.MEMORY_NOT_REGISTERED, hex(base))
+    driver.device_buffers.pop(base, None)
 
 
 def read(fh: int, buf_ptr_base: int, size: int, file_offset: int, buf_ptr_offset: int) -> int:

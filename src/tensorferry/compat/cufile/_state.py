@@ -62,10 +62,11 @@ class Driver:
     def release(self) -> None:
         """Cancel what is pending, and return once nothing touches a buffer."""
         with self.lock:
-            files = list(self.files.values())
+            files, device_buffers = list(self.files.values()), self.device_buffers
             self._forget()
         for registration in files:
             registration.file.abort()
+        device_buffers.clear()
 
     def file_for(self, handle: int, writes: bool) -> File:
         found = self.files.get(handle)
@@ -98,6 +99,7 @@ class Driver:
         self.files: dict[int, Registration] = {}
         self.latest_handles: dict[int, int] = {}  # By descriptor.
         self.buffers: dict[int, int] = {}  # Lengths, by base address.
+        self.device_buffers: dict[int, _native.AddressRegistration] = {}
         self.batches: dict[int, Batch] = {}
         self.stream_flags: dict[int, int] = {}
 
