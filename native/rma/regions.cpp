@@ -92,6 +92,7 @@ void Regions::close(Region& region) {
   region.board_.wake_watchers();
   region.wait();
   region.exported_.revoke();
+  region.registered_.end();
 }
 
 void Regions::close_all() {

@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "base/gate.hpp"
+#include "device/registered_memory.hpp"
 #include "net/peer_memory.hpp"
 #include "rma/board.hpp"
 #include "rma/region_table.hpp"
@@ -41,6 +42,7 @@ class Region : public Gate {
   const bool writable_;
   Board board_;
   ExportedMemory exported_;
+  RegisteredMemory registered_{layout_};
 };
 
 // An engine's open regions.
