@@ -28,11 +28,11 @@ bool Gate::enter() {
 }
 
 void Gate::leave() {
-  if (state_.fetch_sub(1, std::memory_order_acq_rel) == kClosed + 1) become_done();
+  if (state_.fetch_sub(1, std::memory_order_acq_rel) == kClosed + 1) on_unpinned();
 }
 
 void Gate::close() {
-  if (state_.fetch_or(kClosed, std::memory_order_acq_rel) == 0) become_done();
+  if (state_.fetch_or(kClosed, std::memory_order_acq_rel) == 0) on_unpinned();
 }
 
 void Gate::become_done() {

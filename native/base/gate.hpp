@@ -46,13 +46,16 @@ class Gate {
   void close();
   // Runs once, after the last pin and before anyone can see `done()`.
   virtual void settle() {}
+  // Runs once, after the last pin. A gate whose `settle` may block leaves `become_done` to a thread
+  // that can wait.
+  virtual void on_unpinned() { become_done(); }
+  void become_done();
 
  private:
   static constexpr uint32_t kClosed = 1u << 31;
 
   bool enter();
   void leave();
-  void become_done();
 
   std::atomic<uint32_t> state_{0};
   std::atomic<bool> done_{false};

@@ -5,8 +5,8 @@
 
 namespace ferry {
 
-// A kernel waits for room on a busy GPU, which a copy engine does not. So a reactor, and whoever
-// holds a connection's lock, must avoid kernels.
+// A kernel waits for room on a busy GPU, which a copy engine does not. So work that a connection
+// waits for must avoid kernels.
 enum class Kernels { kAvoid, kAllow };
 
 // Device copies that run, in no order, behind the thread that adds them. They reach the driver in

@@ -14,6 +14,13 @@ constexpr uint64_t kPage = 4 * KiB;
 
 struct Pools {
   struct Pool {
+    std::byte* take_idle() {
+      if (idle.empty()) return nullptr;
+      std::byte* memory = idle.back();
+      idle.pop_back();
+      return memory;
+    }
+
     std::vector<std::byte*> idle;
     size_t made = 0;
   };
@@ -34,11 +41,7 @@ std::byte* take_pinned(Device device) {
   Pools::Pool& pool = pools.by_kind[device.kind];
   // With capacity for every buffer, giving one back cannot throw.
   pool.idle.reserve(Staging::kMaxPinned);
-  if (!pool.idle.empty()) {
-    std::byte* memory = pool.idle.back();
-    pool.idle.pop_back();
-    return memory;
-  }
+  if (std::byte* memory = pool.take_idle()) return memory;
   if (pool.made == Staging::kMaxPinned) return nullptr;
   // A failure counts too: the limit on locked memory will not have gone by the next chunk.
   ++pool.made;
@@ -50,6 +53,13 @@ std::byte* take_pinned(Device device) {
 }
 
 }  // namespace
+
+std::unique_ptr<Staging> Staging::if_idle(Device device) {
+  Pools& pools = per_process<Pools>();
+  std::lock_guard lock(pools.mutex);
+  std::byte* memory = pools.by_kind[device.kind].take_idle();
+  return std::unique_ptr<Staging>(memory ? new Staging(device.kind, memory) : nullptr);
+}
 
 Staging::Staging(Device device) : kind_(device.kind), data_(take_pinned(device)) {
   if (data_ != nullptr) return;

@@ -13,6 +13,9 @@ class Staging {
   static constexpr uint64_t kBytes = 2 * MiB;
   static constexpr size_t kMaxPinned = 32;
 
+  // Null unless the pool has an idle buffer. Unlike the constructor, it never calls the driver.
+  static std::unique_ptr<Staging> if_idle(Device device);
+
   explicit Staging(Device device);
   Staging(const Staging&) = delete;
   Staging& operator=(const Staging&) = delete;
@@ -22,6 +25,8 @@ class Staging {
   bool pinned_for(Device device) const { return !unpinned_ && device.kind == kind_; }
 
  private:
+  explicit Staging(Device::Kind kind, std::byte* pinned) : kind_(kind), data_(pinned) {}
+
   Device::Kind kind_;
   std::byte* data_ = nullptr;
   std::unique_ptr<std::byte[]> unpinned_;

@@ -191,6 +191,7 @@ void Channel::advance(bool) {
       wire().begin_turn();
       reader_.step();
     }
+    if (wire().input_awaits_device()) return;
     throw Error(write_failure_);
   }
   busy_ = !flushed_ || !state_.outbox.empty() || inbound_.busy() || leaving_;

@@ -40,7 +40,7 @@ Coroutine Channel::read_frames() {
     } else if (frame.kind == ChannelFrame::kChunk) {
       Extent extent{};
       std::shared_ptr<Receive> receive = inbound_.place_chunk(frame, extent);
-      Payload payload{.gate = receive.get(), .left = frame.nbytes};
+      Payload payload{.gate = receive, .left = frame.nbytes};
       if (receive) payload.cursor = Cursor(receive->params().layout, {&extent, 1});
       for (uint64_t left = payload.left; !wire().read(payload); left = payload.left) {
         if (payload.left != left) note_progress();
@@ -133,7 +133,7 @@ Coroutine Channel::write_frames() {
     std::optional<Outbound::Chunk> chunk = outbound_.next_chunk();
     if (chunk) {
       wire().queue(bytes_of(chunk->frame));
-      Payload payload{.gate = chunk->send.get(),
+      Payload payload{.gate = chunk->send,
                       .cursor = Cursor(chunk->send->params().layout, {&chunk->extent, 1}),
                       .left = chunk->extent.length};
       while (!wire().write(payload)) co_await Pause{};

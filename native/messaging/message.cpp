@@ -1,6 +1,7 @@
 #include "messaging/message.hpp"
 
 #include "device/copy.hpp"
+#include "device/staging_threads.hpp"
 #include "memory/allocate.hpp"
 #include "messaging/channel.hpp"
 #include "messaging/tag_matcher.hpp"
@@ -14,6 +15,12 @@ void copy_head(const Layout& to, const Layout& from, uint64_t nbytes) {
   Extent head{0, nbytes};
   Cursor out(to, {&head, 1}), in(from, {&head, 1});
   copy(out, in, nbytes);
+}
+
+void append_bytes(std::string& out, const Layout& from) {
+  size_t start = out.size();
+  out.resize(start + from.nbytes());
+  copy_head(layout_of(out.data() + start, from.nbytes()), from, from.nbytes());
 }
 
 Status withdrawn() { return {Code::kStale, "its sender has withdrawn the message"}; }
@@ -30,12 +37,6 @@ std::shared_ptr<std::byte> copy_of_bytes(const Layout& from) {
   std::shared_ptr<std::byte> bytes = allocate_private(from.nbytes());
   copy_head(layout_of(bytes.get(), from.nbytes()), from, from.nbytes());
   return bytes;
-}
-
-void append_bytes(std::string& out, const Layout& from, uint64_t nbytes) {
-  size_t start = out.size();
-  out.resize(start + nbytes);
-  copy_head(layout_of(out.data() + start, nbytes), from, nbytes);
 }
 
 void Message::release_charge() {
@@ -98,12 +99,29 @@ Send::Send(std::shared_ptr<Channel> channel, Params params, uint8_t form, std::s
 void Send::start() {
   if (note_.size() > kMaxNoteBytes)
     return void(finish({Code::kInvalid, "describing these buffers takes more than 8 MiB"}));
+  downloading_ = params().layout.on_device() && nbytes() <= kMaxEagerBytes;
+  if (downloading_ && !params().ready) download();
   channel()->send(shared_from_this());
   if (!params().ready) return;
   params().ready->when_done([self = shared_from_this()] {
-    if (!self->ready()) self->finish(self->params().ready->outcome());
-    self->channel()->resume_sending();
+    if (!self->MessageOp::ready()) self->finish(self->params().ready->outcome());
+    if (!self->downloading_) return self->channel()->resume_sending();
+    run_on_staging_thread([self] {
+      self->download();
+      attempt([&] { self->channel()->resume_sending(); });
+    });
   });
+}
+
+void Send::download() {
+  Pin pin(this);
+  if (!pin) return;
+  Status status = attempt([this] { append_bytes(downloaded_, params().layout); });
+  status.ok() ? void(downloading_ = false) : void(finish(std::move(status)));
+}
+
+void Send::append_to(std::string& out) const {
+  params().layout.on_device() ? void(out += downloaded_) : append_bytes(out, params().layout);
 }
 
 void Send::note_offer(uint64_t id, std::shared_ptr<SharedWords> own,
@@ -111,6 +129,12 @@ void Send::note_offer(uint64_t id, std::shared_ptr<SharedWords> own,
   offer_ = id;
   own_words_ = std::move(own);
   peer_words_ = std::move(peers);
+}
+
+// Withdrawing an offer may copy the whole message, and a timer or a reactor may be doing so.
+void Send::on_unpinned() {
+  if (offer_ == 0 || outcome().ok() || !params().layout.on_device()) return become_done();
+  run_on_staging_thread([self = shared_from_this()] { self->become_done(); });
 }
 
 void Send::settle() {
@@ -140,6 +164,12 @@ void Receive::start() {
       if (!self->ready()) self->finish(self->params().ready->outcome());
     });
   }
+  starter_ = std::this_thread::get_id();
+  match();
+  starter_ = std::thread::id();
+}
+
+void Receive::match() {
   if (!was_claimed_) return matcher_->post(shared_from_this());
   std::shared_ptr<Message> message = std::move(claimed_);
   if (Status status = objection(*message); !status.ok()) finish(std::move(status));
@@ -201,15 +231,21 @@ bool Receive::take(const std::shared_ptr<Message>& message) {
 void Receive::land() {
   std::shared_ptr<Message> message = message_;
   if (message->offer == 0) {
-    Status copied =
-        attempt([&] { copy_head(params().layout, message->layout(), message->nbytes); });
-    if (finish(std::move(copied)) && outcome().ok()) message->release_charge();
+    // Any thread but the caller's may be a reactor, or hold a connection's lock.
+    if (!params().layout.on_device() || starter_ == std::this_thread::get_id())
+      return copy_in(*message);
+    start_staging(shared_from_this(), [this, message] { copy_in(*message); });
   } else if (auto origin = message->origin.lock()) {
     origin->fetch(message, shared_from_this());
   } else {
     message->gone = true;
     finish({Code::kPeerLost, "the sender of the message has gone"});
   }
+}
+
+void Receive::copy_in(Message& message) {
+  Status copied = attempt([&] { copy_head(params().layout, message.layout(), message.nbytes); });
+  if (finish(std::move(copied)) && outcome().ok()) message.release_charge();
 }
 
 void Receive::match_again() {

@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <optional>
+#include <thread>
 
 #include "net/progress_guard.hpp"
 #include "wire/channel_frames.hpp"
@@ -58,6 +59,7 @@ class MessageOp : public Operation {
   Instant since() const { return since_; }
   // The size of the message. Valid once the operation has succeeded.
   virtual uint64_t nbytes() const { return params_.layout.nbytes(); }
+  // It may wait for a short copy to or from a device, so call it under no lock.
   virtual void start() = 0;
   // Lets the calling thread do its channel's work.
   ProgressGuard guard();
@@ -72,7 +74,7 @@ class MessageOp : public Operation {
   Transport backend() const { return backend_; }
 
   // False while the user's stream may still use the layout, and for good if that wait has failed.
-  bool ready() const;
+  virtual bool ready() const;
 
  protected:
   void settle() override;
@@ -92,6 +94,10 @@ class Send final : public MessageOp, public std::enable_shared_from_this<Send> {
   Send(std::shared_ptr<Channel> channel, Params params, uint8_t form, std::string note);
 
   void start() override;
+  // A small message on a device is ready only once its bytes are on the host.
+  bool ready() const override { return MessageOp::ready() && !downloading_; }
+  // Appends the bytes of a small message. Call it under a pin. Throws for an unmapped address.
+  void append_to(std::string& out) const;
   uint8_t form() const { return form_; }
   const std::string& note() const { return note_; }
   // Call it under a pin. If the send fails later, the `own` words show that before it is done.
@@ -102,6 +108,8 @@ class Send final : public MessageOp, public std::enable_shared_from_this<Send> {
   ExportedMemory& exported() { return exported_; }
 
  private:
+  void download();
+  void on_unpinned() override;
   void settle() override;
 
   const uint8_t form_;
@@ -109,6 +117,8 @@ class Send final : public MessageOp, public std::enable_shared_from_this<Send> {
   uint64_t offer_ = 0;
   std::shared_ptr<SharedWords> own_words_, peer_words_;
   std::atomic<bool> streaming_{false};
+  std::atomic<bool> downloading_{false};
+  std::string downloaded_;
   ExportedMemory exported_;
 };
 
@@ -146,11 +156,13 @@ class Receive final : public MessageOp, public std::enable_shared_from_this<Rece
  private:
   friend class TagMatcher;
 
+  void match();
   Status confirm() const override { return params().layout.check_in_place(); }
   void settle() override;
   Status shortfall(const Message& message) const;
   // Moves the bytes of `message_`, under a pin.
   void land();
+  void copy_in(Message& message);
 
   const std::shared_ptr<TagMatcher> matcher_;
   const Mode mode_;
@@ -159,11 +171,11 @@ class Receive final : public MessageOp, public std::enable_shared_from_this<Rece
   std::shared_ptr<Message> message_;  // Changed only under a pin.
   uint64_t order_ = 0;                // The matcher's lock guards it.
   std::atomic<uint64_t> touched_{0};
+  std::atomic<std::thread::id> starter_;  // The thread that is in `start`, if any.
 };
 
 Layout layout_of(void* bytes, uint64_t nbytes);
-// `copy_of_bytes` and `append_bytes` throw for an unmapped address.
+// Throws for an unmapped address.
 std::shared_ptr<std::byte> copy_of_bytes(const Layout& from);
-void append_bytes(std::string& out, const Layout& from, uint64_t nbytes);
 
 }  // namespace ferry

@@ -30,7 +30,7 @@ bool Outbound::try_eager(Send& send) {
                   .tag = key.tag,
                   .nbytes = send.nbytes()},
                  send.note());
-    append_bytes(state_.outbox, send.params().layout, send.nbytes());
+    send.append_to(state_.outbox);
   });
   if (send.finish(std::move(queued)) && send.outcome().ok()) {
     eager_room_ -= charge;

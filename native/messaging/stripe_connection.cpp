@@ -42,7 +42,7 @@ Coroutine StripeConnection::read_frames() {
       throw_malformed("it sent a piece that was not requested, or requested too many");
     const Stripes::Piece& piece = requested_.front();
     Receive& receive = *piece.fetch->receive;
-    arriving_ = {.gate = &receive,
+    arriving_ = {.gate = piece.fetch->receive,
                  .cursor = Cursor(receive.params().layout, {&piece.extent, 1}),
                  .left = piece.extent.length};
     for (uint64_t left = arriving_.left; !wire().read(arriving_); left = arriving_.left) {
@@ -86,7 +86,7 @@ Coroutine StripeConnection::write_frames() {
       if (extent.offset > send->nbytes() || extent.length > send->nbytes() - extent.offset)
         throw_malformed("it requested a piece past the end of its message");
       send->note_streaming();
-      payload.gate = send.get();
+      payload.gate = send;
       payload.cursor = Cursor(send->params().layout, {&extent, 1});
     }
     wire().queue(bytes_of(ChannelFrame{.kind = ChannelFrame::kChunk}));
@@ -111,7 +111,11 @@ void StripeConnection::on_closing(const Status& why) {
   writer_ = {};
   for (const Stripes::Piece& piece : std::exchange(requested_, {})) {
     Payload begun = std::exchange(arriving_, {});
-    stripes_->end_piece(piece, begun.gate ? piece.extent.length - begun.left : 0, why);
+    auto end = [=, stripes = stripes_, landed = begun.gate ? piece.extent.length - begun.left : 0] {
+      stripes->end_piece(piece, landed, why);
+    };
+    // The receive may go on to another message, so an upload of this one must land first.
+    begun.copying ? begun.copying->when_done(end) : end();
   }
 }
 

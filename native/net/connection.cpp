@@ -65,6 +65,10 @@ void Connection::notify() {
 void Connection::open() {
   std::unique_lock lock(mutex_);
   if (!wire_) return;
+  // Not `notify`, since a polling thread that is about to leave does not look at the wire again.
+  wire_->on_device_ready([this, weak = weak_from_this()] {
+    if (auto alive = weak.lock()) wake();
+  });
   Status added = attempt([&] { reactor_.add(fd_, events_, shared_from_this()); });
   added.ok() ? wake() : close_locked(lock, added);
 }
@@ -146,7 +150,9 @@ bool Connection::rest_locked(std::unique_lock<std::mutex>& lock) {
   if (!wire_) return true;
   std::optional<uint32_t> events;
   Status status = attempt([&] {
-    events = wire_->stream().prepare_to_sleep(parked_ && pollers_ > 0 ? Wants{} : wants());
+    Wants wanted = parked_ && pollers_ > 0 ? Wants{} : wants();
+    wanted.input &= !wire_->input_awaits_device();
+    events = wire_->stream().prepare_to_sleep(wanted);
   });
   if (!status.ok()) {
     close_locked(lock, status);

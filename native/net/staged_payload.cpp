@@ -1,144 +1,142 @@
 // The part of `Wire` for payloads in device memory. Unless the stream carries that, they pass
 // through the two halves of a staging buffer: the device works on one while the stream has the
-// other. No copy outlasts a call, because a pin must not be held while a peer is awaited.
+// other. A staging thread makes each copy under a pin of its own, so no call here waits for a
+// device, and no pin is held while a peer is awaited.
 
-#include "device/copy.hpp"
-#include "net/wire.hpp"
+#include "net/staged_payload.hpp"
+
+#include <cstring>
+
+#include "device/staging_threads.hpp"
 
 namespace ferry {
 namespace {
 
 constexpr uint64_t kHalf = Staging::kBytes / 2;
 
-DeviceCarrier* carrier_of(Stream& stream, const Payload& payload) {
-  const Layout& layout = payload.cursor.layout();
-  // Packing short runs takes the host anyway.
-  return layout.has_short_runs() ? nullptr : stream.carrier_for(layout.device());
-}
-
 }  // namespace
 
-// Bytes that have left the device and are not yet sent.
-struct Payload::Outflow {
-  explicit Outflow(Device device) : staging(device) {}
-
-  Staging staging;
-  Extent sending{0, 0};
-  Extent next{0, 0};
-};
-
-bool Wire::write_carried(Payload& payload, DeviceCarrier& carrier) {
-  if (!out_.empty() && !flush()) return false;
-  while (payload.left > 0) {
-    Span room = out_budget_ > 0 ? carrier.room_on_device() : Span{};
-    if (room.nbytes == 0) return count_sent(0);
-    Payload::Length length = std::min(room.nbytes - sizeof length, payload.left);
-    SpanCursor to(room);
-    bool copied = payload.guard([&] {
-      scatter(to.cursor(), reinterpret_cast<const std::byte*>(&length), sizeof length);
-      copy(to.cursor(), payload.cursor, length);
-    });
-    if (!copied) break;
-    carrier.send_from_room(count_sent(sizeof length + length));
-    payload.left -= length;
-  }
+bool Payload::collect_copy() {
+  if (!copying) return true;
+  if (!copying->done()) return false;
+  Status outcome = std::exchange(copying, nullptr)->outcome();
+  if (outcome.ok() || fate != kIntact) return true;
+  outcome.code == Code::kCancelled ? void(fate = kWithdrawn) : fail(std::move(outcome));
   return true;
 }
 
-bool Wire::read_carried(Payload& payload, DeviceCarrier& carrier) {
-  while (payload.left > 0) {
-    if (payload.left_in_fragment == 0 && !has_input()) {
-      // Reading the length through the stream would take the bytes behind it to the host too.
-      Span bytes = in_budget_ > 0 ? carrier.arrived_anywhere() : Span{};
-      if (bytes.nbytes == 0) return count_received(0);
-      in_begin_ = 0;
-      in_end_ = std::min(bytes.nbytes, sizeof(Payload::Length));
-      gather(in_.get(), SpanCursor(bytes).cursor(), in_end_);
-      carrier.consume_arrived(count_received(in_end_));
-    }
-    if (!enter_fragment(payload)) return false;
-    Span bytes = has_input()      ? Span::contiguous(in_.get() + in_begin_, in_end_ - in_begin_)
-                 : in_budget_ > 0 ? carrier.arrived_anywhere()
-                                  : Span{};
-    uint64_t step = std::min<uint64_t>(bytes.nbytes, payload.left_in_fragment);
-    if (step == 0) return count_received(0);
-    SpanCursor from(bytes);
-    if (!payload.guard([&] { copy(payload.cursor, from.cursor(), step); })) break;
-    payload.count_received(step);
-    if (has_input()) {
-      in_begin_ += step;
-    } else {
-      carrier.consume_arrived(count_received(step));
-    }
-  }
-  return true;
+std::shared_ptr<Operation> Wire::start_on_device(std::shared_ptr<Gate> gate,
+                                                 std::function<void()> work) {
+  std::shared_ptr<Operation> ended = start_staging(std::move(gate), std::move(work));
+  ended->when_done(wake_);
+  return ended;
 }
 
 // Finishes the fragment that is being sent, whose bytes have already left the user's memory.
 void Wire::queue_staged(Payload& payload) {
-  auto out = std::exchange(payload.outflow, nullptr);
-  if (!out) return;
-  queue({reinterpret_cast<char*>(out->staging.data()) + out->sending.offset, out->sending.length});
-  payload.left -= out->sending.length;
+  auto out = std::exchange(payload.staged, nullptr);
+  if (!out || out->on_host.length == 0) return;
+  queue({reinterpret_cast<char*>(out->buffer->data()) + out->on_host.offset, out->on_host.length});
+  payload.left -= out->on_host.length;
 }
 
 bool Wire::write_staged(Payload& payload) {
-  auto out = payload.outflow;
-  if (DeviceCarrier* carrier = out ? nullptr : carrier_of(*stream_, payload))
-    return write_carried(payload, *carrier);
-  if (!out) out = std::make_shared<Payload::Outflow>(payload.cursor.layout().device());
-  payload.outflow = out;
-  DeviceCopies copies;
+  std::optional<DeviceCarrier*> carrier = carrier_for(payload);
+  if (!carrier) return false;
+  if (!payload.staged) payload.staged = std::make_shared<Payload::Staged>();
+  if (*carrier) return write_carried(payload, **carrier);
+  Payload::Staged& out = *payload.staged;
   auto download = [&](uint64_t offset) {
-    out->next = {offset, std::min(payload.left - out->sending.length, kHalf)};
-    start_download(copies, payload.cursor, out->staging, offset, out->next.length);
+    out.copied = {offset, std::min(payload.left - out.on_host.length, kHalf)};
+    payload.copying = start_on_device(
+        payload.gate, [state = payload.staged, offset, device = payload.cursor.layout().device(),
+                       part = PayloadPart(payload.cursor, out.copied.length)] {
+          if (!state->buffer) state->buffer = std::make_unique<Staging>(device);
+          DeviceCopies copies;
+          Cursor from = part.cursor();
+          start_download(copies, from, *state->buffer, offset, part.nbytes());
+          copies.finish();
+        });
   };
   while (payload.left > 0) {
-    if (out->sending.length == 0) {
-      if (out->next.length == 0 && !payload.guard([&] { download(0); })) return true;
-      if (!payload.guard([&] { copies.finish(); })) return true;
-      out->sending = out->next;
-      queue(bytes_of(static_cast<Payload::Length>(out->sending.length)));
-      if (!payload.guard([&] { download(kHalf - out->sending.offset); })) return true;
+    if (out.on_host.length == 0) {
+      if (!payload.copying) download(0);
+      if (!payload.collect_copy()) return false;
+      if (payload.fate != Payload::kIntact) return true;
+      out.on_host = out.copied;
+      queue(bytes_of(static_cast<Payload::Length>(out.on_host.length)));
+      if (payload.left > out.on_host.length) download(kHalf - out.on_host.offset);
     }
-    iovec runs[] = {queued(), {out->staging.data() + out->sending.offset, out->sending.length}};
+    iovec runs[] = {queued(), {out.buffer->data() + out.on_host.offset, out.on_host.length}};
     size_t moved = send(std::span(runs).subspan(out_.empty()));
-    if (moved == 0) return !payload.guard([&] { copies.finish(); });
+    if (moved == 0) return false;
     size_t staged = dequeue(moved);
-    out->sending = {out->sending.offset + staged, out->sending.length - staged};
+    out.on_host = {out.on_host.offset + staged, out.on_host.length - staged};
     payload.left -= staged;
   }
-  payload.outflow.reset();
+  payload.staged.reset();
   return true;
 }
 
 bool Wire::read_staged(Payload& payload) {
-  if (DeviceCarrier* carrier = carrier_of(*stream_, payload))
-    return read_carried(payload, *carrier);
-  Staging staging(payload.cursor.layout().device());
-  DeviceCopies copies;
+  std::optional<DeviceCarrier*> carrier = carrier_for(payload);
+  if (!carrier) return await_device();
+  if (!payload.staged) payload.staged = std::make_shared<Payload::Staged>();
+  if (*carrier) return read_carried(payload, **carrier);
+  Payload::Staged& in = *payload.staged;
+  Device device = payload.cursor.layout().device();
+  if (!in.allocating && !in.buffer && !(in.buffer = Staging::if_idle(device))) {
+    in.allocating = true;
+    payload.copying = start_on_device(nullptr, [state = payload.staged, device] {
+      state->buffer = std::make_unique<Staging>(device);
+    });
+  }
+  if (in.allocating && !payload.collect_copy()) return await_device();
+  in.allocating = false;
+
   bool flowing = true;
-  for (uint64_t half = 0; flowing && payload.left > 0; half = kHalf - half) {
-    uint64_t filled = 0;
-    while (flowing && filled < kHalf && payload.left > 0 && (flowing = enter_fragment(payload))) {
-      iovec room{staging.data() + half + filled,
-                 std::min<uint64_t>(payload.left_in_fragment, kHalf - filled)};
+  while (flowing && payload.left > 0 && payload.fate == Payload::kIntact) {
+    Extent& filled = in.on_host;
+    while (flowing && filled.length < kHalf && payload.left > 0 &&
+           (flowing = enter_fragment(payload))) {
+      iovec room{in.buffer->data() + filled.offset + filled.length,
+                 std::min<uint64_t>(payload.left_in_fragment, kHalf - filled.length)};
       size_t moved = std::min(room.iov_len, in_end_ - in_begin_);
       std::memcpy(room.iov_base, in_.get() + in_begin_, moved);
       in_begin_ += moved;
       if (moved == 0) moved = receive({&room, 1});
       payload.count_received(moved);
-      filled += moved;
+      filled.length += moved;
       flowing = moved > 0;
     }
-    bool intact = payload.guard([&] {
-      copies.finish();
-      start_upload(copies, payload.cursor, staging, half, filled);
-    });
-    if (!intact) return true;
+    if (!payload.collect_copy()) return flowing && await_device();
+    upload_staged(payload);
   }
-  payload.guard([&] { copies.finish(); });
   return flowing;
+}
+
+// Hands the half that has been filled to the device, and turns to the other.
+void Wire::upload_staged(Payload& payload) {
+  Extent& filled = payload.staged->on_host;
+  if (filled.length == 0 || payload.fate != Payload::kIntact) return;
+  payload.copying =
+      start_on_device(payload.gate, [state = payload.staged, offset = filled.offset,
+                                     part = PayloadPart(payload.cursor, filled.length)] {
+        DeviceCopies copies;
+        Cursor to = part.cursor();
+        start_upload(copies, to, *state->buffer, offset, part.nbytes());
+        copies.finish();
+      });
+  filled = {kHalf - filled.offset, 0};
+}
+
+bool Wire::finish_uploads(Payload& payload) {
+  do {
+    if (!payload.collect_copy()) return await_device();
+    upload_staged(payload);
+  } while (payload.copying);
+  payload.staged.reset();
+  return true;
 }
 
 }  // namespace ferry

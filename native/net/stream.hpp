@@ -21,11 +21,17 @@ struct Wants {
 // The same flow of bytes as its stream's, through buffers that are in device memory.
 class DeviceCarrier {
  public:
+  // It needs this much device memory, which it must be given before the calls below.
+  virtual uint64_t buffer_bytes() const = 0;
+  virtual void use_buffers(Device device, std::shared_ptr<std::byte> memory) = 0;
+
   // An empty span means that the stream would block. Bytes that arrive may still be on the host.
   virtual Span room_on_device() = 0;
   virtual Span arrived_anywhere() = 0;
   virtual void send_from_room(size_t nbytes) = 0;
   virtual void consume_arrived(size_t nbytes) = 0;
+  // `Stream::receive` needs the bytes that have arrived on the host. This gives it a copy of them.
+  virtual void replace_arrived(std::span<const std::byte> on_host) = 0;
 
  protected:
   ~DeviceCarrier() = default;

@@ -24,7 +24,7 @@ bool goes_through_buffer(const Payload& payload) {
 }
 
 Gate* gate_of(const Payload& payload) {
-  return payload.fate == Payload::kIntact ? payload.gate : nullptr;
+  return payload.fate == Payload::kIntact ? payload.gate.get() : nullptr;
 }
 
 void note_pin(Payload& payload, const Gate::Pin& pin) {
@@ -47,6 +47,7 @@ void Wire::change_to(std::unique_ptr<Stream> stream) {
 void Wire::begin_turn() {
   in_budget_ = out_budget_ = kTurnBytes;
   wants_ = {};
+  input_awaits_device_ = false;
 }
 
 void Wire::tidy() {
@@ -55,7 +56,8 @@ void Wire::tidy() {
 }
 
 size_t Wire::receive(std::span<const iovec> runs, bool raw) {
-  size_t moved = in_budget_ > 0 ? stream_->receive(runs, raw) : 0;
+  bool may_receive = in_budget_ > 0 && (!carriage_ || bring_input_to_host());
+  size_t moved = may_receive ? stream_->receive(runs, raw) : 0;
   return moved == Stream::kUnmapped ? moved : count_received(moved);
 }
 
@@ -104,11 +106,18 @@ bool Wire::enter_fragment(Payload& payload) {
 }
 
 bool Wire::read(Payload& payload) {
+  return read_fragments(payload) && (!payload.staged || finish_uploads(payload));
+}
+
+bool Wire::read_fragments(Payload& payload) {
   while (payload.left > 0) {
     Gate::Pin pin(gate_of(payload));
     note_pin(payload, pin);
     if (pin && payload.cursor.layout().on_device()) {
       if (!read_staged(payload)) return payload.cut_short;
+    } else if (payload.copying && !payload.collect_copy()) {
+      // The copy may still be reading the stream's own buffer.
+      return await_device();
     } else if (!enter_fragment(payload)) {
       return payload.cut_short;
     } else if (has_input()) {
@@ -185,6 +194,8 @@ bool Wire::write(Payload& payload) {
     Gate::Pin pin(gate_of(payload));
     note_pin(payload, pin);
     if (!pin) {
+      // The copy may still be filling the stream's own buffer.
+      if (payload.copying && !payload.collect_copy()) return false;
       cut_short(payload);
     } else if (payload.cursor.layout().on_device()) {
       if (!write_staged(payload)) return false;

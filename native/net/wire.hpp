@@ -18,16 +18,18 @@ struct Payload {
   // The state of the local memory. Once that memory is lost, a sender cuts the payload short and a
   // receiver drops the rest.
   enum Fate { kIntact, kWithdrawn, kUnmapped };
-  struct Outflow;
+  struct Staged;
 
-  Gate* gate = nullptr;
+  // It is shared, because a copy to or from a device may outlast the connection.
+  std::shared_ptr<Gate> gate;
   Cursor cursor;
   uint64_t left = 0;
   Length left_in_fragment = 0;  // Only a receiver uses it.
   bool cut_short = false;
   Fate fate = kIntact;
   Status failure;  // Why it is kUnmapped: a bad address, or a device's error.
-  std::shared_ptr<Outflow> outflow;
+  std::shared_ptr<Staged> staged;
+  std::shared_ptr<Operation> copying;  // Set while a staging thread works for it.
 
   void count_received(uint64_t nbytes) {
     left -= nbytes;
@@ -37,6 +39,8 @@ struct Payload {
     fate = kUnmapped;
     failure = std::move(why);
   }
+  // False while `copying` runs. After that, its outcome becomes the payload's fate.
+  bool collect_copy();
   // Runs work on the memory, and says whether it succeeded.
   template <class Work>
   bool guard(Work&& work) {
@@ -56,6 +60,8 @@ class Wire {
   Stream& stream() { return *stream_; }
   // What is queued or unread by now still belongs to the old stream.
   void change_to(std::unique_ptr<Stream> stream);
+  // `wake` is called, on any thread, when a call that waited for a device can be repeated.
+  void on_device_ready(std::function<void()> wake) { wake_ = std::move(wake); }
 
   template <Plain T>
   bool read(T& frame) {
@@ -80,11 +86,16 @@ class Wire {
   void end_turn() { in_budget_ = out_budget_ = 0; }
   // The I/O that this turn stopped to wait for.
   Wants wants() const { return wants_; }
+  // This turn stopped reading to wait for a device, so more input would not help.
+  bool input_awaits_device() const { return input_awaits_device_; }
   uint64_t bytes_received() const { return received_; }
   uint64_t bytes_sent() const { return sent_; }
   void tidy();
 
  private:
+  struct Carriage;
+
+  bool read_fragments(Payload& payload);
   bool read_exactly(void* out, size_t size, size_t read_ahead = SIZE_MAX);
   bool fill(size_t limit = SIZE_MAX);
   size_t receive(std::span<const iovec> runs, bool raw = false);
@@ -103,8 +114,18 @@ class Wire {
   // The staged and carried calls also return true for a failed payload, which the caller handles.
   bool read_staged(Payload& payload);
   bool write_staged(Payload& payload);
+  void upload_staged(Payload& payload);
+  bool finish_uploads(Payload& payload);
+  // Null if the payload must be staged, and nothing while the carrier's memory is being allocated.
+  std::optional<DeviceCarrier*> carrier_for(const Payload& payload);
   bool read_carried(Payload& payload, DeviceCarrier& carrier);
   bool write_carried(Payload& payload, DeviceCarrier& carrier);
+  // Whether the stream has bytes on the host. It fetches any that have arrived on a device.
+  bool bring_input_to_host();
+  std::shared_ptr<Operation> start_on_device(std::shared_ptr<Gate> gate,
+                                             std::function<void()> work);
+  // Returns false, as a call that would block does.
+  bool await_device() { return !(input_awaits_device_ = true); }
   iovec queued() { return {out_.data() + out_begin_, out_.size() - out_begin_}; }
   size_t dequeue(size_t sent);
 
@@ -118,6 +139,9 @@ class Wire {
   int64_t in_budget_ = 0;
   int64_t out_budget_ = 0;
   Wants wants_;
+  bool input_awaits_device_ = false;
+  std::function<void()> wake_;
+  std::shared_ptr<Carriage> carriage_;  // Set once the stream has offered to carry device memory.
   uint64_t received_ = 0;
   uint64_t sent_ = 0;
 };

@@ -28,7 +28,7 @@ PendingMessageOp receive_pooled(Manager self, nb::handle buffers, uint64_t tag) 
                                         {MatchKey::kPooled, tag}, nb::none());
   auto op = std::make_shared<Receive>(nullptr, self->pool(), std::move(params),
                                       Receive::Mode::kFillOrDrop);
-  op->start();
+  op->params().layout.on_device() ? without_gil([&] { op->start(); }) : op->start();
   if (!op->done()) self->unpark_all();
   return PendingMessageOp(op, kReceiving, "any peer", std::move(buffer_ref));
 }

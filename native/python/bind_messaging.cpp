@@ -24,7 +24,8 @@ bool loop_needs_a_turn(bool waits) {
 void begin(MessageOp& op, CompletionMode completion) {
   ProgressGuard guard = op.guard();
   auto start = [&] { op.start_under(guard); };
-  op.params().layout.nbytes() <= kMaxEagerBytes ? start() : without_gil(start);
+  const Layout& layout = op.params().layout;
+  layout.nbytes() <= kMaxEagerBytes && !layout.on_device() ? start() : without_gil(start);
   if (op.done() || completion == CompletionMode::kStart) return;
   if (completion == CompletionMode::kBlock) {
     op.stop_polling();

@@ -13,7 +13,7 @@ constexpr uint64_t kMaxBytesInFlight = 8 * MiB;
 
 Payload payload_of(const InFlightRequest& sent) {
   Payload payload;
-  payload.gate = sent.op.get();
+  payload.gate = sent.op;
   payload.cursor = Cursor(*sent.layout, sent.extents);
   payload.left = sent.nbytes;
   return payload;

@@ -25,6 +25,7 @@ void ServerConnection::on_closing(const Status& why) {
         "lost the peer " + handshake().peer_address() + " during a request: " + why.cause);
   }
   region_.reset();
+  payload_ = {};
   count_local_reads();
   std::unique_lock lock(reads_mutex_);
   peer_words_.reset();
@@ -143,6 +144,7 @@ Coroutine ServerConnection::serve() {
     }
     count_request();
     region_.reset();
+    payload_.gate.reset();
   }
 }
 
@@ -258,7 +260,7 @@ void ServerConnection::prepare_payload() {
     throw Error(Code::kInvalid, "the ranges do not add up to the payload");
   }
   if (!reads) region_->note_written(extents_);
-  payload_.gate = region_.get();
+  payload_.gate = region_;
   payload_.cursor = Cursor(region_->layout(), extents_);
   payload_.left = nbytes_ = request_.argument;
 }

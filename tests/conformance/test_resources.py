@@ -124,6 +124,8 @@ def test_reconnecting_leaks_nothing_at_either_end(case, spawn):
     user.call(visit, ticket, 100)
     # UCX's workers and TLS's buffers leave the heap fragmented. Leaking them would cost far more.
     slack_bytes = 8 * MiB if case.transport == "ucx" else 3 * MiB if case.encrypted else MiB
+    if not case.on_host:
+        slack_bytes = 8 * MiB  # The pool of staging buffers grows to the most used at once.
     assert_flat(owner, before[0], slack_bytes=slack_bytes)
     assert_flat(user, before[1], slack_bytes=slack_bytes)
 

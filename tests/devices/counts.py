@@ -35,3 +35,8 @@ def cost(here, child):
     spent, before = types.SimpleNamespace(), totals()
     yield spent
     spent.calls, spent.host_bytes = (now - then for now, then in zip(totals(), before, strict=True))
+
+
+def slow_calls_on_shared_threads(child):
+    """Those made by the threads that serve every connection and every timeout."""
+    return sum(count_there(child, f"slow calls on {name}") for name in ("ferry-io", "ferry-timers"))

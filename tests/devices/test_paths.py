@@ -114,7 +114,8 @@ def test_a_device_that_exports_nothing_is_staged_and_says_why(here, spawn, doubl
     owner = spawn(fresh=True)
     remote = here.engine.open(owner.call(serve))
     assert remote.transport == "ring"
-    assert f"cannot be exported: {double.soname}'s" in remote.passed_over["mapped"]
+    assert "cannot be exported" in remote.passed_over["mapped"]
+    assert f"{double.soname}'s {export}" in remote.passed_over["mapped"]
     here.expect(remote.read(), pattern(BIG))
 
     with double.failing(export, 1):

@@ -7,6 +7,7 @@ import pytest
 
 import tensorferry as ferry
 from tensorferry import _ucx
+from tests.devices.counts import slow_calls_on_shared_threads
 from tests.support import BIG, HUGE, assert_same, doubles, marked, pattern
 from tests.support.drivers import driver_of
 
@@ -68,3 +69,4 @@ def test_ucx_gets_device_pointers_where_it_supports_them(with_cuda):
     user.call(round_trip)
     owner.call(traffic)
     user.call(mix)
+    assert slow_calls_on_shared_threads(owner) == slow_calls_on_shared_threads(user) == 0

@@ -137,6 +137,7 @@ struct Stream {
 
   int device = 0;
   bool held = false;
+  bool capturing = false;
   uint64_t finished = 0;
   std::deque<Work> queue;
 };
@@ -151,6 +152,7 @@ struct Machine {
   std::mutex mutex;
   std::condition_variable released;
   pid_t started_by = 0;
+  bool copies_stalled = false;
   std::map<uintptr_t, std::shared_ptr<Allocation>> allocations;
   std::map<uintptr_t, size_t> pinned;
   Stream defaults[kDevices] = {{.device = 0}, {.device = 1}};
@@ -169,6 +171,15 @@ int enter(const char* call) {
   auto fault = machine.faults.find(call);
   return fault != machine.faults.end() && fault->second.second-- <= 0 ? fault->second.first : 0;
 }
+
+std::string thread_name() {
+  char name[16] = {};
+  pthread_getname_np(pthread_self(), name, sizeof name);
+  return name;
+}
+
+// Notes which thread has made a call that waits for the device, or that maps or pins pages.
+void note_slow_call() { ++machine.counts["slow calls on " + thread_name()]; }
 
 std::shared_ptr<Allocation> allocation_at(uintptr_t address, size_t nbytes = 1) {
   auto after = machine.allocations.upper_bound(address);
@@ -193,12 +204,14 @@ std::shared_ptr<Allocation> adopt(int fd, size_t nbytes, int device) {
 
 // 0 if there is no room.
 uintptr_t allocate(size_t nbytes, int device) {
+  note_slow_call();
   int fd = nbytes <= kMaxAllocation ? memfd_create("double", MFD_CLOEXEC) : -1;
   if (fd < 0 || ftruncate(fd, nbytes) != 0) return 0;
   return adopt(fd, nbytes, device)->address;
 }
 
 void* allocate_pinned(size_t nbytes) {
+  note_slow_call();
   void* memory = mmap(nullptr, nbytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   machine.pinned[reinterpret_cast<uintptr_t>(memory)] = nbytes;
   machine.counts["pinned bytes"] += nbytes;
@@ -206,6 +219,7 @@ void* allocate_pinned(size_t nbytes) {
 }
 
 void pin(void* memory, size_t nbytes) {
+  note_slow_call();
   machine.pinned[reinterpret_cast<uintptr_t>(memory)] = nbytes;
   machine.counts["registered bytes"] += nbytes;
 }
@@ -222,6 +236,7 @@ Name name_of(const Allocation& allocation, int fd) {
 
 // Null if the exporter is this process, or is gone.
 std::shared_ptr<Allocation> import(const Name& name, int device) {
+  note_slow_call();
   if (name.pid == getpid()) return nullptr;
   std::string path = "/proc/" + std::to_string(name.pid) + "/fd/" + std::to_string(name.fd);
   struct stat status;
@@ -242,7 +257,9 @@ void run_due(Stream& stream, Clock::time_point time) {
 }
 
 void drain(Lock& lock, Stream& stream) {
-  machine.released.wait(lock, [&] { return !stream.held; });
+  note_slow_call();
+  machine.counts["stalled copies"] += machine.copies_stalled;
+  machine.released.wait(lock, [&] { return !stream.held && !machine.copies_stalled; });
   run_due(stream, Clock::time_point::max());
 }
 
@@ -284,9 +301,8 @@ bool has_happened(const Event& event) {
 
 // Begins a call that waits for every kernel on the device, and notes which thread has made it.
 void wait_for_kernels(Lock& lock, int device) {
-  char thread[16] = {};
-  pthread_getname_np(pthread_self(), thread, sizeof thread);
-  ++machine.counts[std::string("blocking calls on ") + thread];
+  note_slow_call();
+  ++machine.counts["blocking calls on " + thread_name()];
   machine.released.wait(lock, [device] {
     auto busy = [device](const Stream* stream) { return stream->device == device && stream->held; };
     return !busy(&machine.defaults[device]) && std::ranges::none_of(machine.streams, busy);
@@ -351,6 +367,13 @@ EXPORT void double_fail(const char* call, int result, long after) {
 EXPORT void double_hold(void* stream, int device, int held) {
   Lock lock(machine.mutex);
   stream_of(stream, device)->held = held;
+  machine.released.notify_all();
+}
+
+// Keeps every wait for a stream from ending, as a copy engine with a long queue does.
+EXPORT void double_stall_copies(int stalled) {
+  Lock lock(machine.mutex);
+  machine.copies_stalled = stalled;
   machine.released.notify_all();
 }
 

@@ -212,6 +212,7 @@ EXPORT int aclrtMemcpy(void* dst, size_t room, const void* src, size_t nbytes, i
   End to{}, from{};
   if (int error = plan(to, from, dst, room, src, nbytes, kind)) return error;
   if (is_from_another_device(to) || is_from_another_device(from)) return kUnsupported;
+  note_slow_call();
   return copy_now(to, from, nbytes), 0;
 }
 

@@ -67,6 +67,9 @@ class Driver:
         finally:
             self.hold(stream, False)
 
+    def stall_copies(self, stalled=True):
+        self.library.double_stall_copies(stalled)
+
     def forbid_export(self, address):
         self.library.double_forbid_export(c_void_p(address))
 

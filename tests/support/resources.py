@@ -41,7 +41,7 @@ def threads_of_devices():
     for comm in Path("/proc/self/task").glob("*/comm"):
         with contextlib.suppress(OSError):
             names.append(comm.read_text().strip())
-    return [name for name in names if name in ("ferry-device", "ferry-exports")]
+    return [name for name in names if name in ("ferry-device", "ferry-exports", "ferry-staging")]
 
 
 def lasting_segments():

@@ -73,9 +73,6 @@ void DeviceExport::describe() {
   for (const Range& range : ranges_) {
     if (blocks_.empty() || range.high > blocks_.back().block.end()) add_blocks(range);
   }
-  auto bounced = std::ranges::find(blocks_, SharedBlock::kBounced, &SharedBlock::sharing);
-  // If this throws, the device can export nothing at all.
-  if (bounced != blocks_.end()) BounceBuffer{bounced->device};
   bool needs_socket = std::ranges::any_of(blocks_, [](const SharedBlock& shared) {
     return shared.sharing != SharedBlock::kByHandle ||
            Driver::of(shared.device.kind).importers_close_first();
@@ -143,9 +140,12 @@ ExportReply DeviceExport::bounce(Decoder spans) {
     span.device = std::prev(after)->device;
     source.append(std::move(span));
   }
-  if (source.nbytes() == 0 || source.nbytes() > DeviceStaging::kBytes)
+  auto bounced = std::ranges::find(blocks_, SharedBlock::kBounced, &SharedBlock::sharing);
+  if (bounced == blocks_.end() || source.nbytes() > DeviceStaging::kBytes)
     throw Error(Code::kOutOfRange, "the ranges do not fit a bounce buffer");
-  auto buffer = std::make_shared<BounceBuffer>(source.device());
+  // A request with no ranges only asks whether the device can export a buffer at all.
+  auto buffer =
+      std::make_shared<BounceBuffer>(source.on_device() ? source.device() : bounced->device);
   Extent whole{0, source.nbytes()};
   Cursor from(source, {&whole, 1});
   copy(SpanCursor(buffer->span()).cursor(), from, whole.length, kHere, Stores::kCached,

@@ -31,6 +31,9 @@ class OpenBounceBuffers {
     mappings_.insert(std::move(mapping));
   }
 
+  // The process has been seen to export a bounce buffer.
+  std::atomic<bool> proven{false};
+
  private:
   std::mutex mutex_;
   std::set<std::shared_ptr<const DeviceMapping>> mappings_;
@@ -102,6 +105,12 @@ DeviceImport::DeviceImport(std::string_view description, Device near) {
     throw Error(Code::kPathRefused, "the device memory cannot be exported: " + printable(why_not));
   if (Status status = attempt([&] { open(listed, near); }); !status.ok())
     throw Error(Code::kPathRefused, "the device memory cannot be opened here: " + status.cause);
+  // We ask, because the exporter describes its memory on a reactor, which may not allocate.
+  if (!bounce_buffers_ || bounce_buffers_->proven) return;
+  Status asked = attempt([&] { ExportConnection(token_).ask(bytes_of(ExportRequest::kBounce)); });
+  if (!asked.ok())
+    throw Error(Code::kPathRefused, "the device memory cannot be exported: " + asked.cause);
+  bounce_buffers_->proven = true;
 }
 
 void DeviceImport::open(std::span<const SharedBlock> listed, Device near) {

@@ -131,8 +131,8 @@ Span UcxStream::arrived_anywhere() {
 }
 
 size_t UcxStream::receive(std::span<const iovec> runs, bool raw) {
-  if (arrived_anywhere().nbytes == 0) return 0;
-  Span bytes = worker_.arrived_on_host();
+  Span bytes = arrived_anywhere();
+  if (bytes.nbytes == 0) return 0;
   size_t moved = copy_runs(runs, kOutOfBuffer, {bytes.base, bytes.nbytes}, raw);
   if (moved != kUnmapped) worker_.consume(moved);
   return moved;

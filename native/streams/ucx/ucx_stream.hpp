@@ -22,12 +22,19 @@ class UcxStream final : public Stream, private DeviceCarrier {
   bool drain() override;
   uint64_t undelivered() override { return worker_.undelivered(); }
   DeviceCarrier* carrier_for(Device device) override {
-    return worker_.use_device(device) ? this : nullptr;
+    return worker_.supports(device) ? this : nullptr;
   }
   void on_signal() override;
   std::optional<uint32_t> prepare_to_sleep(Wants wants) override;
 
  private:
+  uint64_t buffer_bytes() const override { return worker_.buffer_bytes(); }
+  void use_buffers(Device device, std::shared_ptr<std::byte> memory) override {
+    worker_.use_device(device, std::move(memory));
+  }
+  void replace_arrived(std::span<const std::byte> on_host) override {
+    worker_.replace_arrived(on_host);
+  }
   Span room_on_device() override { return room(true); }
   Span arrived_anywhere() override;
   void send_from_room(size_t nbytes) override;

@@ -7,8 +7,6 @@
 #include "base/codec.hpp"
 #include "base/secrets.hpp"
 #include "base/status.hpp"
-#include "device/blocking_calls.hpp"
-#include "device/copy.hpp"
 #include "streams/ucx/context.hpp"
 #include "streams/ucx/fabric.hpp"
 
@@ -58,16 +56,19 @@ void Worker::connect(const std::string& peer_address) {
   send(0);
 }
 
-bool Worker::use_device(Device device) {
+bool Worker::supports(Device device) {
   if (device.kind != Device::kCuda) return false;
-  if (!std::exchange(tried_device_, true)) {
+  if (!supports_cuda_) {
     ContextFacts facts;
     ucp_->context_query(context_.get(), &facts);
-    if (facts.memory_types >> kCudaMemory & 1) {
-      attempt([&] { device_memory_ = OnDevice(device_ = device)->allocate(memory_.nbytes()); });
-    }
+    supports_cuda_ = facts.memory_types >> kCudaMemory & 1;
   }
-  return device_memory_ != nullptr;
+  return *supports_cuda_;
+}
+
+void Worker::use_device(Device device, std::shared_ptr<std::byte> memory) {
+  device_ = device;
+  device_memory_ = std::move(memory);
 }
 
 std::optional<OnDevice> Worker::select_device() const {
@@ -76,7 +77,7 @@ std::optional<OnDevice> Worker::select_device() const {
 
 Span Worker::memory_of(const Chunk& chunk, size_t begin, size_t end) const {
   if (!chunk.on_device) return Span::contiguous(chunk.data + begin, end - begin);
-  return Span::contiguous(device_memory_ + (chunk.data - memory_.data()) + begin, end - begin,
+  return Span::contiguous(device_memory_.get() + (chunk.data - memory_.data()) + begin, end - begin,
                           device_);
 }
 
@@ -158,13 +159,10 @@ Span Worker::arrived() {
   return memory_of(chunk, chunk.begin, chunk.end);
 }
 
-Span Worker::arrived_on_host() {
-  Span bytes = arrived();
-  if (bytes.nbytes == 0 || !bytes.on_device()) return bytes;
+void Worker::replace_arrived(std::span<const std::byte> on_host) {
   Chunk& chunk = incoming_[receives_ % kChunks];
-  gather(chunk.data + chunk.begin, SpanCursor(bytes).cursor(), bytes.nbytes);
+  std::ranges::copy(on_host, chunk.data + chunk.begin);
   chunk.on_device = false;
-  return arrived();
 }
 
 void Worker::consume(size_t nbytes, bool for_device) {
@@ -179,7 +177,8 @@ void Worker::consume(size_t nbytes, bool for_device) {
 void Worker::abandon() {
   count_abandoned_worker();
   // UCX's own thread still uses the context, and the worker's receives still name the buffers.
-  new std::tuple(std::move(context_), std::move(memory_), std::move(failure_cell_));
+  new std::tuple(std::move(context_), std::move(memory_), std::move(device_memory_),
+                 std::move(failure_cell_));
 }
 
 void Worker::shut_down() {
@@ -206,9 +205,6 @@ void Worker::shut_down() {
     }
   }
   ucp_->worker_destroy(worker_);
-  if (device_memory_ == nullptr) return;
-  start_blocking_call(
-      device_, [device = device_, memory = device_memory_] { OnDevice(device)->free(memory); });
 }
 
 }  // namespace ferry::ucx

@@ -41,8 +41,10 @@ class Worker {
   bool arm();
   int fd() const { return fd_; }
 
-  // Gives each buffer a twin on a device, if UCX supports that one's memory. Says whether it has.
-  bool use_device(Device device);
+  bool supports(Device device);
+  uint64_t buffer_bytes() const { return memory_.nbytes(); }
+  // Gives each buffer a twin in `memory`, which has `buffer_bytes()`.
+  void use_device(Device device, std::shared_ptr<std::byte> memory);
 
   // Empty while every buffer is in use.
   Span next_to_fill(bool on_device = false);
@@ -52,8 +54,8 @@ class Worker {
 
   // Empty if nothing has arrived.
   Span arrived();
-  // Moves what has arrived to the host, if it is not there.
-  Span arrived_on_host();
+  // From now on, what has arrived on the device is given from this copy of it.
+  void replace_arrived(std::span<const std::byte> on_host);
   // What comes next is likely to be wanted where these bytes were.
   void consume(size_t nbytes, bool for_device = false);
 
@@ -83,9 +85,9 @@ class Worker {
   std::shared_ptr<void> context_;
   const size_t fabric_devices_;
   Mapping memory_;
-  bool tried_device_ = false;
+  std::optional<bool> supports_cuda_;
   Device device_;
-  std::byte* device_memory_ = nullptr;
+  std::shared_ptr<std::byte> device_memory_;
   void* worker_ = nullptr;
   void* endpoint_ = nullptr;
   int fd_ = -1;
