@@ -216,6 +216,9 @@ class CudaDriver final : public Driver {
   }
 
   Event record(uint64_t stream) override {
+    // Asking about an event that was captured would spoil the user's graph.
+    if (is_capturing(reinterpret_cast<Stream>(stream)))
+      throw Error(Code::kInvalid, "a transfer cannot be captured in a CUDA graph");
     Event event = nullptr;
     call(cu_.cuEventCreate, &event, kEventWithoutTiming);
     Result result = cu_.cuEventRecord(event, reinterpret_cast<Stream>(stream));

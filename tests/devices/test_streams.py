@@ -1,5 +1,6 @@
 """A transfer starts after the work that produced its tensor."""
 
+import ctypes
 import signal
 import threading
 import types
@@ -171,7 +172,9 @@ def test_no_call_of_ours_could_spoil_the_capture_of_a_graph(here, remote, double
 def test_a_stream_is_checked_for_device_memory_only(here, remote, double):
     with pytest.raises(TypeError, match="stream"):
         remote.read(here.blank(SMALL), stream="default")
-    with pytest.raises(ferry.UnavailableError, match=f"{double.soname}'s .*Record.* failed"):
+    with pytest.raises(
+        ferry.UnavailableError, match=f"{double.soname}'s .*(Record|Stream).* failed"
+    ):
         remote.read(here.blank(SMALL), stream=0xBAD0)
     assert_same(remote.read(marked(SMALL), stream="default"), pattern(SMALL))
 
@@ -324,3 +327,16 @@ def test_a_queued_collective_waits_for_earlier_kernels_only(spawn, double):
         assert_same(gradient, 2 * values)
 
     spawn(fresh=True).call(reduce)
+
+
+@pytest.mark.parametrize("kind", ["cuda"])
+def test_a_transfer_on_a_capturing_stream_is_refused_and_spares_the_capture(here, remote, double):
+    dst = here.blank(SMALL)
+    with double.on(0):
+        double.synchronize()
+        stream = double.new_stream()
+        double.call("cuStreamBeginCapture_v2", ctypes.c_void_p(stream), 0)
+        with pytest.raises(ferry.InvalidArgumentError, match="captured in a CUDA graph"):
+            remote.read(dst, stream=stream)
+        double.call("cuStreamEndCapture", ctypes.c_void_p(stream), ctypes.byref(ctypes.c_void_p()))
+    here.expect(remote.read(dst, stream=stream), pattern(SMALL))

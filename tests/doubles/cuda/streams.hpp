@@ -28,11 +28,29 @@ EXPORT CUresult cuStreamGetId(CUstream handle, unsigned long long* id) {
   return *id != 0 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_HANDLE;
 }
 
-// Capturing is not modelled.
+// Of a capture, only what it does to events is modelled.
+EXPORT CUresult cuStreamBeginCapture(CUstream handle, CUstreamCaptureMode) {
+  IN_CONTEXT;
+  Stream* stream = stream_of(handle, device_now());
+  if (stream == nullptr) return CUDA_ERROR_INVALID_HANDLE;
+  return stream->capturing = true, CUDA_SUCCESS;
+}
+
+EXPORT CUresult cuStreamEndCapture(CUstream handle, CUgraph* graph) {
+  IN_CONTEXT;
+  Stream* stream = stream_of(handle, device_now());
+  if (stream == nullptr) return CUDA_ERROR_INVALID_HANDLE;
+  *graph = nullptr;
+  return std::exchange(stream->capturing, false) ? CUDA_SUCCESS
+                                                 : CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
+}
+
 EXPORT CUresult cuStreamIsCapturing(CUstream handle, CUstreamCaptureStatus* status) {
   IN_CONTEXT;
-  *status = CU_STREAM_CAPTURE_STATUS_NONE;
-  return stream_of(handle, device_now()) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_HANDLE;
+  Stream* stream = stream_of(handle, device_now());
+  if (stream == nullptr) return CUDA_ERROR_INVALID_HANDLE;
+  *status = stream->capturing ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
+  return CUDA_SUCCESS;
 }
 
 EXPORT CUresult cuStreamSynchronize(CUstream handle) {
@@ -74,6 +92,9 @@ EXPORT CUresult cuEventQuery(CUevent handle) {
   auto* event = reinterpret_cast<Event*>(handle);
   if (!machine.events.contains(event)) return CUDA_ERROR_INVALID_HANDLE;
   note_unsafe_call();
+  // Asking about a captured event fails, and spoils the capture.
+  if (event->stream && std::exchange(event->stream->capturing, false))
+    return CUDA_ERROR_CAPTURED_EVENT;
   return has_happened(*event) ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
 }
 
