@@ -88,6 +88,17 @@ def test_a_process_with_no_npu_needs_a_destination(inside, engine):
     assert torch.equal(filled, counting("cpu"))
 
 
+def test_a_stream_gives_the_framework_and_device_that_are_asked_for(inside, engine):
+    ticket = inside(lambda site: site.engine.share({"w": counting("npu:1")}).ticket)
+    subscription = engine.subscribe(ticket)
+    ((_, tensor),) = subscription.tensors(device="cpu")
+    assert torch.equal(tensor, counting("cpu"))
+    ((_, array),) = subscription.tensors(framework="numpy", device="cpu")
+    assert torch.equal(torch.from_numpy(array), counting("cpu"))
+    with pytest.raises(ferry.InvalidArgumentError, match="'torch' or 'numpy', not 'jax'"):
+        subscription.tensors(framework="jax")
+
+
 def test_checkpoints_take_them(inside, tmp_path):
     @inside
     def _(site):

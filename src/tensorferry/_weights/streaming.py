@@ -2,8 +2,10 @@
 
 import operator
 from collections.abc import AsyncIterator, Callable, Iterator
+from dataclasses import replace
 from typing import Any, TypeAlias
 
+from tensorferry._buffers import devices
 from tensorferry._errors import (
     InvalidArgumentError,
     PeerLostError,
@@ -28,6 +30,14 @@ _HOLD_SECONDS = 300.0
 Batch: TypeAlias = list[tuple[str, Any]]
 
 
+def array_kind(framework: str | None, device: object) -> dict[str, Any]:
+    """The fields in which a new array's ``Spec`` differs from the source's."""
+    if framework not in (None, "torch", "numpy"):
+        raise InvalidArgumentError(f"the framework is 'torch' or 'numpy', not {framework!r}")
+    kind: dict[str, Any] = {"torch": framework == "torch", "cupy": False} if framework else {}
+    return kind if device is None else kind | {"device": devices.checked_name(device)}
+
+
 class TensorStream:
     """Until the first batch has arrived, a dropped version gives way to a later one."""
 
@@ -35,6 +45,7 @@ class TensorStream:
         self,
         client: ShareClient,
         selection: Selection,
+        kind: dict[str, Any],
         wish: Wish,
         max_bytes: int,
         timeout: float,
@@ -44,6 +55,7 @@ class TensorStream:
             raise InvalidArgumentError(f"max_bytes is 1 or more, not {max_bytes}")
         self._client = client
         self._selection = selection
+        self._kind = kind
         self._wish = wish
         self._max_bytes = max_bytes
         self._timeout = timeout
@@ -79,13 +91,19 @@ class TensorStream:
     def _start(self, source: Source) -> Batch:
         self._client.note(hold_seconds=_HOLD_SECONDS)
         self._identity = source.identity
-        self._batches = _read_batches(source, self._selection, self._max_bytes)
+        self._batches = _read_batches(source, self._selection, self._kind, self._max_bytes)
         return next(self._batches, [])
 
 
-def _read_batches(source: Source, selection: Selection, max_bytes: int) -> Iterator[Batch]:
+def _read_batches(
+    source: Source, selection: Selection, kind: dict[str, Any], max_bytes: int
+) -> Iterator[Batch]:
     manifest = source.manifest
-    wanted = selection.among(manifest.nodes, "the share")
+    wanted = {
+        path: node._replace(spec=replace(node.spec, **kind))
+        for path, node in selection.among(manifest.nodes, "the share").items()
+        if isinstance(node, Leaf)
+    }
     lease = source.lease([rank for rank, size in enumerate(manifest.sizes) if size])
 
     def read(leaves: dict[Path, Node]) -> Batch:
@@ -95,7 +113,7 @@ def _read_batches(source: Source, selection: Selection, max_bytes: int) -> Itera
         tree.plan.run(hold(arrays, writable=True), carry, [])
         return [(dotted(path), tree.entry(path, arrays)) for path in reversed(leaves)]
 
-    sizes = {path: node.spec.nbytes for path, node in wanted.items() if isinstance(node, Leaf)}
+    sizes = {path: leaf.spec.nbytes for path, leaf in wanted.items()}
     # Half, since the caller still has the last tensor of one batch while the next arrives.
     for number, paths in enumerate(batches(sizes, max_bytes // 2)):
         try:

@@ -19,7 +19,7 @@ from tensorferry._weights.client import ShareClient, Wish
 from tensorferry._weights.relaying import Stager
 from tensorferry._weights.source import Identity, Manifests, Source
 from tensorferry._weights.staging import Arrival
-from tensorferry._weights.streaming import TensorStream
+from tensorferry._weights.streaming import TensorStream, array_kind
 from tensorferry._weights.urls import ticket_or_url
 from tensorferry._weights.waiting import Waiter
 
@@ -182,12 +182,16 @@ class Subscription(Closing):
         version: int | None = None,
         newer: bool = False,
         timeout: float | None = None,
+        framework: str | None = None,
+        device: object = None,
     ) -> Iterator[tuple[str, Any]]:
         """Yield the name and a new, whole copy of each tensor of one version.
 
         If there is no ``into``, that is the subscription's ``version`` once the last has come.
+        ``framework`` and ``device`` are as for ``load``, and by default those of the source.
         """
-        return self._stream(self._wish(min_version, version, newer), max_bytes, timeout).blocking()
+        wish = self._wish(min_version, version, newer)
+        return self._stream(wish, max_bytes, timeout, framework, device).blocking()
 
     def tensors_async(
         self,
@@ -197,9 +201,12 @@ class Subscription(Closing):
         version: int | None = None,
         newer: bool = False,
         timeout: float | None = None,
+        framework: str | None = None,
+        device: object = None,
     ) -> AsyncIterator[tuple[str, Any]]:
         """Like ``tensors``, for ``async for``."""
-        return self._stream(self._wish(min_version, version, newer), max_bytes, timeout).awaiting()
+        wish = self._wish(min_version, version, newer)
+        return self._stream(wish, max_bytes, timeout, framework, device).awaiting()
 
     def close(self) -> None:
         """Cancel what is running, stop relaying, and free the staged bytes."""
@@ -229,14 +236,20 @@ class Subscription(Closing):
         if self._into is None:
             self._tree, self._held = None, identity
 
-    def _stream(self, wish: Wish, max_bytes: int, timeout: float | None) -> TensorStream:
+    def _stream(
+        self,
+        wish: Wish,
+        max_bytes: int,
+        timeout: float | None,
+        framework: str | None,
+        device: object,
+    ) -> TensorStream:
         """It has its own connection, so one that is left unfinished holds up no other call."""
         self._require_open()
         client = ShareClient(self._engine, self._client.target, self._manifests, patient=True)
         limit = checked_timeout(timeout, self._engine._timeout)
-        return TensorStream(
-            client, self._destination.selection, wish, max_bytes, limit, self._streamed
-        )
+        selection, kind = self._destination.selection, array_kind(framework, device)
+        return TensorStream(client, selection, kind, wish, max_bytes, limit, self._streamed)
 
     @contextlib.contextmanager
     def _turn(self, waiter: Waiter, timeout: float | None) -> Iterator[None]:
