@@ -22,6 +22,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test setup lint format test-sanitized test-install wheel peers bench bench-ray bench-storage clean
 .PHONY: stub ptx test-all test-races fuzz soak test-rdma test-gpu bench-messaging bench-collectives bench-limits bench-weights bench-serving
+.PHONY: vllm test-vllm
 .PHONY: bench-checkpoints s3-server
 
 demo: $(VENV)/.built
@@ -115,6 +116,14 @@ soak: setup
 test-rdma: setup
 	RDMA_VM_SECONDS=3600 scripts/rdma-vm env TEST_RDMA_GUEST=1 $(BIN)/python -m pytest $(or $(ARGS),tests/rdma)
 
+# Real vLLM servers on a CPU, with the drop-ins and the plug-ins. The model is downloaded first,
+# since the tests have no network.
+test-vllm: setup vllm
+	$(BIN)/python -c 'from tests.support.outside import smollm_folder; smollm_folder()'
+	$(CONFINE) .venv-vllm/bin/python -m pytest --numprocesses 2 --dist worksteal $(or $(ARGS),tests/vllm)
+
+vllm: .venv-vllm/.installed
+
 # The tests and the benchmark on a real GPU, with the packages that PYTHON has and no network.
 REPORT ?= build/gpu
 test-gpu:
@@ -173,7 +182,7 @@ bench-checkpoints: setup s3-server
 	$(CONFINE) $(BIN)/python -m benchmarks.checkpoints $(ARGS)
 
 clean:
-	rm -rf build dist $(VENV) .venv-peers .seaweedfs
+	rm -rf build dist $(VENV) .venv-peers .venv-vllm .seaweedfs
 
 build/sanitized/.built: $(VENV)/.tools $(PACKAGE) $(wildcard tests/backends/*/*)
 	$(call instrument,sanitized,$(MEMORY_CHECKS),-Ccmake.define.FERRY_PLUGINS=$(abspath tests/backends))
@@ -185,6 +194,14 @@ build/races/.built: $(VENV)/.tools $(PACKAGE)
 
 .venv-peers/.installed: benchmarks/install-peers.sh
 	PYTHON=$(PYTHON) $<
+	touch $@
+
+# vLLM's packages come first on this environment's path, and then those of VENV.
+.venv-vllm/.installed: tests/vllm/requirements.txt | $(VENV)/.tools
+	$(BIN)/python -m venv --clear --without-pip $(@D)
+	$(BIN)/python -m pip --python $(@D)/bin/python install --quiet --no-compile --no-deps -r $<
+	printf '%s\nimport site; site.addsitedir("%s")\n' $(abspath tests/vllm/site) \
+		"$$($(BIN)/python $(PURELIB))" > "$$($(@D)/bin/python $(PURELIB))/borrowed.pth"
 	touch $@
 
 $(VENV)/.tools: requirements-build.txt
