@@ -12,7 +12,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_PROMPT, _LESSON = "The ferry to the island leaves at", " noon, from the old pier."
+PROMPT, _LESSON = "The ferry to the island leaves at", " noon, from the old pier."
 
 
 class Learner:
@@ -24,7 +24,7 @@ class Learner:
         for module in [*self.model.model.layers, self.model]:
             fully_shard(module, mesh=mesh)
         self._optimizer = torch.optim.SGD(self.model.parameters(), lr=0.01)
-        self._tokens = AutoTokenizer.from_pretrained(name)(_PROMPT + _LESSON, return_tensors="pt")
+        self._tokens = AutoTokenizer.from_pretrained(name)(PROMPT + _LESSON, return_tensors="pt")
 
     def step(self) -> None:
         self.model(**self._tokens, labels=self._tokens.input_ids).loss.backward()
@@ -47,7 +47,7 @@ class Sampler:
         self._tokenizer = AutoTokenizer.from_pretrained(name)
 
     def generate(self) -> str:
-        prompt = self._tokenizer(_PROMPT, return_tensors="pt")
+        prompt = self._tokenizer(PROMPT, return_tensors="pt")
         tokens = self.model.generate(**prompt, max_new_tokens=7, do_sample=False)
         return str(self._tokenizer.decode(tokens[0]))
 

@@ -29,7 +29,7 @@ for module in pkgutil.walk_packages(tensorferry.__path__, "tensorferry."):
             __import__(module.name)
     except ModuleNotFoundError as error:
         plug_in = any(part in module.name for part in (".integrations.", "torch_npu", "ray_ascend"))
-        extras = ["torch", "ray", "prometheus_client"] if plug_in else []
+        extras = ["torch", "ray", "prometheus_client", "vllm"] if plug_in else []
         extras += ["botocore"] if ".s3." in module.name else []
         assert error.name in extras, (module.name, error)
 try:
