@@ -12,7 +12,7 @@ import cloudpickle
 import pytest
 
 from benchmarks.harness.local_ray import IMPORT_SETTINGS
-from tests.support import AUTOMATIC, Child, Nursery, Site
+from tests.support import AUTOMATIC, Child, Nursery, Site, verbs
 from tests.support.hosts import NoNamespacesError, two_hosts
 from tests.support.sample import sample_of
 
@@ -32,12 +32,15 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "slow: takes many seconds or several GiB of memory")
     config.addinivalue_line("markers", "needs(**capabilities): only for cases that declare them")
     # The caller's settings must not reach the engines under test.
-    for name in ("TRANSPORTS", "KEY", "SECURITY", "TICKET"):
+    for name in ("TRANSPORTS", "KEY", "SECURITY", "TICKET", "RDMA_DEVICES"):
         os.environ.pop(f"TENSORFERRY_{name}", None)
     # Nor may the tests touch the user's key file.
     folder = tempfile.TemporaryDirectory(prefix="tensorferry-config-")
     config.add_cleanup(folder.cleanup)
     os.environ["XDG_CONFIG_HOME"] = folder.name
+    if verbs.KIND == "double":
+        verbs.load_double()
+        os.environ["DOUBLE_RDMA_FOLDER"] = folder.name
     # xdist's workers inherit this, so they agree even if a commit is made while they start.
     if not os.environ.get("TEST_SAMPLE"):
         os.environ["TEST_SAMPLE"] = sample_of(config.rootpath)

@@ -35,7 +35,16 @@ void Gate::close() {
   if (state_.fetch_or(kClosed, std::memory_order_acq_rel) == 0) on_unpinned();
 }
 
+void Gate::lend_to(std::weak_ptr<Borrower> borrower) {
+  std::lock_guard lock(mutex_);
+  std::erase_if(borrowers_, [](const auto& each) { return each.expired(); });
+  borrowers_.push_back(std::move(borrower));
+}
+
 void Gate::become_done() {
+  for (const auto& each : borrowers_) {
+    if (auto borrower = each.lock()) borrower->give_back();
+  }
   settle();
   std::vector<std::function<void()>> callbacks;
   {

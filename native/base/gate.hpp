@@ -3,6 +3,7 @@
 #include <atomic>
 #include <condition_variable>
 #include <functional>
+#include <memory>
 #include <mutex>
 #include <vector>
 
@@ -30,7 +31,21 @@ class Gate {
     Gate* gate_;
   };
 
+  // Hardware that goes on using the memory after the pin under which it was started.
+  class Borrower {
+   public:
+    // Stops the hardware. No peer can delay the call.
+    virtual void give_back() = 0;
+
+   protected:
+    ~Borrower() = default;
+  };
+
   virtual ~Gate() = default;
+
+  // Call it under a pin. The gate is done only once the borrower, if it still lives, has given
+  // back.
+  void lend_to(std::weak_ptr<Borrower> borrower);
 
   bool closed() const { return (state_.load(std::memory_order_acquire) & kClosed) != 0; }
   bool done() const { return done_.load(std::memory_order_acquire); }
@@ -63,6 +78,7 @@ class Gate {
   std::condition_variable became_done_;
   std::vector<std::function<void()>> callbacks_;
   std::function<void()> before_done_;
+  std::vector<std::weak_ptr<Borrower>> borrowers_;
 };
 
 struct Timings;

@@ -74,13 +74,19 @@ UniqueFd& UniqueFd::operator=(UniqueFd&& other) noexcept {
   return *this;
 }
 
-void UniqueFd::reset() {
+int UniqueFd::release() {
   int fd = std::exchange(fd_, -1);
-  if (fd < 0 || generation_.inherited()) return;
-  int saved = errno;
+  if (fd < 0 || generation_.inherited()) return -1;
   std::lock_guard lock(registry().mutex);
   if (static_cast<size_t>(fd) < registry().owned.size()) registry().owned[fd] = false;
-  ::close(fd);
+  return fd;
+}
+
+void UniqueFd::reset() {
+  if (fd_ < 0) return;
+  int saved = errno;
+  ForkLock no_fork;
+  if (int fd = release(); fd >= 0) ::close(fd);
   errno = saved;
 }
 

@@ -51,6 +51,8 @@ class UniqueFd {
   int get() const { return fd_; }
   explicit operator bool() const { return fd_ >= 0; }
   void reset();
+  // Leaves closing to a library, which must do it under the same `ForkLock`.
+  int release();
 
  private:
   int fd_ = -1;

@@ -333,6 +333,13 @@ class CudaDriver final : public Driver {
       call(cu_.cuFlushGPUDirectRDMAWrites, kFlushCurrentContext, kVisibleToOwner);
   }
 
+  std::string pci_address() override {
+    char text[32];
+    std::snprintf(text, sizeof text, "%04x:%02x:%02x.0", device_attribute(kDevicePciDomain),
+                  device_attribute(kDevicePciBus), device_attribute(kDevicePciDevice));
+    return text;
+  }
+
  private:
   bool orders_rdma_writes() { return device_attribute(kDeviceWriteOrdering) >= kVisibleToOwner; }
 

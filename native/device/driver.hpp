@@ -152,6 +152,8 @@ class Driver {
   // Makes the writes that a NIC has completed visible to work that the device starts afterwards.
   // It waits for no kernel, and does nothing on a device that orders such writes itself.
   virtual void flush_rdma_writes() {}
+  // Such as "0000:3b:00.0". Empty if the driver cannot tell.
+  virtual std::string pci_address() { return {}; }
 
  protected:
   friend class OnDevice;

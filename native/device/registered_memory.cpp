@@ -33,12 +33,12 @@ std::shared_ptr<RegisteredMemory::Range> RegisteredMemory::range_holding(const v
 }
 
 RegisteredMemory::RegisteredMemory(const Layout& layout) {
-  if (!layout.on_device()) return;
+  if (layout.nbytes() < kMinRegisteredBytes) return;
   RegisteredRanges& all = per_process<RegisteredRanges>();
   std::lock_guard lock(all.mutex);
   for (size_t i = 0; i < layout.size(); ++i) {
     const Span& span = layout[i];
-    if (!span.on_device() || !span.axes.empty() || span.nbytes < kMinRegisteredBytes) continue;
+    if (!span.axes.empty() || span.nbytes < kMinRegisteredBytes) continue;
     auto next = all.by_end.upper_bound(span.base);
     if (next != all.by_end.end() && next->second->base < span.base + span.nbytes) continue;
     all.by_end[span.base + span.nbytes] = ranges_.emplace_back(std::make_shared<Range>(span));

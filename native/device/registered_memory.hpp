@@ -8,7 +8,7 @@
 
 namespace ferry {
 
-// Device memory that its user has registered, and so will keep and use again. Only such memory is
+// Memory that its user has registered, and so will keep and use again. Only such memory is
 // worth what it costs to register it with a vendor's library, which is done at its first use.
 class RegisteredMemory {
  public:
@@ -35,7 +35,7 @@ class RegisteredMemory {
   // Null unless one registered range holds all of these bytes.
   static std::shared_ptr<Range> range_holding(const void* memory, uint64_t nbytes);
 
-  // Takes the contiguous spans on a device, except those that overlap an earlier registration.
+  // Takes the contiguous spans, except those that overlap an earlier registration.
   explicit RegisteredMemory(const Layout& layout);
   RegisteredMemory(const RegisteredMemory&) = delete;
   RegisteredMemory& operator=(const RegisteredMemory&) = delete;

@@ -168,4 +168,12 @@ bool overwrites_own_mapping(const struct stat& file, bool writes_file, const Lay
   return overwrites_source(writes_file ? whole : mapped, writes_file ? mapped : whole, blocks);
 }
 
+bool maps_named_file(uintptr_t low, uintptr_t high) {
+  AreaFinder finder;
+  return std::ranges::any_of(std::array{low, high - 1}, [&](uintptr_t address) {
+    const MappedArea* area = finder.file_at(address);
+    return area && !area->path.ends_with(" (deleted)");
+  });
+}
+
 }  // namespace ferry

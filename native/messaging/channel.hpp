@@ -172,7 +172,7 @@ class Channel final : public Connection {
 
   // The connection's lock guards the rest.
   ChannelState state_;
-  Outbound outbound_{*this, state_};
+  Outbound outbound_{*this, context_.workers, state_};
   Inbound inbound_{*this, context_, state_};
   Heartbeat heartbeat_;
   Coroutine opening_, reader_, writer_;

@@ -90,7 +90,8 @@ Coroutine Channel::admit(std::shared_ptr<ChannelListener> listener) {
     wire().queue(bytes_of(ChannelFrame{.kind = ChannelFrame::kOpen}));
     co_return;
   }
-  state_.queue({.kind = ChannelFrame::kGoodbye}, taken.cause);
+  state_.queue({.kind = ChannelFrame::kGoodbye, .tag = static_cast<uint64_t>(taken.code)},
+               taken.cause);
   wire().queue(state_.outbox);
   throw Error(taken);
 }
@@ -114,7 +115,8 @@ Coroutine Channel::read_opening() {
   if (frame.kind == ChannelFrame::kGoodbye && frame.body_bytes <= kMaxGoodbyeBytes) {
     std::string refusal;
     while (!wire().read(refusal, frame.body_bytes)) co_await Pause{};
-    throw Error(Code::kUnavailable, printable(refusal));
+    bool gone = frame.tag == static_cast<uint64_t>(Code::kPeerLost);
+    throw Error(gone ? Code::kPeerLost : Code::kUnavailable, printable(refusal));
   }
   if (frame.kind != ChannelFrame::kOpen || frame.body_bytes != 0)
     throw_malformed("it did not open the channel");

@@ -77,10 +77,32 @@ void Inbound::begin(Fetch fresh) {
   Fetch& fetch = fetches_[fresh.message->offer];
   if (fetch.absorbing) fetch.receive->finish({Code::kCancelled, "a receive has come"});
   fetch = std::move(fresh);
+  if (channel_.fabric() && !fetch.message->memory.empty()) return pull_through_fabric(fetch);
   // A receiver on the host is not made to start a device's driver.
   bool pulls = state_.own_words && !fetch.message->memory.empty() &&
                (!fetch.message->on_device || fetch.receive->params().layout.on_device());
   pulls ? pull(fetch) : stripe(fetch);
+}
+
+void Inbound::pull_through_fabric(Fetch& fetch) {
+  std::shared_ptr<FabricImport> source = channel_.fabric()->import_memory(fetch.message->memory);
+  uint64_t id = fetch.message->offer, nbytes = fetch.message->nbytes;
+  if (source->nbytes() != nbytes || nbytes == 0)
+    throw_malformed("the memory that it offered differs in size from its message");
+  auto plan = std::make_shared<Plan>();
+  plan->add({0, 0, nbytes});
+  fetch.pulling = true;
+  fetch.receive->note_touched(nbytes);
+  streaming_ = false;
+  state_.queue({.kind = ChannelFrame::kPulling, .id = id});
+  source->start(
+      {.to = &fetch.receive->params().layout,
+       .plan = plan.get(),
+       .gate = fetch.receive.get(),
+       .on_progress = [channel = channel_.self()] { channel->note_progress(); },
+       .on_end =
+           [channel = channel_.self(), plan, id, number = fetch.number, receive = fetch.receive](
+               Status outcome) { channel->pull_ended(id, number, receive, std::move(outcome)); }});
 }
 
 void Inbound::stripe(Fetch& fetch) {

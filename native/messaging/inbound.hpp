@@ -72,6 +72,7 @@ class Inbound {
   void begin(Fetch fetch);
   void pull(Fetch& fetch);
   void pull_to_device(Fetch& fetch, ParallelCopy::Params params, std::shared_ptr<Plan> plan);
+  void pull_through_fabric(Fetch& fetch);
   void stripe(Fetch& fetch);
   void stream(Fetch& fetch);
   void complete(Fetch& fetch);

@@ -15,9 +15,9 @@ void ChannelListener::listen(const Endpoint& endpoint) {
 
 void ChannelListener::take(std::shared_ptr<Channel> channel) {
   if (!refuses_ && (params_.auto_accept || waiting_.put(std::move(channel)))) return;
-  throw Error(Code::kUnavailable,
-              refuses_ ? "the listener has been closed"
-                       : "the listener has too many channels that it has not accepted");
+  // Closing may overtake a handshake, whose client then fares like one that comes a moment later.
+  if (refuses_) throw Error(Code::kPeerLost, "the listener has been closed");
+  throw Error(Code::kUnavailable, "the listener has too many channels that it has not accepted");
 }
 
 void ChannelListener::close() {

@@ -137,10 +137,25 @@ void Send::on_unpinned() {
   run_on_staging_thread([self = shared_from_this()] { self->become_done(); });
 }
 
+std::optional<std::string> Send::keys_for(const std::shared_ptr<Fabric>& fabric, Workers& workers) {
+  if (Keys unasked = Keys::kUnasked; keys_state_.compare_exchange_strong(unasked, Keys::kAsked)) {
+    workers.run([self = shared_from_this(), fabric] {
+      if (Pin pin(self.get()); pin) {
+        attempt([&] { self->keys_ = self->exported_.offer(self->params().layout, fabric); });
+        self->keys_state_ = Keys::kMade;
+      }
+      attempt([&] { self->channel()->resume_sending(); });
+    });
+  }
+  return keys_state_ == Keys::kMade ? std::optional(keys_) : std::nullopt;
+}
+
 void Send::settle() {
   if (offer_ != 0 && !outcome().ok()) {
     if (own_words_) ++own_words_->withdrawn;
-    bool begun = streaming_ || (peer_words_ && peer_words_->highest_pulled >= offer_);
+    // Nothing shows a sender whether its memory is being read through a fabric.
+    bool begun =
+        streaming_ || !keys_.empty() || (peer_words_ && peer_words_->highest_pulled >= offer_);
     channel()->withdraw(offer_, begun ? channel()->copy_of(*this) : nullptr);
   }
   own_words_ = peer_words_ = nullptr;

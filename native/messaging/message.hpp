@@ -34,7 +34,7 @@ struct Message {
   std::atomic<uint64_t> charge{0};
 
   uint64_t offer = 0;  // The offer's id, or 0 if the message holds its bytes.
-  std::string memory;  // For `PeerMemory::import`. Empty unless a local receiver may pull it.
+  std::string memory;  // For `PeerMemory` or a fabric to import. Empty unless it can be pulled.
   bool on_device = false;
   std::atomic<bool> gone{false};
 };
@@ -106,6 +106,9 @@ class Send final : public MessageOp, public std::enable_shared_from_this<Send> {
   void note_streaming() { streaming_ = true; }
   // Use it under a pin. What it exports lasts as long as the send.
   ExportedMemory& exported() { return exported_; }
+  // The keys for the peer of a fabric, or empty if the stream must carry the bytes. The first call
+  // returns nothing, and has a worker make them and then resume the channel.
+  std::optional<std::string> keys_for(const std::shared_ptr<Fabric>& fabric, Workers& workers);
 
  private:
   void download();
@@ -120,6 +123,9 @@ class Send final : public MessageOp, public std::enable_shared_from_this<Send> {
   std::atomic<bool> downloading_{false};
   std::string downloaded_;
   ExportedMemory exported_;
+  enum class Keys { kUnasked, kAsked, kMade };
+  std::atomic<Keys> keys_state_{Keys::kUnasked};
+  std::string keys_;
 };
 
 // A receive that fails leaves its message in the matcher.

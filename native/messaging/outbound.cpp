@@ -50,6 +50,13 @@ bool Outbound::try_offer(const std::shared_ptr<Send>& send) {
       ExportedMemory::pays(layout, layout.nbytes(), 1))
     memory = send->exported().offer(layout, connection_.peer_memory()->exportable());
   std::string description = memory ? ExportedMemory::describe(*memory, layout) : "";
+  if (const auto& fabric = connection_.fabric();
+      fabric && layout.nbytes() >= Fabric::kMinExportedBytes) {
+    std::optional<std::string> keys = send->keys_for(fabric, workers_);
+    if (!keys) return false;
+    memory = {fabric->transport()};
+    description = std::move(*keys);
+  }
   if (description.size() > offer_room_ - least) description.clear();
   if (!description.empty()) send->note_backend(memory->transport);
   uint8_t flags = layout.on_device() ? ChannelFrame::kFromDevice : 0;

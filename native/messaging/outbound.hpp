@@ -17,7 +17,8 @@ class Outbound {
     Extent extent;
   };
 
-  Outbound(Connection& connection, ChannelState& state) : connection_(connection), state_(state) {}
+  Outbound(Connection& connection, Workers& workers, ChannelState& state)
+      : connection_(connection), workers_(workers), state_(state) {}
 
   void add(std::shared_ptr<Send> send) { waiting_.push_back(std::move(send)); }
   // Puts the waiting sends in the outbox, in order, as far as their streams and the windows allow.
@@ -50,6 +51,7 @@ class Outbound {
   std::shared_ptr<Send> retire(uint64_t id);
 
   Connection& connection_;
+  Workers& workers_;
   ChannelState& state_;
   std::deque<std::shared_ptr<Send>> waiting_;
   std::unordered_map<uint64_t, Offer> offers_;

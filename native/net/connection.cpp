@@ -14,6 +14,7 @@ Connection::Connection(Wire wire, Network& network)
 
 void Connection::establish() {
   peer_memory_ = std::make_shared<PeerMemory>(network_.settings.transports, handshake_.peer());
+  fabric_ = wire_->stream().fabric();
   established_ = true;
   count_accept({});
 }

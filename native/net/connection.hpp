@@ -1,5 +1,6 @@
 #pragma once
 
+#include "net/fabric.hpp"
 #include "net/handshake.hpp"
 #include "net/peer_memory.hpp"
 
@@ -30,6 +31,8 @@ class Connection : public Pollable {
   bool established() const { return established_; }
   // Valid once `established()`.
   const std::shared_ptr<PeerMemory>& peer_memory() const { return peer_memory_; }
+  // The same, and null unless its stream has one.
+  const std::shared_ptr<Fabric>& fabric() const { return fabric_; }
 
   PollResult poll(bool signalled) final;
   bool rest() final;
@@ -101,6 +104,7 @@ class Connection : public Pollable {
   Handshake handshake_;
   std::atomic<bool> established_{false};
   std::shared_ptr<PeerMemory> peer_memory_;
+  std::shared_ptr<Fabric> fabric_;
   std::unordered_map<uint64_t, std::weak_ptr<Segment>> passed_;
   std::function<void(Wire)> heir_;
   int fd_;  // The descriptor that the reactor watches. It changes with the wire's stream.

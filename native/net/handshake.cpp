@@ -116,15 +116,22 @@ void Handshake::check_terms() const {
   bool must_encrypt = may_encrypt && hello_.ends == HostEnds{};
   if ((trusted() && !(hello_.flags & Hello::kSameUser)) ||
       (keyed ? !(hello_.flags & Hello::kHasKey) : hello_.flags & Hello::kDemandsKey) ||
-      (encrypted() ? !may_encrypt : must_encrypt)) {
+      (uses_tls() ? !may_encrypt : must_encrypt)) {
     throw Error(Code::kDenied, "the peer offers less security than this engine demands");
   }
+}
+
+std::unique_ptr<Stream> Handshake::start_upgrade(const StreamType& type, Role role,
+                                                 std::string peer_name) {
+  int base = wire_.stream().type().info.bit;
+  return type.upgrade({wire_.stream(), network_, role, std::move(peer_name),
+                       network_.settings.transports.has(base) && theirs_.transports.has(base)});
 }
 
 Coroutine Handshake::secure(Role role) {
   if (trusted()) co_return;
   std::optional<Digest> secret = hmac(bytes_of(*root_), "session");
-  if (encrypted()) {
+  if (uses_tls()) {
     std::unique_ptr<EncryptedStream> made = wire_.stream().encrypt(role, *secret);
     EncryptedStream& stream = *made;
     wire_.change_to(std::move(made));
@@ -170,8 +177,9 @@ Coroutine Handshake::greet(Target target) {
     while (!wire_.read(cause, welcome_.cause_bytes)) co_await Pause{};
     throw Error(welcome_.code, printable(cause));
   }
-  if (hello_.upgrade != 0) wire_.change_to(target.stream->upgrade(wire_.stream()));
   for (Coroutine securing = secure(Role::kClient); !securing.step();) co_await Pause{};
+  if (hello_.upgrade != 0)
+    wire_.change_to(start_upgrade(*target.stream, Role::kClient, target.name));
 }
 
 Coroutine Handshake::challenge(FindSecret find_secret) {
@@ -230,7 +238,8 @@ Coroutine Handshake::answer(Welcome welcome) {
     cause = "not among the peer's transports";
     if (wanted && network_.settings.transports.has(wanted->info.bit) &&
         !wire_.stream().same_host()) {
-      Status started = attempt([&] { upgraded = wanted->upgrade(wire_.stream()); });
+      Status started =
+          attempt([&] { upgraded = start_upgrade(*wanted, Role::kServer, peer_address_); });
       cause = started.ok() ? "" : "the peer could not start this transport: " + started.cause;
     }
   }
@@ -243,8 +252,8 @@ Coroutine Handshake::answer(Welcome welcome) {
     wire_.queue(cause.substr(0, welcome.cause_bytes));
     throw Error(welcome.code, "it asked for a transport, and was told: " + cause);
   }
-  if (upgraded) wire_.change_to(std::move(upgraded));
   for (Coroutine securing = secure(Role::kServer); !securing.step();) co_await Pause{};
+  if (upgraded) wire_.change_to(std::move(upgraded));
 }
 
 }  // namespace ferry

@@ -15,8 +15,9 @@ struct Target {
   Endpoint endpoint;  // A local stream finds `hello.owner` instead.
   Hello hello;
   std::string own_address;
-  std::string name;  // For messages.
-  Token secret{};    // That of `hello.credential`.
+  std::string name;              // For messages.
+  Token secret{};                // That of `hello.credential`.
+  std::vector<Endpoint> others;  // Further paths to the same peer.
 
   // Returns while still connecting. Null if the stream is local and the peer is not on this host.
   std::unique_ptr<Stream> connect() const;
@@ -31,7 +32,7 @@ class Handshake {
   // which the client is told.
   using FindSecret = std::function<Token(const Hello&, bool trusted)>;
 
-  Handshake(Wire& wire, const Network& network) : wire_(wire), network_(network) {}
+  Handshake(Wire& wire, Network& network) : wire_(wire), network_(network) {}
 
   // The client's side of the handshake. Throws unless `welcome()` then admits us.
   Coroutine greet(Target target);
@@ -50,7 +51,8 @@ class Handshake {
   PeerInfo peer() const;
   // Whether the peer is a local process of the same user.
   bool trusted() const { return terms_ & Challenge::kTrusted; }
-  bool encrypted() const { return terms_ & Challenge::kEncrypted; }
+  // Whether all its bytes are, which those of an upgraded stream never are.
+  bool encrypted() const { return uses_tls() && hello_.upgrade == 0; }
   // Whether the peer may have what no ticket guards: it has proved the key, or it is trusted, or
   // this engine admits anyone.
   bool proved_key() const;
@@ -62,6 +64,8 @@ class Handshake {
   void say(const Frame& frame);
   template <Plain Frame>
   bool hear(Frame& frame);
+  bool uses_tls() const { return terms_ & Challenge::kEncrypted; }
+  std::unique_ptr<Stream> start_upgrade(const StreamType& type, Role role, std::string peer_name);
   Hello hello_for(const Target& target) const;
   void check_terms() const;
   void derive_root(const Token& secret);
@@ -73,7 +77,7 @@ class Handshake {
   Coroutine secure(Role role);
 
   Wire& wire_;
-  const Network& network_;
+  Network& network_;
   std::string transcript_;
   Hello hello_{};
   uint16_t terms_ = 0;

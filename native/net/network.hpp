@@ -19,6 +19,8 @@ struct Settings {
   Duration timeout;
   Security security;
   std::optional<std::string> key;
+  std::string fabric_devices;  // Names with commas between them, or empty for all.
+  uint8_t fabric_traffic_class = 0;
 };
 
 // What the connections of one engine share.

@@ -56,8 +56,21 @@ std::string ExportedMemory::describe(const Offer& offer, const Layout& layout) {
   return description;
 }
 
+std::string ExportedMemory::offer(const Layout& layout, const std::shared_ptr<Fabric>& fabric) {
+  std::unique_lock lock(mutex_);
+  std::erase_if(by_fabric_, [](const auto& entry) { return entry.first.expired(); });
+  if (auto made = by_fabric_.find(fabric); made != by_fabric_.end())
+    return made->second->descriptor();
+  // The other peers do not wait while this one's memory is registered.
+  lock.unlock();
+  std::shared_ptr<Export> made = fabric->export_memory(layout);
+  lock.lock();
+  return by_fabric_.try_emplace(fabric, made).first->second->descriptor();
+}
+
 void ExportedMemory::revoke() {
   std::lock_guard lock(mutex_);
+  for (const auto& [_, made] : std::exchange(by_fabric_, {})) made->revoke();
   for (const auto& [_, made] : std::exchange(exports_, {})) {
     if (made) made->revoke();
   }

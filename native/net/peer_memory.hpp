@@ -5,7 +5,7 @@
 
 #include <set>
 
-#include "net/transports.hpp"
+#include "net/fabric.hpp"
 
 namespace ferry {
 
@@ -26,6 +26,8 @@ class ExportedMemory {
                              Reasons* passed_over = nullptr);
   // The offer with all the spans of its layout.
   static std::string describe(const Offer& offer, const Layout& layout);
+  // The descriptor for the peer of one fabric. Call it under a pin. Throws kPathRefused.
+  std::string offer(const Layout& layout, const std::shared_ptr<Fabric>& fabric);
   void revoke();
 
  private:
@@ -33,6 +35,7 @@ class ExportedMemory {
 
   std::mutex mutex_;
   std::map<const CopyBackend*, std::shared_ptr<Export>> exports_;
+  std::map<std::weak_ptr<Fabric>, std::shared_ptr<Export>, std::owner_less<>> by_fabric_;
 };
 
 // What one connection knows and has imported of its peer's memory. Any thread may use it.

@@ -1,5 +1,7 @@
 #include "net/security.hpp"
 
+#include "net/transports.hpp"
+
 namespace ferry {
 
 static Error unequal_levels(Security client, Security server) {
@@ -18,7 +20,8 @@ Error key_refusal(const std::string& cause) {
 }
 
 bool can_encrypt(const Hello& hello) {
-  return hello.upgrade == 0 && hello.purpose != Purpose::kInquiry;
+  const StreamType* upgrade = stream_type_with(hello.upgrade - 1);
+  return (!upgrade || upgrade->keeps_base()) && hello.purpose != Purpose::kInquiry;
 }
 
 std::optional<std::string> SecurityPolicy::key() const {

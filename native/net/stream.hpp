@@ -72,8 +72,6 @@ class SameHost {
   ~SameHost() = default;
 };
 
-enum class Role { kClient, kServer };
-
 class EncryptedStream;
 
 // An ordered flow of bytes each way. No call blocks, and one thread calls at a time. A stream whose
@@ -101,6 +99,8 @@ class Stream {
   const StreamType& type() const { return type_; }
   // Null unless the stream is local.
   virtual SameHost* same_host() { return nullptr; }
+  // Null unless its network can read the memory of the peer.
+  virtual std::shared_ptr<Fabric> fabric() { return nullptr; }
   virtual void take_over(Handover) {}
   // A stream that will take this one over. Both ends must give the same `key`.
   virtual std::unique_ptr<EncryptedStream> encrypt(Role role, const Digest& key) const;

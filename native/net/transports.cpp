@@ -32,7 +32,7 @@ const Kind* find_by_bit(int bit) {
 
 std::unique_ptr<Stream> StreamType::accept(UniqueFd&) const { return nullptr; }
 std::unique_ptr<Stream> StreamType::connect(const Token&, const Endpoint&) const { return nullptr; }
-std::unique_ptr<Stream> StreamType::upgrade(const Stream&) const { return nullptr; }
+std::unique_ptr<Stream> StreamType::upgrade(const Upgrade&) const { return nullptr; }
 
 bool add_transport(const StreamType* stream) { return register_in_order(stream); }
 

@@ -12,7 +12,9 @@
 
 namespace ferry {
 
+class Fabric;
 class Stream;
+struct Network;
 
 struct TransportInfo {
   const char* name;
@@ -31,6 +33,17 @@ struct ByPriority {
 };
 // Why each of some transports is not used.
 using Reasons = std::map<Transport, std::string, ByPriority>;
+
+enum class Role { kClient, kServer };
+
+// What a stream is told of the connection that it will take over.
+struct Upgrade {
+  const Stream& base;
+  Network& network;
+  Role role;
+  std::string peer_name;
+  bool base_allowed;  // Both ends list the transport of `base` too.
+};
 
 // A kind of byte stream.
 class StreamType {
@@ -51,7 +64,9 @@ class StreamType {
   virtual std::unique_ptr<Stream> accept(UniqueFd& /*socket*/) const;
   virtual std::unique_ptr<Stream> connect(const Token& /*id*/, const Endpoint&) const;
   // Throws if it cannot start, and then `base` can still carry the refusal.
-  virtual std::unique_ptr<Stream> upgrade(const Stream& /*base*/) const;
+  virtual std::unique_ptr<Stream> upgrade(const Upgrade&) const;
+  // Whether an upgrade goes on sending users' bytes over its base, which is then encrypted.
+  virtual bool keeps_base() const { return false; }
 
   const TransportInfo info;
   const Reach reach;

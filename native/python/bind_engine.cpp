@@ -48,8 +48,11 @@ class Registration {
 };
 
 void make_engine(Handle<TransferEngine>* self, std::string ip, uint16_t port, uint32_t transports,
-                 Security security, std::optional<nb::bytes> key, nb::handle timeout) {
+                 Security security, std::optional<nb::bytes> key, nb::handle timeout,
+                 std::string devices, uint8_t traffic_class) {
   Settings settings{{transports}, timeout_from(timeout, kForever), security};
+  settings.fabric_devices = std::move(devices);
+  settings.fabric_traffic_class = traffic_class;
   if (key) settings.key = as_string(*key);
   new (self) Handle(std::make_shared<TransferEngine>(std::move(settings), Endpoint{ip, port}));
 }
@@ -98,7 +101,7 @@ void bind_engine(nb::module_& module) {
 
   nb::class_<Handle<TransferEngine>>(module, "Engine")
       .def("__init__", make_engine, "ip"_a, "port"_a, "transports"_a, "security"_a, "key"_a.none(),
-           "timeout"_a)
+           "timeout"_a, "rdma_devices"_a, "rdma_traffic_class"_a)
       .def_prop_ro("inherited", &Handle<TransferEngine>::inherited)
       .def_prop_ro("port", [](Self self) { return self->server->port(); })
       .def_prop_ro("id", [](Self self) { return as_bytes(bytes_of(self->server->id())); })

@@ -1,3 +1,5 @@
+#include <nanobind/stl/vector.h>
+
 #include "python/transports.hpp"
 
 namespace ferry::python {
@@ -26,7 +28,8 @@ void bind_transports(nb::module_& module) {
           "__init__",
           [](Target* self, int stream, std::pair<std::string, uint16_t> endpoint,
              nb::bytes listener, std::string own_address, std::string name,
-             std::optional<nb::bytes> secret) {
+             std::optional<nb::bytes> secret,
+             std::vector<std::pair<std::string, uint16_t>> others) {
             Hello hello{.owner = Decoder(as_string(listener)).get<Token>()};
             if (!stream_type_with(stream)) throw Error(Code::kInvalid, "no stream has this bit");
             new (self) Target{stream_type_with(stream),
@@ -34,13 +37,15 @@ void bind_transports(nb::module_& module) {
                               hello,
                               std::move(own_address),
                               std::move(name)};
+            for (auto& [ip, port] : others) self->others.push_back({ip, port});
             if (std::optional<RegionKey> key = secret_from(secret)) {
               self->hello.credential = Credential::kTicket;
               self->hello.credential_id = key->id;
               self->secret = key->secret;
             }
           },
-          "stream"_a, "endpoint"_a, "listener"_a, "own_address"_a, "name"_a, "secret"_a.none());
+          "stream"_a, "endpoint"_a, "listener"_a, "own_address"_a, "name"_a, "secret"_a.none(),
+          "others"_a = nb::tuple());
 }
 
 }  // namespace ferry::python

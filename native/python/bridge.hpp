@@ -135,6 +135,7 @@ void bind_boxes(nb::module_& module);
 void bind_board(nb::module_& module);
 void bind_devices(nb::module_& module);
 void bind_transports(nb::module_& module);
+void bind_rdma(nb::module_& module);
 void bind_ucx(nb::module_& module);
 void bind_operation(nb::module_& module);
 void bind_metrics(nb::module_& module);

@@ -11,6 +11,7 @@ NB_MODULE(_native, module) {
   bind_boxes(module);
   bind_devices(module);
   bind_transports(module);
+  bind_rdma(module);
   bind_ucx(module);
   bind_operation(module);
   bind_metrics(module);

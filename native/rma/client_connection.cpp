@@ -7,7 +7,6 @@ namespace {
 
 // The in-flight limits keep the wire full, yet let cancelled work drain soon.
 constexpr size_t kMinInFlight = 2;
-constexpr size_t kMaxInFlight = 256;
 constexpr size_t kMaxBulkInFlight = 3;
 constexpr uint64_t kMaxBytesInFlight = 8 * MiB;
 
@@ -22,13 +21,22 @@ Payload payload_of(const InFlightRequest& sent) {
 }  // namespace
 
 ClientConnection::ClientConnection(std::unique_ptr<Stream> stream, std::shared_ptr<Peer> peer,
-                                   Target target, bool bulk)
+                                   Target target, bool bulk, size_t path)
     : Connection(std::move(stream), peer->context()),
       peer_(std::move(peer)),
       bulk_(bulk),
+      path_(path),
       greeting_(handshake().greet(std::move(target))),
       sender_(send_requests()),
-      receiver_(receive_replies()) {}
+      receiver_(receive_replies()) {
+  if (peer_->has_several_paths()) probe_often(socket_);
+}
+
+bool ClientConnection::unreachable() {
+  bool silent = false;
+  try_look([&] { silent = has_gone_silent(socket_); });
+  return silent;
+}
 
 void ClientConnection::advance(bool signalled) {
   if (!established()) {
@@ -73,7 +81,7 @@ bool ClientConnection::has_tasks() const { return peer_->has_queued(); }
 bool ClientConnection::has_room() const {
   if (in_flight_.size() < kMinInFlight) return true;
   if (bulk_) return in_flight_.size() < kMaxBulkInFlight;
-  return in_flight_.size() < kMaxInFlight && bytes_in_flight_ < kMaxBytesInFlight;
+  return in_flight_.size() < kMaxRequestsInFlight && bytes_in_flight_ < kMaxBytesInFlight;
 }
 
 void ClientConnection::queue(const InFlightRequest& sent) {
@@ -96,6 +104,7 @@ Coroutine ClientConnection::send_requests() {
     while (!has_room() || !peer_->pick(*this, picked)) co_await Pause{};
     InFlightRequest& sent = in_flight_.emplace_back(std::move(picked));
     bytes_in_flight_ += sent.nbytes;
+    sent.number = requests_++;
 
     if (pass_segments(std::exchange(sent.segments, {})))
       sent.request.flags |= Request::kWithSegments;
@@ -158,20 +167,18 @@ void ClientConnection::complete(const Reply& reply, Response& response, const Pa
   --sent_;
   bytes_in_flight_ -= sent.nbytes;
   sent.op->on_response(response);
-  if (peer_->retire(*this, sent)) sent.op->on_last_response();
+  if (peer_->retire(sent, this)) sent.op->on_last_response();
 }
 
 void ClientConnection::on_closing(const Status&) {
   greeting_ = {};
   sender_ = {};
   receiver_ = {};
-  in_flight_.clear();
   waiting_ = false;
 }
 
 void ClientConnection::on_closed(const Status& why) {
-  // A bulk connection that was never established can fail without closing its `Peer`.
-  if (!bulk_ || established()) peer_->close(why);
+  peer_->lose(*this, why, handshake().hello().connection_id(), std::exchange(in_flight_, {}));
 }
 
 }  // namespace ferry

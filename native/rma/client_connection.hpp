@@ -13,9 +13,15 @@ namespace ferry {
 class ClientConnection final : public Connection {
  public:
   ClientConnection(std::unique_ptr<Stream> stream, std::shared_ptr<Peer> peer, Target target,
-                   bool bulk);
+                   bool bulk, size_t path);
 
   bool bulk() const { return bulk_; }
+  // Makes it the connection for small requests, in place of one that was lost.
+  void promote() { bulk_ = false; }
+  // The index of its endpoint among the owner's.
+  size_t path() const { return path_; }
+  // Whether the owner's host has stopped answering on this path. A frozen owner's host answers.
+  bool unreachable();
   // When the connection last made progress, and whether it has waited for the owner since.
   Instant last_progress() const { return last_progress_; }
   bool waiting() const { return waiting_; }
@@ -45,12 +51,15 @@ class ClientConnection final : public Connection {
   void complete(const Reply& reply, Response& response, const Payload& payload);
 
   const std::shared_ptr<Peer> peer_;
-  const bool bulk_;
+  std::atomic<bool> bulk_;
+  const size_t path_;
+  const int socket_ = wire().stream().fd();
   Coroutine greeting_, sender_, receiver_;
 
   std::deque<InFlightRequest> in_flight_;
   size_t sent_ = 0;  // How many of the requests in flight have been written in full.
   uint64_t bytes_in_flight_ = 0;
+  uint64_t requests_ = 0;
   std::optional<uint64_t> delivered_;  // Bytes delivered at the last check, if more were due.
 
   std::atomic<bool> lingers_{false};

@@ -3,73 +3,11 @@
 #include "rma/remote.hpp"
 
 namespace ferry {
-namespace {
-
 // A firewall may have forgotten the connection, which the kernel would take minutes to give up.
 constexpr Duration kBlackHoleTime = std::chrono::seconds(20);
 
-bool writes(const InFlightRequest& sent) {
-  return sent.request.op == Op::kWrite || sent.request.op == Op::kPull;
-}
-
-bool unordered(const ClientConnection& connection, const InFlightRequest& sent) {
-  // A pull may be refused and done again.
-  return connection.bulk() || sent.request.op == Op::kPull;
-}
-
-}  // namespace
-
 Peer::Peer(std::shared_ptr<Context> context, Target target)
     : context_(std::move(context)), target_(std::move(target)) {}
-
-std::shared_ptr<Peer> Peer::connect(std::shared_ptr<Context> context, Target target) {
-  std::unique_ptr<Stream> stream = target.connect();
-  if (!stream) return nullptr;
-  auto peer = std::make_shared<Peer>(std::move(context), std::move(target));
-  auto connection =
-      std::make_shared<ClientConnection>(std::move(stream), peer, peer->target_, false);
-  peer->connections_.push_back(connection);
-  connection->open();
-  return peer;
-}
-
-void Peer::add_bulk_connections() {
-  for (size_t i = 0; i < context_->reactors.size(); ++i) {
-    attempt([this] {
-      auto connection = std::make_shared<ClientConnection>(further_.connect(), shared_from_this(),
-                                                           further_, true);
-      {
-        std::lock_guard lock(mutex_);
-        if (closed()) return;
-        connections_.push_back(connection);
-      }
-      connection->open();
-    });
-  }
-}
-
-void Peer::on_ready(ClientConnection& connection, Handshake& handshake) {
-  const Welcome& welcome = handshake.welcome();
-  if (!connection.bulk()) {
-    further_ = target_;
-    further_.hello.credential = Credential::kLink;
-    further_.hello.credential_id = welcome.link_id;
-    further_.secret = handshake.keys().link_secret();
-    owner_.id = welcome.owner;
-    owner_.encrypted = handshake.encrypted();
-    owner_.memory = connection.peer_memory();
-  }
-  if (SameHost* local = connection.same_host()) {
-    owner_.own_words = local->own_words();
-    if (welcome.trusted) attempt([&] { owner_.table.emplace(local->take_descriptor().value()); });
-  }
-  std::lock_guard lock(mutex_);
-  if (connection.bulk()) {
-    bulk_ready_ = true;
-  } else {
-    ready_ = true;
-  }
-}
 
 void Peer::count(PeerSeries::Kind kind, Transport transport, Code outcome, uint64_t nbytes,
                  Duration latency) {
@@ -77,7 +15,7 @@ void Peer::count(PeerSeries::Kind kind, Transport transport, Code outcome, uint6
   if (outcome != Code::kOk) return series.count_error(outcome);
   series.count(1, nbytes);
   if (latency != Duration{}) series.time(latency);
-  if (kind != PeerSeries::kRead || transport == this->transport()) return;
+  if (kind != PeerSeries::kRead || transport == this->transport() || !local()) return;
   SharedWords::Reads& reads = owner_.own_words->reads[transport->bit];
   reads.count.fetch_add(1, std::memory_order_relaxed);
   reads.nbytes.fetch_add(nbytes, std::memory_order_relaxed);
@@ -86,6 +24,12 @@ void Peer::count(PeerSeries::Kind kind, Transport transport, Code outcome, uint6
 std::vector<std::shared_ptr<ClientConnection>> Peer::connections() {
   std::lock_guard lock(mutex_);
   return connections_;
+}
+
+std::shared_ptr<Fabric> Peer::fabric() {
+  if (target_.stream->reach != StreamType::Reach::kUpgrade) return nullptr;
+  std::lock_guard lock(mutex_);
+  return fabric_;
 }
 
 size_t Peer::connection_count() { return connections().size(); }
@@ -100,6 +44,8 @@ void Peer::close(const Status& why) {
   auto watched = std::exchange(watched_, {});
   Queue queues[] = {std::exchange(small_, {}), std::exchange(bulk_, {}),
                     std::exchange(writes_, {})};
+  auto lost = std::exchange(lost_, {});
+  auto fabric = std::exchange(fabric_, nullptr);
   recount();
   lock.unlock();
   if (ready_ && (why.code == Code::kPeerLost || why.code == Code::kOwnerGone) && !watched.empty())
@@ -198,7 +144,7 @@ void Peer::submit(const std::shared_ptr<RemoteOp>& op, RemoteOp::Route route, St
     notify_connections(*op, nullptr);
     bool first_bulk = route.bulk && !std::exchange(bulk_tried_, true);
     lock.unlock();
-    if (first_bulk) add_bulk_connections();
+    if (first_bulk) add_connections(context_->reactors.size());
   } else if (start == Start::kNow) {
     std::shared_ptr<ClientConnection> connection = connections_.front();
     lock.unlock();
@@ -224,7 +170,7 @@ void Peer::progress(RemoteOp& op, Instant deadline) {
   ProgressGuard::poll({&guard, 1}, deadline);
 }
 
-void Peer::recount() { queued_ = small_.size() + bulk_.size() + writes_.size(); }
+void Peer::recount() { queued_ = small_.size() + bulk_.size() + writes_.size() + lost_.size(); }
 
 bool Peer::suits(const ClientConnection& connection, const RemoteOp& op) const {
   return op.route_.bulk ? connection.bulk() || !bulk_ready_ : !connection.bulk();
@@ -254,7 +200,10 @@ bool Peer::pick_from(Queue& queue, const ClientConnection& connection, InFlightR
     op.queued_ = op.next(sent, connection.bulk());
     ++op.in_flight_;
     writes_in_flight_ += ordered;
-    unordered_in_flight_ += ordered && unordered(connection, sent);
+    sent.bulk = connection.bulk();
+    // A pull may be refused and done again.
+    sent.unordered = ordered && (sent.bulk || sent.request.op == Op::kPull);
+    unordered_in_flight_ += sent.unordered;
     if (!ordered || !op.queued_) queue.pop_front();
     if (!ordered && op.queued_) queue.push_back(sent.op);
   }
@@ -267,7 +216,7 @@ bool Peer::pick(const ClientConnection& connection, InFlightRequest& sent) {
   if (!has_queued()) return false;
   std::lock_guard lock(mutex_);
   Queue* queues[] = {&small_, &bulk_, &writes_};
-  bool picked = false;
+  bool picked = pick_again(connection, sent);
   for (size_t tried = 0; tried < std::size(queues) && !picked; ++tried) {
     picked = pick_from(*queues[turn_++ % std::size(queues)], connection, sent);
   }
@@ -275,13 +224,13 @@ bool Peer::pick(const ClientConnection& connection, InFlightRequest& sent) {
   return picked;
 }
 
-bool Peer::retire(const ClientConnection& connection, const InFlightRequest& sent) {
+bool Peer::retire(const InFlightRequest& sent, const ClientConnection* connection) {
   std::lock_guard lock(mutex_);
-  if (writes(sent)) {
+  if (sent.writes()) {
     --writes_in_flight_;
-    unordered_in_flight_ -= unordered(connection, sent);
+    unordered_in_flight_ -= sent.unordered;
     if (!writes_.empty() && writes_.front() != sent.op)
-      notify_connections(*writes_.front(), &connection);
+      notify_connections(*writes_.front(), connection);
   }
   RemoteOp& op = *sent.op;
   return --op.in_flight_ == 0 && !op.queued_;

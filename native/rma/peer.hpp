@@ -15,8 +15,9 @@ namespace ferry {
 class Remote;
 
 // One engine's connections to one owner: a first connection for small requests and, to another
-// host, further ones for bulk. It queues operations for them and times them out. Once closed it
-// stays closed.
+// host, further ones for bulk. It queues operations for them and times them out. If the owner has
+// several addresses, each is a path, and the `Peer` outlasts the loss of all but one. Once closed
+// it stays closed.
 //
 // Lock order: a connection's, then the `Peer`'s. No operation is finished under the latter.
 class Peer : public std::enable_shared_from_this<Peer> {
@@ -45,6 +46,7 @@ class Peer : public std::enable_shared_from_this<Peer> {
   Context& context() const { return *context_; }
   const Target& target() const { return target_; }
   bool local() const { return target_.stream->reach == StreamType::Reach::kThisHost; }
+  bool has_several_paths() const { return !target_.others.empty(); }
   // The stream transport that the connections use.
   Transport transport() const { return &target_.stream->info; }
   // Counts an operation that has ended. A latency of zero has not been measured.
@@ -55,6 +57,10 @@ class Peer : public std::enable_shared_from_this<Peer> {
   }
   // Valid once any operation has succeeded.
   const Owner& owner() const { return owner_; }
+  // That of the first connection. Null unless its stream has one.
+  std::shared_ptr<Fabric> fabric();
+  // True once, so that a `Peer` whose bytes are staged says so once.
+  bool first_staging() { return !told_of_staging_.exchange(true); }
   // Imports a region's memory. Device memory stays open until the region or this `Peer` closes.
   std::shared_ptr<const CopySource> import(uint64_t region_id, const Listing& listing);
 
@@ -90,6 +96,8 @@ class Peer : public std::enable_shared_from_this<Peer> {
   std::vector<std::shared_ptr<Operation>> background_writes();
 
   void expire_stalled();
+  // Leaves the paths that have failed, and tries those again that have no connection.
+  void mend_paths();
   void tidy();
   size_t connection_count();
 
@@ -98,13 +106,23 @@ class Peer : public std::enable_shared_from_this<Peer> {
   bool has_queued() const { return queued_ > 0; }
   bool pick(const ClientConnection& connection, InFlightRequest& sent);
   // Returns true if `sent` was its operation's last request.
-  bool retire(const ClientConnection& connection, const InFlightRequest& sent);
+  bool retire(const InFlightRequest& sent, const ClientConnection* connection);
+  // The connection has closed with these requests unanswered.
+  void lose(ClientConnection& connection, const Status& why, uint64_t connection_id,
+            std::deque<InFlightRequest> unanswered);
 
  private:
   using Queue = std::deque<std::shared_ptr<RemoteOp>>;
 
   std::vector<std::shared_ptr<ClientConnection>> connections();
-  void add_bulk_connections();
+  // Null if the target is local and its owner is not here. The caller opens the connection.
+  std::shared_ptr<ClientConnection> dial(size_t path, bool bulk);
+  // Brings each path up to so many bulk connections.
+  void add_connections(size_t per_path);
+  void take_back(std::deque<InFlightRequest>& unanswered, uint64_t connection_id);
+  void after_fence(uint64_t connection_id, const Served& served);
+  bool pick_again(const ClientConnection& connection, InFlightRequest& sent);
+  void notify_all();
   void recount();
   bool suits(const ClientConnection& connection, const RemoteOp& op) const;
   bool may_write(const ClientConnection& connection, const RemoteOp& op) const;
@@ -120,6 +138,7 @@ class Peer : public std::enable_shared_from_this<Peer> {
   Target further_;  // For the connections after the first, whose ticket may be stale by then.
   PeerSeries series_{context_->metrics, target_.name};
   std::atomic<Instant> other_progress_{};
+  std::atomic<bool> told_of_staging_{false};
 
   std::mutex remotes_mutex_;  // Locked before a `Remote`'s mutex.
   std::unordered_set<Remote*> remotes_;
@@ -132,6 +151,16 @@ class Peer : public std::enable_shared_from_this<Peer> {
   std::vector<std::shared_ptr<ClientConnection>> connections_;  // The first is for small requests.
   bool bulk_tried_ = false;
   bool bulk_ready_ = false;
+  std::shared_ptr<Fabric> fabric_;
+  Status first_failure_;  // Of a path that was tried before any had worked.
+  Instant last_dial_;
+  // The requests of lost connections, in order. One that changes something waits for its fence.
+  struct Lost {
+    InFlightRequest sent;
+    std::optional<uint64_t> fenced_connection;
+  };
+  std::deque<Lost> lost_;
+  unsigned fences_ = 0;
   struct Imported {
     uint32_t slot;
     std::shared_ptr<const CopySource> memory;

@@ -52,6 +52,7 @@ size_t PeerPool::connection_count() {
 void PeerPool::tick(bool tidies) {
   for (const auto& peer : open_peers()) {
     peer->expire_stalled();
+    if (peer->has_several_paths()) peer->mend_paths();
     if (tidies) peer->tidy();
   }
   if (tidies) close_idle_peers();

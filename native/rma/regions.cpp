@@ -52,6 +52,16 @@ Listing Region::listing(TransportSet wanted, std::vector<std::shared_ptr<Segment
   return listing;
 }
 
+Listing Region::listing(const std::shared_ptr<Fabric>& fabric) {
+  std::vector<std::shared_ptr<Segment>> none;
+  Listing listing = this->listing({}, none);
+  Pin pin(this);
+  if (!pin) throw Error(region_closed());
+  Status offered = attempt([&] { listing.memory = exported_.offer(layout_, fabric); });
+  if (!offered.ok()) listing.passed_over.emplace_back(fabric->transport()->bit, offered.cause);
+  return listing;
+}
+
 void Region::note_written(std::span<const Extent> extents) {
   Pin pin(this);
   for (size_t i = 0; pin && i < extents.size(); ++i) layout_.note_written(extents[i]);

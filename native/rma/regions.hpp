@@ -28,6 +28,8 @@ class Region : public Gate {
 
   // Offers the memory by the best of the `wanted` back ends. The peer needs `segments` for that.
   Listing listing(TransportSet wanted, std::vector<std::shared_ptr<Segment>>& segments);
+  // Offers the memory to the peer of a fabric, which takes too long for a reactor.
+  Listing listing(const std::shared_ptr<Fabric>& fabric);
   // Tells autograd that a peer changes these bytes.
   void note_written(std::span<const Extent> extents);
 

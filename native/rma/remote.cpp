@@ -53,6 +53,7 @@ Remote::Remote(std::shared_ptr<Peer> peer, const RegionKey& key, Duration timeou
     std::string why = try_backend(*backend, timeout, await);
     if (!path_) passed_over_[&backend->info] = why;
   }
+  if (std::shared_ptr<Fabric> fabric = peer_->fabric()) try_fabric(fabric, listing_);
   if (std::string why = path_ ? "" : try_stream(); !path_) passed_over_[peer_->transport()] = why;
   listing_.memory = std::string();
   peer_->attach(*this);
@@ -99,6 +100,48 @@ std::string Remote::try_stream() {
   std::string why = peer_->owner().memory->why_not_allowed(peer_->transport());
   if (why.empty()) path_ = {peer_->transport(), nullptr};
   return why;
+}
+
+void Remote::try_fabric(const std::shared_ptr<Fabric>& fabric, const Listing& listing) {
+  std::shared_ptr<FabricImport> import;
+  Status status = attempt([&] {
+    if (!listing.passed_over.empty())
+      throw Error(Code::kPathRefused, printable(listing.passed_over[0].second));
+    import = fabric->import_memory(listing.memory);
+    if (import->nbytes() != listing_.nbytes)
+      throw_malformed("the memory that it listed differs in size from its region");
+  });
+  if (status.code != Code::kPathRefused) require(status);
+  std::lock_guard lock(mutex_);
+  if (status.ok()) {
+    path_ = {fabric->transport(), nullptr, fabric, std::move(import)};
+    return;
+  }
+  std::string why = "the owner stages the bytes, since there " + status.cause;
+  passed_over_[fabric->transport()] = why;
+  if (!peer_->first_staging()) return;
+  log(Level::kWarning, "reads from " + peer_->target().name + " are not one-sided: " + why);
+}
+
+void Remote::follow_fabric() {
+  std::shared_ptr<Fabric> fabric = peer_->fabric();
+  {
+    std::lock_guard lock(mutex_);
+    if (!fabric || !path_ || fabric == path_->fabric || std::exchange(reopening_, true)) return;
+  }
+  auto open = std::make_shared<Call>(peer_, peer_->context().settings.timeout,
+                                     Request{.op = Op::kOpen, .region = key_});
+  open->when_done([weak = weak_from_this(), open = open.get(), fabric] {
+    std::shared_ptr<Remote> self = weak.lock();
+    if (!self) return;
+    attempt([&] {
+      require(open->outcome());
+      self->try_fabric(fabric, Listing::decode(open->response().body));
+    });
+    std::lock_guard lock(self->mutex_);
+    self->reopening_ = false;
+  });
+  peer_->submit(open, {}, Peer::Start::kByReactor);
 }
 
 Transport Remote::transport() {
@@ -224,7 +267,8 @@ void Remote::close() {
   std::unique_lock lock(mutex_);
   closed_ = true;
   auto pending = pending_;
-  std::shared_ptr<const CopySource> source = path_ ? std::move(path_->source) : nullptr;
+  std::optional<Path> path = path_;
+  if (path_) path_ = {path_->transport};
   lock.unlock();
   for (const auto& [_, transfer] : pending)
     transfer->finish({Code::kCancelled, "the remote was closed"});

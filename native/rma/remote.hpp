@@ -21,7 +21,10 @@ class Remote : public std::enable_shared_from_this<Remote> {
  public:
   struct Path {
     Transport transport;
-    std::shared_ptr<const CopySource> source;  // Null if the owner sends the bytes.
+    std::shared_ptr<const CopySource> source;  // Set for a copy back end.
+    // Set if a fabric reads the region. With neither, the owner sends the bytes.
+    std::shared_ptr<Fabric> fabric;
+    std::shared_ptr<FabricImport> import;
   };
 
   // Opens the region and picks the fastest transport that `peer` offers for reading it.
@@ -50,6 +53,9 @@ class Remote : public std::enable_shared_from_this<Remote> {
   // A copy back end has stopped working. Says whether the stream can take over.
   bool give_up(Transport backend, const std::string& why);
 
+  // Gets new keys in the background, if the `Peer` has changed to another fabric.
+  void follow_fabric();
+
   // The back ends by which the owner may be asked to pull a write.
   TransportSet pull_backends() const {
     return {peer_->owner().memory->exportable().bits & ~refused_pulls_};
@@ -73,6 +79,7 @@ class Remote : public std::enable_shared_from_this<Remote> {
   // Each `try_` method sets the path, or returns the reason why it could not.
   std::string try_backend(const CopyBackend& backend, Duration timeout, const Await& await);
   std::string try_stream();
+  void try_fabric(const std::shared_ptr<Fabric>& fabric, const Listing& listing);
 
   const std::shared_ptr<Peer> peer_;
   const RegionKey key_;
@@ -89,6 +96,7 @@ class Remote : public std::enable_shared_from_this<Remote> {
   // The transfers that the next follower must await. The previous follower stands in for all that
   // it awaits, unless it gave up, which sets `follow_all_`.
   decltype(pending_) unfollowed_;
+  bool reopening_ = false;
   bool follow_all_ = false;
   bool closed_ = false;
 };

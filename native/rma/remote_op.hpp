@@ -14,6 +14,8 @@ class Peer;
 
 // One request, from the moment a connection takes it until its reply.
 struct InFlightRequest {
+  bool writes() const { return request.op == Op::kWrite || request.op == Op::kPull; }
+
   std::shared_ptr<RemoteOp> op;
   Request request;
   std::string body;
@@ -23,6 +25,10 @@ struct InFlightRequest {
   uint64_t nbytes = 0;
   // Segments that the owner must map before it handles the request.
   std::vector<std::shared_ptr<Segment>> segments;
+  uint64_t number = 0;  // Its place among the requests of its connection.
+  bool bulk = false;    // Any connection may send it again.
+  // A later write on the first connection could overtake this one.
+  bool unordered = false;
 };
 
 struct Response {

@@ -44,6 +44,17 @@ void Server::admit(ServerConnection& connection, const Hello& hello) {
   for (const auto& each : earlier) each->close({Code::kPeerLost, "the peer has reconnected"});
 }
 
+void Server::note_late_copy(std::shared_ptr<Operation> copy) {
+  std::lock_guard lock(mutex_);
+  late_copies_.push_back(std::move(copy));
+}
+
+std::vector<std::shared_ptr<Operation>> Server::late_copies() {
+  std::lock_guard lock(mutex_);
+  std::erase_if(late_copies_, [](const auto& copy) { return copy->done(); });
+  return late_copies_;
+}
+
 void Server::forget(ServerConnection& connection) {
   std::lock_guard lock(mutex_);
   if (auto entry = connections_.extract(&connection))

@@ -3,6 +3,7 @@
 #include "base/arrival_queue.hpp"
 #include "engine/engine.hpp"
 #include "net/listener.hpp"
+#include "rma/link.hpp"
 #include "rma/regions.hpp"
 
 namespace ferry {
@@ -13,12 +14,6 @@ struct Notification {
   uint64_t region_id;
   std::string peer;
   std::string payload;
-};
-
-// What the connections of one client's `Peer` share. It lasts as long as any of them.
-struct Link {
-  uint64_t id;
-  Token secret;
 };
 
 // An engine's regions, its port, and the connections accepted on that port.
@@ -39,6 +34,9 @@ class Server final : public Service, public std::enable_shared_from_this<Server>
 
   // Closes connections with the same `hello.link` and an older epoch, so no old write lands later.
   void admit(ServerConnection& connection, const Hello& hello);
+  // A write's copy to a device can outlast its connection, and must land before its writer's next.
+  void note_late_copy(std::shared_ptr<Operation> copy);
+  std::vector<std::shared_ptr<Operation>> late_copies();
   void forget(ServerConnection& connection);
   // A link's id is promised in the welcome, before its secret is known.
   uint64_t new_link_id() { return ++last_link_id_; }
@@ -68,6 +66,7 @@ class Server final : public Service, public std::enable_shared_from_this<Server>
   std::mutex mutex_;
   std::unordered_map<ServerConnection*, Entry> connections_;
   std::set<std::pair<uint64_t, ServerConnection*>> by_link_;
+  std::vector<std::shared_ptr<Operation>> late_copies_;
   std::atomic<uint64_t> last_link_id_{0};
   std::unordered_map<uint64_t, std::weak_ptr<Link>> links_;
 };

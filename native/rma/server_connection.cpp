@@ -18,12 +18,17 @@ void ServerConnection::advance(bool) {
 void ServerConnection::on_closing(const Status& why) {
   coroutine_ = {};
   remove_note();
+  // A device may have yet to take what has been received for it.
+  if (request_.op == Op::kWrite && payload_.gate && payload_.fate == Payload::kIntact &&
+      !region_->layout().on_device())
+    served_->landed_bytes = request_.argument - payload_.left;
   if (region_ && !watch_ends_ && why.code == Code::kPeerLost) {
     refusal_ = why;
     count_request();
     log(Level::kWarning,
         "lost the peer " + handshake().peer_address() + " during a request: " + why.cause);
   }
+  if (request_.op == Op::kWrite && payload_.copying) server_->note_late_copy(payload_.copying);
   region_.reset();
   payload_ = {};
   count_local_reads();
@@ -53,12 +58,18 @@ Coroutine ServerConnection::admit() {
       handshake().challenge(std::bind_front(&ServerConnection::find_secret, this));
   while (!challenge.step()) co_await Pause{};
   server_->admit(*this, handshake().hello());
+  for (const auto& copy : server_->late_copies()) {
+    copy->when_done([self = self()] { self->notify(); });
+    while (!copy->done()) co_await Pause{};
+  }
+  if (link_) link_->add(handshake().hello(), self(), served_);
   Welcome welcome{.link_id = link_ ? link_->id : server_->new_link_id(), .owner = server_->id()};
   welcome.trusted = handshake().peer().process.same_user &&
                     same_host()->send_descriptor(server_->regions().table().memfd());
   for (Coroutine answer = handshake().answer(welcome); !answer.step();) co_await Pause{};
   if (!link_ && !same_host()) {
     link_ = std::make_shared<Link>(welcome.link_id, handshake().keys().link_secret());
+    link_->add(handshake().hello(), self(), served_);
     server_->add_link(link_);
   }
   establish();
@@ -100,10 +111,10 @@ Coroutine ServerConnection::serve() {
     if (!wire().has_input()) wire().flush();
     while (wire().congested() && !wire().flush()) co_await Pause{};
     while (!wire().read(request_)) co_await Pause{};
-    if (request_.body_bytes >
-        (peer_memory()->trusted() ? kMaxLongBody : kMaxRequestBody + SessionKeys::kSealBytes)) {
-      throw_malformed("a request is too long");
-    }
+    uint64_t longest = peer_memory()->trusted() ? kMaxLongBody
+                       : fabric()               ? kMaxFabricBody
+                                                : kMaxRequestBody + SessionKeys::kSealBytes;
+    if (request_.body_bytes > longest) throw_malformed("a request is too long");
     body_.clear();
     while (!wire().read(body_, request_.body_bytes)) co_await Pause{};
 
@@ -120,11 +131,11 @@ Coroutine ServerConnection::serve() {
       while (!wire().read(payload_)) co_await Pause{};
     }
     if (!accepted.ok()) {
-      device_pull_.reset();
+      background_.reset();
       refuse(accepted);
-    } else if (device_pull_) {
-      while (!device_pull_->done()) co_await Pause{};
-      report_pull(std::exchange(device_pull_, nullptr)->outcome());
+    } else if (background_) {
+      while (!background_->done()) co_await Pause{};
+      report_background();
     } else if (request_.op == Op::kRead) {
       between_frames_ = false;
       reply();
@@ -143,8 +154,9 @@ Coroutine ServerConnection::serve() {
       region_->closed() ? refuse(region_closed()) : reply_with_board();
     }
     count_request();
+    served_->note_answer(refusal_.ok());
     region_.reset();
-    payload_.gate.reset();
+    payload_ = {};
   }
 }
 
@@ -157,6 +169,7 @@ void ServerConnection::find_region() {
 
 void ServerConnection::handle() {
   if (request_.flags & Request::kWithSegments) receive_segments();
+  if (request_.op == Op::kFence) return fence();
   if (request_.op != Op::kLookUp) {
     find_region();
   } else if (!handshake().proved_key()) {
@@ -188,7 +201,7 @@ void ServerConnection::handle() {
       return reply();
     case Op::kWatch:
       watch_ends_ = now() + std::chrono::milliseconds(Decoder(body_).get<uint32_t>());
-      return region_->board().watch(std::static_pointer_cast<Connection>(shared_from_this()));
+      return region_->board().watch(self());
     case Op::kLeaveNote:
       leave_note();
       return reply_with_board();
@@ -199,6 +212,20 @@ void ServerConnection::handle() {
     default:
       throw Error(Code::kUnavailable, "the owner does not know this request");
   }
+}
+
+void ServerConnection::fence() {
+  if (!link_) throw Error(Code::kInvalid, "a local connection has no others");
+  auto [connection, served] = link_->find(request_.argument);
+  if (connection.get() == this) throw Error(Code::kInvalid, "a connection cannot fence itself");
+  // Closing waits for the other connection's lock, so it could wait for a fence of this one.
+  auto end = go_to_background();
+  context_.workers.run([end, work = background_, server = server_, connection, served] {
+    if (connection) connection->close({Code::kPeerLost, "its path has failed"});
+    for (const auto& copy : server->late_copies()) copy->wait();
+    work->reply = bytes_of(*served);
+    end({});
+  });
 }
 
 void ServerConnection::on_tidy() {
@@ -272,7 +299,28 @@ void ServerConnection::report_payload() {
   reply();
 }
 
+std::function<void(Status)> ServerConnection::go_to_background() {
+  background_ = std::make_shared<Background>();
+  return [work = background_, self = self()](Status outcome) {
+    work->finish(std::move(outcome));
+    self->notify();
+  };
+}
+
+void ServerConnection::report_background() {
+  std::shared_ptr<Background> work = std::exchange(background_, nullptr);
+  if (request_.op == Op::kPull) return report_pull(work->outcome());
+  Status sent = work->outcome().ok() ? attempt([&] { reply(0, work->reply); }) : work->outcome();
+  if (!sent.ok()) refuse(sent);
+}
+
 void ServerConnection::open_region() {
+  if (fabric()) {
+    auto end = go_to_background();
+    return context_.workers.run([end, work = background_, region = region_, fabric = fabric()] {
+      end(attempt([&] { work->reply = region->listing(fabric).encode(); }));
+    });
+  }
   TransportSet wanted{peer_memory()->exportable().bits & static_cast<uint32_t>(request_.argument)};
   std::vector<std::shared_ptr<Segment>> segments;
   std::string listing = region_->listing(wanted, segments).encode();
@@ -281,13 +329,40 @@ void ServerConnection::open_region() {
   reply(0, listing);
 }
 
-// The owner does a local write by reading the writer's memory.
+Plan ServerConnection::plan_of_pull(uint64_t from) const {
+  Plan plan;
+  plan.reserve(extents_.size());
+  for (const Extent& to : extents_)
+    plan.add({std::exchange(from, from + to.length), to.offset, to.length});
+  return plan;
+}
+
+void ServerConnection::pull_through_fabric(std::string_view descriptor) {
+  transport_ = fabric()->transport();
+  std::shared_ptr<FabricImport> source = fabric()->import_memory(descriptor);
+  uint64_t from = request_.argument;
+  if (nbytes_ == 0 || from > source->nbytes() || nbytes_ > source->nbytes() - from)
+    throw Error(Code::kInvalid, "the ranges lie outside the source");
+  auto plan = std::make_shared<Plan>(plan_of_pull(from));
+  source->start({.to = &region_->layout(),
+                 .plan = plan.get(),
+                 .gate = region_.get(),
+                 .on_progress = [] {},
+                 .on_end =
+                     [end = go_to_background(), plan, region = region_](Status outcome) {
+                       end(!outcome.ok() && region->closed() ? region_closed() : outcome);
+                     }});
+}
+
+// The owner does a write by reading the writer's memory.
 void ServerConnection::pull() {
-  if (!peer_memory()->trusted()) throw Error(Code::kPathRefused, "the writer is another user");
+  if (!peer_memory()->trusted() && !fabric())
+    throw Error(Code::kPathRefused, "the writer is another user");
   Decoder body(body_);
   body.get_list(extents_);
   nbytes_ = check_access(Direction::kWrite);
   region_->note_written(extents_);
+  if (fabric()) return pull_through_fabric(body.rest());
   std::shared_ptr<SharedWords> words = same_host()->peer_words();
   SourceGuard wanted{&words->wanted_pull, request_.argument};
   auto still_wanted = [wanted] {
@@ -296,14 +371,10 @@ void ServerConnection::pull() {
   if (Status status = still_wanted(); !status.ok()) throw Error(std::move(status));
 
   transport_ = &PeerMemory::backend_of(body.rest()).info;
-  Plan plan;
-  plan.reserve(extents_.size());
-  for (uint64_t from = 0; const Extent& to : extents_)
-    plan.add({std::exchange(from, from + to.length), to.offset, to.length});
   Stores stores = request_.flags & Request::kLarge ? Stores::kStreaming : Stores::kCached;
   // It owns all that it uses, since the connection may close while it runs.
   auto copy = [writer = peer_memory(), memory = std::string(body.rest()), region = region_, words,
-               plan = std::move(plan), stores, still_wanted, wanted,
+               plan = plan_of_pull(0), stores, still_wanted, wanted,
                &workers = context_.workers]() mutable {
     auto source = writer->import(memory, region->layout().device());
     if (source->layout.nbytes() != plan.nbytes())
@@ -319,16 +390,12 @@ void ServerConnection::pull() {
     if (!copied.ok()) throw Error(region->closed() ? region_closed() : copied);
   };
   if (!region_->layout().on_device()) return report_pull(attempt(copy));
-  device_pull_ = std::make_shared<Operation>();
-  context_.workers.run([copy = std::move(copy), ended = device_pull_,
-                        self = std::static_pointer_cast<Connection>(shared_from_this())]() mutable {
-    ended->finish(attempt(copy));
-    self->notify();
-  });
+  context_.workers.run(
+      [copy = std::move(copy), end = go_to_background()]() mutable { end(attempt(copy)); });
 }
 
 void ServerConnection::report_pull(const Status& status) {
-  bool lasting = status.code == Code::kPathRefused &&
+  bool lasting = status.code == Code::kPathRefused && !fabric() &&
                  !peer_memory()->why_not_usable(*copy_backend_with(transport_->bit)).empty();
   status.ok() ? reply() : refuse(status, lasting ? Reply::kLasting : 0);
   wire().flush();

@@ -2,12 +2,12 @@
 
 #include "engine/context.hpp"
 #include "net/connection.hpp"
+#include "rma/link.hpp"
 #include "rma/regions.hpp"
 
 namespace ferry {
 
 class Server;
-struct Link;
 
 // The owner's end of a connection. It answers one request after another, and trusts none.
 class ServerConnection final : public Connection {
@@ -22,10 +22,13 @@ class ServerConnection final : public Connection {
  private:
   void advance(bool signalled) override;
   void on_tidy() override;
-  Wants wants() override { return {!device_pull_ && wire().wants().input, wire().wants().output}; }
+  Wants wants() override { return {!background_ && wire().wants().input, wire().wants().output}; }
   void on_closing(const Status& why) override;
   void on_closed(const Status& why) override;
 
+  std::shared_ptr<Connection> self() {
+    return std::static_pointer_cast<Connection>(shared_from_this());
+  }
   Coroutine serve();
   Token find_secret(const Hello& hello, bool trusted);
   Coroutine admit();
@@ -39,7 +42,12 @@ class ServerConnection final : public Connection {
   uint64_t check_access(Direction direction) const;
   void prepare_payload();
   void open_region();
+  // Returns what ends the request, from any thread.
+  std::function<void(Status)> go_to_background();
   void pull();
+  void pull_through_fabric(std::string_view descriptor);
+  Plan plan_of_pull(uint64_t from) const;
+  void fence();
   void leave_note();
   void remove_note();
   void lease();
@@ -49,12 +57,14 @@ class ServerConnection final : public Connection {
   void refuse(const Status& why, uint16_t flags = 0);
   void report_payload();
   void report_pull(const Status& status);
+  void report_background();
   void count_request();
 
   const std::shared_ptr<Server> server_;
   Context& context_;
   Coroutine coroutine_;
   std::shared_ptr<Link> link_;
+  const std::shared_ptr<Served> served_ = std::make_shared<Served>();
   bool between_frames_ = false;
   std::atomic<bool> lingers_{true};
 
@@ -69,7 +79,11 @@ class ServerConnection final : public Connection {
   Transport transport_ = nullptr;
   uint64_t nbytes_ = 0;
   Status refusal_;
-  std::shared_ptr<Operation> device_pull_;  // Set while a worker copies into device memory.
+  // Set while a worker or the fabric does the request.
+  struct Background : Operation {
+    std::string reply;
+  };
+  std::shared_ptr<Background> background_;
   Request request_;
   std::string body_;
   std::shared_ptr<Region> region_;

@@ -12,6 +12,11 @@ constexpr uint64_t kMaxPieceBytes = 4 * MiB;
 constexpr uint64_t kPullPieceBytes = 64 * MiB;
 constexpr uint64_t kDevicePullPieceBytes = 1024 * MiB;
 
+// Small pieces let paths of different speeds end together.
+constexpr uint64_t kMaxPieceBytesOnPaths = 1 * MiB;
+// A pull through a fabric shows no progress until its piece has landed.
+constexpr uint64_t kFabricPullPieceBytes = 32 * MiB;
+
 std::atomic<uint64_t> last_pull_number{0};
 
 }  // namespace
@@ -43,6 +48,8 @@ void Transfer::start() {
     remote_->check_blocks(request_->direction, request_->local, request_->plan.blocks());
     request_->note_written();
     writes ? choose_write_transport() : void(transport_ = path.transport);
+    // Only the owner can tell whether a read of nothing is allowed.
+    if (path.import && nbytes() == 0) transport_ = peer_->transport();
   }
 
   if (!options_.blocking && (writes || !request_)) {
@@ -57,25 +64,25 @@ void Transfer::start() {
     require_no_failure();
     if (!request_) return follow(earlier);
     Peer::Turn turn = writes ? peer_->take_write_turn(options_.ready != nullptr) : Peer::Turn{};
-    if (options_.ready || turn.own) return move_data_later(std::move(path.source), turn);
-    move_data(std::move(path.source),
-              options_.blocking ? Peer::Start::kByCaller : Peer::Start::kNow);
+    if (options_.ready || turn.own) return move_data_later(std::move(path), turn);
+    move_data(std::move(path), options_.blocking ? Peer::Start::kByCaller : Peer::Start::kNow);
   });
   if (!started.ok()) finish(std::move(started));
 }
 
-void Transfer::move_data(std::shared_ptr<const CopySource> source, Peer::Start start) {
-  if (request_->direction == Direction::kRead && pulled()) return copy_from(std::move(source));
-  peer_->submit(self(), data_route(), start);
+void Transfer::move_data(Remote::Path path, Peer::Start start) {
+  if (request_->direction == Direction::kWrite || !pulled())
+    return peer_->submit(self(), data_route(), start);
+  path.import ? read_through(path) : copy_from(std::move(path.source));
 }
 
-void Transfer::move_data_later(std::shared_ptr<const CopySource> source, Peer::Turn turn) {
+void Transfer::move_data_later(Remote::Path path, Peer::Turn turn) {
   options_.blocking = false;
   peer_->watch(self());
-  auto move = [self = self(), source, own = turn.own] {
+  auto move = [self = self(), path, own = turn.own] {
     Status status = self->options_.ready ? self->options_.ready->outcome() : Status{};
     if (status.ok() && !self->closed()) {
-      status = attempt([&] { self->move_data(source, Peer::Start::kByReactor); });
+      status = attempt([&] { self->move_data(path, Peer::Start::kByReactor); });
     }
     if (!status.ok()) self->finish(std::move(status));
     if (own) own->finish({});
@@ -87,7 +94,9 @@ void Transfer::move_data_later(std::shared_ptr<const CopySource> source, Peer::T
 }
 
 Reasons Transfer::passed_over() const {
-  return request_ && request_->direction == Direction::kRead ? remote_->passed_over() : refusals_;
+  Reasons reasons = refusals_;
+  if (request_ && request_->direction == Direction::kRead) reasons.merge(remote_->passed_over());
+  return reasons;
 }
 
 const char* Transfer::why_stalled() const {
@@ -138,11 +147,31 @@ void Transfer::copy_from(std::shared_ptr<const CopySource> source) {
   copy->start_inline();
 }
 
+void Transfer::read_through(const Remote::Path& path) {
+  timings_.begin();
+  if (options_.blocking) fabric_ = path.fabric;
+  if (!peer_->watch(self())) return;
+  path.import->start(
+      {.to = &request_->local,
+       .plan = &request_->plan,
+       .gate = this,
+       .on_progress = [this] { peer_->note_progress(); },
+       .on_end = [self = self()](Status outcome) { self->copy_ended(std::move(outcome)); }});
+}
+
 void Transfer::copy_ended(Status outcome) {
   if (outcome.ok()) return data_landed();
-  if (outcome.code != Code::kPathRefused || !remote_->give_up(transport_, outcome.cause)) {
+  Pin pin(this);
+  if (!pin) return;
+  if (outcome.code != Code::kPathRefused ||
+      (peer_->local() && !remote_->give_up(transport_, outcome.cause))) {
     finish(std::move(outcome));
     return;
+  }
+  // A fabric may work again for the next read. If the region has closed, the owner now says so.
+  if (!peer_->local()) {
+    refusals_[transport_] = outcome.cause;
+    remote_->follow_fabric();
   }
   transport_ = peer_->transport();
   request_->plan.rewind();
@@ -152,6 +181,8 @@ void Transfer::copy_ended(Status outcome) {
 void Transfer::progress(Instant deadline) {
   if (inline_copy_) {
     inline_copy_->run_inline(*this, deadline);
+  } else if (fabric_) {
+    fabric_->poll(*this, deadline);
   } else if (options_.blocking || !pulled()) {
     RemoteOp::progress(deadline);
   }
@@ -167,7 +198,26 @@ void Transfer::choose_write_transport() {
     for (const auto& [refused, _] : refusals_) allowed.remove(refused->bit);
     offer_ = exported_.offer(local, allowed);
   }
+  if (nbytes() >= Fabric::kMinExportedBytes && refusals_.empty()) {
+    if (std::shared_ptr<Fabric> fabric = peer_->fabric()) offer_to(fabric);
+  }
   transport_ = offer_ ? offer_->transport : peer_->transport();
+}
+
+// The owner gets keys for the blocks that are written, and not for what lies between them.
+void Transfer::offer_to(const std::shared_ptr<Fabric>& fabric) {
+  Status offered = attempt([&] {
+    Layout source;
+    for (const Plan::Block& block : request_->plan.blocks()) {
+      Extent extent{block.from, block.length};
+      Cursor cursor(request_->local, {&extent, 1});
+      for (uint64_t end = source.nbytes() + block.length; source.nbytes() < end;)
+        source.append(cursor.take_span(end - source.nbytes()));
+    }
+    offer_ = {fabric->transport(), exported_.offer(source, fabric)};
+  });
+  if (!offered.ok())
+    refusals_[fabric->transport()] = "the bytes are staged, since " + offered.cause;
 }
 
 RemoteOp::Route Transfer::data_route() const {
@@ -191,8 +241,11 @@ bool Transfer::next(InFlightRequest& sent, bool on_bulk_connection) {
 void Transfer::next_data_request(InFlightRequest& sent, bool on_bulk_connection) {
   uint64_t limit =
       nbytes() < kBulkBytes ? kBulkBytes : std::clamp(nbytes() / 8, kMinPieceBytes, kMaxPieceBytes);
-  Piece piece;
+  if (nbytes() >= kBulkBytes && peer_->has_several_paths())
+    limit = std::min(limit, kMaxPieceBytesOnPaths);
   if (pulled()) limit = request_->local.on_device() ? kDevicePullPieceBytes : kPullPieceBytes;
+  if (pulled() && !peer_->local()) limit = kFabricPullPieceBytes;
+  Piece piece;
   request_->plan.next_chunk(piece, limit, kMaxRequestBlocks);
   sent.nbytes = piece.nbytes;
   if (pulled()) return list_source(sent, piece);
@@ -207,16 +260,20 @@ void Transfer::next_data_request(InFlightRequest& sent, bool on_bulk_connection)
 }
 
 void Transfer::list_source(InFlightRequest& sent, const Piece& piece) {
+  sent.request.op = Op::kPull;
+  Encoder body(sent.body);
+  body.put_list<Extent>(piece.to);
+  sent.body += offer_->descriptor;
+  if (!peer_->local()) {
+    sent.request.argument = std::exchange(listed_bytes_, listed_bytes_ + piece.nbytes);
+    return;
+  }
   if (pull_number_ == 0) pull_number_ = ++last_pull_number;
   peer_->owner().own_words->wanted_pull.store(pull_number_);
-  sent.request.op = Op::kPull;
   sent.request.argument = pull_number_;
   if (ParallelCopy::stores_for(nbytes()) == Stores::kStreaming)
     sent.request.flags = Request::kLarge;
   sent.segments = offer_->segments;
-  Encoder body(sent.body);
-  body.put_list<Extent>(piece.to);
-  sent.body += offer_->descriptor;
   Cursor cursor(request_->local, piece.from);
   for (uint64_t left = piece.nbytes; left > 0;) {
     Span span = cursor.take_span(left);

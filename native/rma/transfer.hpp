@@ -43,11 +43,13 @@ class Transfer final : public RemoteOp {
   }
   bool pulled() const { return transport_ != peer_->transport(); }
   Route data_route() const;
-  void move_data(std::shared_ptr<const CopySource> source, Peer::Start start);
-  void move_data_later(std::shared_ptr<const CopySource> source, Peer::Turn turn);
+  void move_data(Remote::Path path, Peer::Start start);
+  void move_data_later(Remote::Path path, Peer::Turn turn);
   void follow(const std::vector<std::shared_ptr<Transfer>>& earlier);
   void copy_from(std::shared_ptr<const CopySource> source);
+  void read_through(const Remote::Path& path);
   void copy_ended(Status outcome);
+  void offer_to(const std::shared_ptr<Fabric>& fabric);
   void choose_write_transport();
   void next_data_request(InFlightRequest& sent, bool on_bulk_connection);
   void list_source(InFlightRequest& sent, const Piece& piece);
@@ -66,6 +68,8 @@ class Transfer final : public RemoteOp {
   std::shared_ptr<ParallelCopy> inline_copy_;  // Releases this transfer when the copy ends.
   ExportedMemory exported_;
   std::optional<ExportedMemory::Offer> offer_;  // Set for a write that the owner pulls.
+  std::shared_ptr<Fabric> fabric_;              // Set if a blocking read goes through one.
+  uint64_t listed_bytes_ = 0;  // How much of its source the pulls through a fabric have named.
   uint64_t pull_number_ = 0;
   bool pull_refused_ = false;
   Reasons refusals_;

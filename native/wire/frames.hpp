@@ -31,6 +31,9 @@ inline constexpr uint32_t kMaxRefusalBytes = 512;
 inline constexpr size_t kMaxRequestBlocks = 4096;
 inline constexpr uint64_t kMaxNotificationBytes = 64 * KiB;
 inline constexpr uint64_t kMaxRequestBody = 64 * KiB;
+// A pull through a fabric has the keys of its source too.
+inline constexpr uint64_t kMaxFabricBody = 512 * KiB;
+inline constexpr size_t kMaxRequestsInFlight = 256;
 // Replies, and requests from a trusted peer, can list a million spans.
 inline constexpr uint64_t kMaxLongBody = 256 * MiB;
 inline constexpr uint64_t kMaxDescriptionBytes = 64 * MiB;
@@ -71,6 +74,9 @@ struct Hello {
   static constexpr uint32_t kDemandsKey = 2;
   // The kernel has told the client that the server is a local process of the same user.
   static constexpr uint32_t kSameUser = 4;
+
+  // What a fence names this connection by.
+  uint64_t connection_id() const { return std::bit_cast<std::array<uint64_t, 2>>(nonce)[0]; }
 
   Token owner;  // All zeros: whoever has published regions on this port.
   Token nonce;
@@ -134,6 +140,7 @@ enum class Op : uint16_t {
   kLeaveNote,
   kListNotes,
   kLease,
+  kFence,
 };
 
 // The bodies of the other requests, and of all replies but refusals, may hold secrets and are
@@ -168,6 +175,19 @@ struct Reply {
   uint16_t flags = 0;
   uint32_t body_bytes = 0;
   uint64_t value = 0;
+};
+
+// How far the owner got with the requests of a connection. It is the answer to a fence.
+struct Served {
+  void note_answer(bool succeeded) { refused[answered++ % refused.size()] = !succeeded; }
+  // `number` counts the connection's requests from 0, and is that of one which was in flight.
+  bool succeeded(uint64_t number) const {
+    return number < answered && !refused[number % refused.size()];
+  }
+
+  uint64_t answered = 0;
+  uint64_t landed_bytes = 0;  // Of the next request, if that is a write.
+  std::array<uint8_t, kMaxRequestsInFlight> refused{};
 };
 
 }  // namespace ferry

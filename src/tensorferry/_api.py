@@ -25,7 +25,7 @@ class Engine(CoreEngine):
     Args:
         address: Where to listen, as ``host:port``. Port 0 takes a free one.
         transports: The only ones to use and to serve. Defaults to ``TENSORFERRY_TRANSPORTS``, or
-            else all but "ucx".
+            else all but "rdma" and "ucx".
         key: If set, only engines with the same key can connect. Defaults to ``TENSORFERRY_KEY``.
             Without either, a ticket needs no key, and all else takes that of the user's key file.
         security: "encrypt" has peers prove who they are, and encrypts tcp that leaves the host.
@@ -33,7 +33,10 @@ class Engine(CoreEngine):
             to ``TENSORFERRY_SECURITY``, or else "encrypt".
         timeout: How many seconds a transfer may go without progress.
         advertise: The ``host`` or ``host:port`` that tickets name, where peers cannot reach
-            ``address`` itself. For a wildcard address it defaults to this host's name.
+            ``address`` itself. For a wildcard address it defaults to this host's name. With
+            a list, peers spread large transfers over all that work.
+        rdma_devices: The devices or ports that "rdma" may use, such as "mlx5_0" or "mlx5_0:1".
+            Defaults to ``TENSORFERRY_RDMA_DEVICES``, or else all.
     """
 
     def share(

@@ -2,19 +2,18 @@
 
 import contextlib
 import ctypes
-import os
 import resource
 import subprocess
 
 import pytest
 
 import tensorferry as ferry
-from tests.support import AUTOMATIC, SMALL
+from tests.support import AUTOMATIC, SMALL, verbs
 from tests.support.hosts import IPV4
 
 pytestmark = [
     # The tests cut the cable, so a host's own devices must never be used.
-    pytest.mark.skipif("TEST_RDMA_GUEST" not in os.environ, reason="needs `make test-rdma`"),
+    verbs.needs("guest"),
     pytest.mark.timeout(900),
 ]
 

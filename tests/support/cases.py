@@ -5,6 +5,7 @@ append one `Case` for each transport that carries it. A test marked `needs(name=
 for the cases that declare that capability.
 """
 
+import os
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -13,7 +14,7 @@ from tensorferry import DeviceArray, UnavailableError, _ucx
 from tensorferry._buffers import copy
 from tensorferry._engine.transports import TRANSPORTS
 from tests.support.device_arrays import Array
-from tests.support.drivers import DRIVERS, driver_of
+from tests.support.drivers import DRIVERS, REAL_GPU, driver_of
 
 
 class HeapMemory:
@@ -136,5 +137,13 @@ CASES = [
     on_device("npu", "mapped", reads_need_owner=False, serves_any_address=False),
     on_device("npu", "ring"),
 ]
+
+# See verbs.py.
+if os.environ.get("TEST_RDMA"):
+    CASES = [
+        Case("rdma", "rdma", HeapMemory(), reads_need_owner=False),
+        Case("rdma-tls", "rdma", MappableMemory(), reads_need_owner=False, encrypted=True),
+        on_device("cuda", "rdma", reads_need_owner=False),
+    ][: 3 if os.environ["TEST_RDMA"] == "double" or REAL_GPU else 1]
 
 AUTOMATIC = Case("automatic", None, HeapMemory(), reads_need_owner=False)

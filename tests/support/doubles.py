@@ -27,7 +27,7 @@ cufile_include = functools.partial(_include, "cufile", "cufile.h")
 @functools.cache
 def built(source, soname, *options):
     """The path of the library, in a folder of its own."""
-    inputs = [SOURCES / source, *SOURCES.rglob("*.hpp"), *ROOT.glob("native/*/*_abi.hpp")]
+    inputs = [SOURCES / source, *SOURCES.rglob("*.hpp"), *ROOT.glob("native/**/*_abi.hpp")]
     inputs += [ROOT / "native/device/kernels.hpp", ROOT / "native/memory/formats.hpp"]
     contents = [path.read_bytes() for path in sorted(inputs)]
     digest = hashlib.sha256(b"".join([*contents, repr(options).encode()])).hexdigest()

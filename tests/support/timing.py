@@ -1,16 +1,19 @@
 """Deadlines and background work. The deadlines tell a hang from a loaded machine, nothing finer."""
 
 import contextlib
+import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+# An emulated machine takes this many times as long.
+SLOWDOWN = 10 if os.environ.get("TEST_RDMA") == "guest" else 1
 # The timeout given to a transfer that can never finish.
-BRIEF = 0.2
+BRIEF = 0.2 * SLOWDOWN
 # The limit for what should happen at once: far below the engine's default timeout of 30 s.
-PROMPT = 5.0
+PROMPT = 5.0 * SLOWDOWN
 # The limit for ordinary work.
-PATIENCE = 60.0
+PATIENCE = 60.0 * SLOWDOWN
 
 
 @contextlib.contextmanager

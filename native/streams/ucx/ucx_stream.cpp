@@ -180,8 +180,8 @@ struct Ucx final : StreamType {
       : StreamType({.name = "ucx", .bit = 3, .priority = 20, .automatic = false}, Reach::kUpgrade,
                    32 * MiB) {}
 
-  std::unique_ptr<Stream> upgrade(const Stream& base) const override {
-    return std::make_unique<UcxStream>(*this, base);
+  std::unique_ptr<Stream> upgrade(const Upgrade& upgrade) const override {
+    return std::make_unique<UcxStream>(*this, upgrade.base);
   }
 };
 

@@ -11,6 +11,8 @@ from typing import NamedTuple, Self
 
 from tensorferry._errors import InvalidArgumentError, PeerLostError, TransferTimeoutError
 
+MAX_ADDRESSES = 16
+
 _FORM = re.compile(
     r"(?:\[(?P<v6>[0-9A-Fa-f:.]{2,45}(?:%[\w.-]{1,15})?)\]|(?P<host>[\w.-]{1,253}))"
     r"(?::(?P<port>\d{1,5}))?",

@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import socket
 import threading
 import time
 import weakref
@@ -10,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from tensorferry import _native, _ucx
+from tensorferry import _native, _rdma, _ucx
 from tensorferry._buffers import Spec, on_stream, view_of
 from tensorferry._buffers.arrays import new_array
 from tensorferry._engine import description, settings
@@ -62,14 +61,14 @@ class CoreEngine(ClosingWriter):
         key: str | bytes | None = None,
         security: str | None = None,
         timeout: float | None = _DEFAULT_TIMEOUT,
-        advertise: str | None = None,
+        advertise: str | Iterable[str] | None = None,
+        rdma_devices: Iterable[str] | None = None,
     ) -> None:
         bound = Address.parse(address)
-        host = socket.gethostname() if bound.is_wildcard else bound.host
-        public = Address(host, 0) if advertise is None else Address.parse(advertise, default_port=0)
-        if public.is_wildcard:
-            raise InvalidArgumentError(f"no peer can reach the advertised address {advertise!r}")
+        public = settings.choose_addresses(advertise, bound)
         self._transports = settings.choose_transports(transports)
+        devices = _rdma.choose_devices(rdma_devices)
+        _rdma.prepare_for(self._transports, devices)
         _ucx.prepare_for(self._transports)
         self._timeout = settings.checked_timeout(timeout, _DEFAULT_TIMEOUT)
         self._security, given_key = settings.choose_security(security), settings.choose_key(key)
@@ -81,11 +80,15 @@ class CoreEngine(ClosingWriter):
                 self._security,
                 given_key,
                 self._timeout,
+                devices,
+                _rdma.choose_traffic_class(),
             )
         except (UnavailableError, PeerLostError) as error:
             raise UnavailableError(f"listening on {address} failed: {error}") from None
         self._key = DefaultKey(self._native, self._security, given_key)
-        self._address = Address(public.host, public.port or self._native.port)
+        self._address, *self._others = (
+            Address(host, port or self._native.port) for host, port in public
+        )
         self._peers = Peers(self._native, self._key, self._address, self._transports, self._timeout)
         self._regions: dict[int, Region] = {}
         self._published = PublishedRegions()

@@ -7,7 +7,7 @@ import logging
 import secrets
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 from tensorferry import _native
@@ -41,6 +41,7 @@ class _Route(NamedTuple):
     owner: bytes
     address: Address
     lane: int = 0
+    others: tuple[Address, ...] = ()
 
 
 class Lane:
@@ -48,6 +49,19 @@ class Lane:
 
     def __init__(self, number: int) -> None:
         self.number = number
+
+
+def _one_endpoint_each(addresses: Sequence[Address], timeout: float) -> list[tuple[str, int]]:
+    """A name that does not resolve counts as a path that is down."""
+    endpoints, failures = [], []
+    for address in addresses:
+        try:
+            endpoints.append((address.resolve(timeout)[0], address.port))
+        except PeerLostError as error:
+            failures.append(error)
+    if not endpoints:
+        raise failures[0]
+    return endpoints
 
 
 class Peers:
@@ -84,7 +98,9 @@ class Peers:
         """Return the region on its fastest transport, and why faster ones were passed over."""
 
         def open_on(stream: Transport) -> _native.Remote:
-            route = _Route(stream, ticket._owner, ticket._address, lane.number if lane else 0)
+            route = _Route(
+                stream, ticket._owner, ticket._address, lane.number if lane else 0, ticket._others
+            )
             return self._use(
                 route,
                 ticket._credential,
@@ -141,9 +157,9 @@ class Peers:
     ) -> T:
         """A new `Peer` proves ``credential``, and with none the key."""
 
-        def use_at(endpoint: tuple[str, int]) -> T:
+        def use_at(*endpoints: tuple[str, int]) -> T:
             while True:
-                peer, is_new = self._peer(route, credential, endpoint)
+                peer, is_new = self._peer(route, credential, endpoints)
                 try:
                     return use(peer)
                 except (StaleTicketError, AccessDeniedError, PeerLostError):
@@ -157,7 +173,10 @@ class Peers:
                 return use(peer)
         if route.stream.local:
             return use_at(("", 0))
-        *others, last = route.address.resolve(checked_timeout(timeout, self._timeout))
+        limit = checked_timeout(timeout, self._timeout)
+        if route.others:
+            return use_at(*_one_endpoint_each((route.address, *route.others), limit))
+        *others, last = route.address.resolve(limit)
         for ip in others:
             with contextlib.suppress(PeerLostError):
                 return use_at((ip, route.address.port))
@@ -168,7 +187,7 @@ class Peers:
         return peer if peer and not peer.closed else None
 
     def _peer(
-        self, route: _Route, credential: bytes | None, endpoint: tuple[str, int]
+        self, route: _Route, credential: bytes | None, endpoints: Sequence[tuple[str, int]]
     ) -> tuple[_native.Peer, bool]:
         """The route's `Peer`, and whether this call has made it."""
         with self._lock:
@@ -180,11 +199,12 @@ class Peers:
             self._epoch += 1
             target = _native.Target(
                 route.stream.bit,
-                endpoint,
+                endpoints[0],
                 route.owner,
                 self._address,
                 str(route.address),
                 credential,
+                endpoints[1:],
             )
             peer = self._native.connect(target, number, self._epoch)
             if peer is None:

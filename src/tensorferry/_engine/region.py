@@ -16,7 +16,9 @@ class Region(Closing):
     def __init__(self, engine: "CoreEngine", native: _native.Region, writable: bool) -> None:
         self._engine = engine
         self._native = native
-        self._ticket = Ticket._make(engine._address, engine._native.id, native.id, native.secret)
+        self._ticket = Ticket._make(
+            engine._address, engine._native.id, native.id, native.secret, engine._others
+        )
         self._nbytes = native.nbytes
         self._writable = writable
 

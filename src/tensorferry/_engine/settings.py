@@ -1,9 +1,11 @@
 """An engine's arguments, with their defaults from the environment."""
 
 import os
+import socket
 from collections.abc import Iterable
 
 from tensorferry import _native
+from tensorferry._engine.address import MAX_ADDRESSES, Address
 from tensorferry._engine.transports import TRANSPORTS
 from tensorferry._errors import InvalidArgumentError
 
@@ -26,6 +28,28 @@ def choose_transports(names: Iterable[str] | None) -> tuple[str, ...]:
     if not wanted:
         raise InvalidArgumentError(f"{origin} is empty: name one or more of {known}")
     return tuple(name for name in TRANSPORTS if name in wanted)
+
+
+def choose_addresses(advertise: str | Iterable[str] | None, bound: Address) -> list[Address]:
+    """Those that tickets name. A port of 0 stands for the engine's own."""
+    if advertise is None:
+        return [Address(socket.gethostname() if bound.is_wildcard else bound.host, 0)]
+    is_list = isinstance(advertise, Iterable) and not isinstance(advertise, str | bytes)
+    texts = list(advertise) if is_list else [advertise]
+    addresses = list(dict.fromkeys(Address.parse(text, default_port=0) for text in texts))  # type: ignore[arg-type]
+    if not 1 <= len(addresses) <= MAX_ADDRESSES:
+        raise InvalidArgumentError(
+            f"advertise takes 1 to {MAX_ADDRESSES} addresses, not {len(addresses)}"
+        )
+    for address in addresses:
+        if address.is_wildcard:
+            raise InvalidArgumentError(f"no peer can reach the advertised address {address.host!r}")
+    if len(addresses) > 1 and not bound.is_wildcard and not any(each.port for each in addresses):
+        raise InvalidArgumentError(
+            f"an engine at {bound.host} cannot be reached at several addresses: "
+            "listen on '0.0.0.0:0' or '[::]:0'"
+        )
+    return addresses
 
 
 def choose_security(name: str | None) -> _native.Security:

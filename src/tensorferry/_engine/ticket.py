@@ -6,9 +6,10 @@ import operator
 import re
 import struct
 import zlib
+from collections.abc import Iterable
 from typing import Any, Self
 
-from tensorferry._engine.address import Address
+from tensorferry._engine.address import MAX_ADDRESSES, Address
 from tensorferry._errors import InvalidArgumentError, InvalidTicketError
 
 _VERSION = 1
@@ -23,9 +24,10 @@ class Ticket:
     It is hashable and picklable, ``str`` gives text for ``parse``, and ``repr`` hides the secret.
     """
 
-    __slots__ = ("_address", "_owner", "_region", "_secret")
+    __slots__ = ("_address", "_others", "_owner", "_region", "_secret")
 
     _address: Address
+    _others: tuple[Address, ...]  # Further paths to the owner.
     _owner: bytes
     _region: int
     _secret: bytes
@@ -34,9 +36,16 @@ class Ticket:
         raise TypeError("a ticket comes from region.ticket or Ticket.parse(text)")
 
     @classmethod
-    def _make(cls, address: Address, owner: bytes, region: int, secret: bytes) -> Self:
+    def _make(
+        cls,
+        address: Address,
+        owner: bytes,
+        region: int,
+        secret: bytes,
+        others: Iterable[Address] = (),
+    ) -> Self:
         ticket = object.__new__(cls)
-        ticket._address, ticket._owner = address, owner
+        ticket._address, ticket._others, ticket._owner = address, tuple(others), owner
         ticket._region, ticket._secret = region, secret
         return ticket
 
@@ -54,8 +63,9 @@ class Ticket:
             )
         try:
             packed = base64.urlsafe_b64decode(match[2] + "==")[: -_CHECKSUM.size]
-            address = Address.parse(packed[_FIELDS.size :].decode("ascii"))
-            ticket = cls._make(address, *_FIELDS.unpack_from(packed))
+            address, *others = map(Address.parse, packed[_FIELDS.size :].decode("ascii").split(","))
+            owner, region, secret = _FIELDS.unpack_from(packed)
+            ticket = cls._make(address, owner, region, secret, others[: MAX_ADDRESSES - 1])
             # Compares the checksum, and whatever the decoder passed over.
             intact = str(ticket) == match[0]
         except (binascii.Error, struct.error, InvalidArgumentError, ValueError):
@@ -66,7 +76,7 @@ class Ticket:
 
     @property
     def address(self) -> str:
-        """The owner's ``host:port``."""
+        """The owner's ``host:port``, or the first if it has several."""
         return str(self._address)
 
     @property
@@ -75,7 +85,8 @@ class Ticket:
         return self._region.to_bytes(8, "little") + self._secret
 
     def __str__(self) -> str:
-        packed = _FIELDS.pack(self._owner, self._region, self._secret) + self.address.encode()
+        addresses = ",".join(map(str, (self._address, *self._others)))
+        packed = _FIELDS.pack(self._owner, self._region, self._secret) + addresses.encode()
         encoded = base64.urlsafe_b64encode(packed + _CHECKSUM.pack(zlib.crc32(packed)))
         return f"ferry{_VERSION}-{encoded.decode().rstrip('=')}"
 

@@ -120,6 +120,9 @@ class ChannelManager(Closing):
                 )
             except UnavailableError as error:
                 choice.pass_over(stream, str(error))
+        if listener != _ANY_LISTENER:
+            # Only its port can tell a listener that has just closed from one that is elsewhere.
+            yield from open_one(PORT_STREAM, endpoint, _ANY_LISTENER, True)
         raise choice.failure(f"reach the listener at {target}")
 
     def _open_one(

@@ -42,8 +42,11 @@ def ticket_beside(head: Ticket, text: str) -> Ticket:
         ticket = Ticket.parse(text)
     except InvalidTicketError as error:
         raise ValueError(str(error)) from None
-    address = head._address if ticket._owner == head._owner else ticket._address
-    return Ticket._make(address, ticket._owner, ticket._region, ticket._secret)
+    if ticket._owner != head._owner or head._address in (ticket._address, *ticket._others):
+        return ticket
+    return Ticket._make(
+        head._address, ticket._owner, ticket._region, ticket._secret, ticket._others
+    )
 
 
 class Catalog(NamedTuple):

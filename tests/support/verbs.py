@@ -1,0 +1,51 @@
+"""The RDMA devices of a run. `TEST_RDMA` says which they are, and makes the cases those of rdma.
+
+A process can have only one libibverbs, so the double gets a run of its own.
+"""
+
+import contextlib
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.support import doubles
+
+# "double", "guest" for the soft-RoCE of scripts/rdma-vm, or "card" for this host's own devices.
+KIND = os.environ.get("TEST_RDMA")
+
+
+def needs(*kinds):
+    return pytest.mark.skipif(KIND not in kinds, reason=f"needs TEST_RDMA={' or '.join(kinds)}")
+
+
+def load_double():
+    """For this process and all that it starts."""
+    library = doubles.built("verbs.cpp", "libibverbs.so.1")
+    doubles.loaded("verbs.cpp", library.name)
+    folders = [str(library.parent), *filter(None, [os.environ.get("LD_LIBRARY_PATH")])]
+    os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(folders)
+
+
+def link(number):
+    """The devices at the two ends of a link that the tests may cut."""
+    if KIND == "double":
+        return f"double{number}", f"double{number}"
+    return f"rxe{2 * number}", f"rxe{2 * number + 1}"
+
+
+@contextlib.contextmanager
+def cut(*numbers):
+    """Takes links down. The tcp between the two ends goes another way."""
+    with contextlib.ExitStack() as mend:
+        for number in numbers:
+            if KIND == "double":
+                marker = Path(os.environ["DOUBLE_RDMA_FOLDER"], link(number)[0])
+                marker.touch()
+                mend.callback(marker.unlink)
+            else:
+                command = ["ip", "link", "set", f"wire{2 * number}"]
+                subprocess.run([*command, "down"], check=True)
+                mend.callback(subprocess.run, [*command, "up"], check=True)
+        yield
