@@ -23,7 +23,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: demo test setup lint format test-sanitized test-install wheel peers bench bench-ray bench-storage clean
 .PHONY: stub ptx test-all test-races fuzz soak test-rdma test-gpu bench-messaging bench-collectives bench-limits bench-weights bench-serving
 .PHONY: vllm test-vllm
-.PHONY: bench-checkpoints s3-server
+.PHONY: bench-links bench-checkpoints s3-server
 
 demo: $(VENV)/.built
 	$(BIN)/tensorferry demo
@@ -112,17 +112,17 @@ build/fuzz/libfuzzer.so: tests/fuzz/coverage.cpp | $(VENV)/.dev
 soak: setup
 	$(BIN)/python -m tests.soak $(ARGS)
 
-# The ucx transport on real verbs, in an emulated machine with soft-RoCE. Needs root.
+# The conformance suite on rdma, and the tests of rdma and ucx on real verbs. ON=guest boots an
+# emulated machine with soft-RoCE, which needs root. ON=card takes this host's own devices, and
+# ON=double a double of libibverbs.
+ON ?= guest
+RDMA_guest := RDMA_VM_SECONDS=14400 scripts/rdma-vm env TEST_RDMA=guest $(BIN)/python -m pytest --timeout 1800
+RDMA_card := TEST_RDMA=card $(BIN)/python -m pytest
+RDMA_double := TEST_RDMA=double $(BIN)/python -m pytest $(PARALLEL)
+OF_RDMA := -m "not slow" tests/rdma tests/conformance
+ALSO_ON_double := tests/engine/test_several_links.py tests/fuzz -k "rdma or several_links"
 test-rdma: setup
-	RDMA_VM_SECONDS=3600 scripts/rdma-vm env TEST_RDMA_GUEST=1 $(BIN)/python -m pytest $(or $(ARGS),tests/rdma)
-
-# Real vLLM servers on a CPU, with the drop-ins and the plug-ins. The model is downloaded first,
-# since the tests have no network.
-test-vllm: setup vllm
-	$(BIN)/python -c 'from tests.support.outside import smollm_folder; smollm_folder()'
-	$(CONFINE) .venv-vllm/bin/python -m pytest --numprocesses 2 --dist worksteal $(or $(ARGS),tests/vllm)
-
-vllm: .venv-vllm/.installed
+	$(RDMA_$(ON)) $(or $(ARGS),$(OF_RDMA) $(ALSO_ON_$(ON)))
 
 # The tests and the benchmark on a real GPU, with the packages that PYTHON has and no network.
 REPORT ?= build/gpu
@@ -169,6 +169,9 @@ bench-weights: setup
 
 bench-serving: setup peers
 	$(CONFINE) $(BIN)/python -m benchmarks.serving $(ARGS)
+
+bench-links: setup
+	$(BIN)/python -m benchmarks.links $(ARGS)
 
 bench-limits: setup
 	$(BIN)/python -m benchmarks.limits $(ARGS)

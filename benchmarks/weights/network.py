@@ -6,6 +6,8 @@ import subprocess
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from benchmarks.harness.hosts import limit
+
 
 def _run(*command: str) -> None:
     subprocess.run(command, check=True, capture_output=True, text=True)
@@ -23,12 +25,8 @@ class Host(NamedTuple):
 
     def limit(self, sending: str, receiving: str) -> None:
         """Set the speeds of its link, as ``tc`` writes them: "200mbit"."""
-        for namespace, end, rate in (
-            (self.namespace, "wire", sending),
-            (self.switch, self.port, receiving),
-        ):
-            shaper = ["tbf", "rate", rate, "burst", "128kb", "latency", "20ms"]
-            _run("tc", "-n", namespace, "qdisc", "replace", "dev", end, "root", *shaper)
+        limit(self.namespace, "wire", sending)
+        limit(self.switch, self.port, receiving)
 
 
 @contextlib.contextmanager

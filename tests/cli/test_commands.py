@@ -102,5 +102,5 @@ def test_doctor_blames_an_empty_key_and_no_transport(ferry_command):
 
 
 def test_a_wrong_variable_is_named(ferry_command):
-    error = ferry_command("doctor", status=1, TENSORFERRY_TRANSPORTS="rdma").stderr
-    assert "TENSORFERRY_TRANSPORTS names 'rdma'" in error
+    error = ferry_command("doctor", status=1, TENSORFERRY_TRANSPORTS="roce").stderr
+    assert "TENSORFERRY_TRANSPORTS names 'roce'" in error

@@ -4,7 +4,8 @@
 // holds a pid and an address, so the peer's threads take no part, as with a card.
 //
 // DOUBLE_RDMA_PORTS   how many devices there are, "double0" and so on; 2 by default
-// DOUBLE_RDMA_FOLDER  a file here with a device's name takes its link down
+// DOUBLE_RDMA_FOLDER  a file here with a device's name takes its link down, and one with "-drops"
+//                     after the name makes the link drop everything
 // DOUBLE_RDMA_RATE    the bytes that a queue pair reads in a second; by default no limit
 // DOUBLE_PEERMEM=1    device memory registers by its address, and not as a dma-buf
 
@@ -72,9 +73,10 @@ long setting(const char* name, long otherwise) {
 
 int index_of(ibv_context* context) { return context->device->name[6] - '0'; }
 
-bool is_down(int device) {
+bool is_marked(int device, const char* suffix = "") {
   const char* folder = getenv("DOUBLE_RDMA_FOLDER");
-  return folder && access((folder + ("/double" + std::to_string(device))).c_str(), F_OK) == 0;
+  return folder &&
+         access((folder + ("/double" + std::to_string(device)) + suffix).c_str(), F_OK) == 0;
 }
 
 template <class T>
@@ -158,7 +160,7 @@ ibv_wc_status Queue::carry_out(const Read& read, std::unique_lock<std::mutex>& l
     return IBV_WC_WR_FLUSH_ERR;
   QueueSlot theirs{}, *at = &peer.tables->queues[slot().peer % kSlots];
   auto answers = [&] {
-    return !is_down(index_of(context)) && !is_down(peer.subnet) &&
+    return !is_marked(peer.subnet) && !is_marked(peer.subnet, "-drops") &&
            peer.subnet == index_of(context) && peek(peer.process, &theirs, at, sizeof theirs) &&
            theirs.number == slot().peer && theirs.peer == qp_num &&
            theirs.first_packet == first_packet &&
@@ -333,7 +335,7 @@ EXPORT int ibv_query_device(ibv_context*, ibv_device_attr* limits) {
 
 EXPORT int ibv_query_port(ibv_context* context, uint8_t, _compat_ibv_port_attr* out) {
   *reinterpret_cast<ibv_port_attr*>(out) = {
-      .state = is_down(index_of(context)) ? IBV_PORT_DOWN : IBV_PORT_ACTIVE,
+      .state = is_marked(index_of(context)) ? IBV_PORT_DOWN : IBV_PORT_ACTIVE,
       .active_mtu = IBV_MTU_4096,
       .link_layer = IBV_LINK_LAYER_ETHERNET};
   return 0;

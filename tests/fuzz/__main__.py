@@ -16,6 +16,7 @@ import atheris
 with contextlib.redirect_stderr(io.StringIO()), atheris.instrument_imports(include=["tensorferry"]):
     from tests.fuzz.mutate import mutate
     from tests.fuzz.targets import TARGETS
+    from tests.support import verbs
 
 WORK = Path("build/fuzz")
 
@@ -27,6 +28,8 @@ def fuzz(name, seconds):
         folder.mkdir(parents=True, exist_ok=True)
     folder = Path(tempfile.mkdtemp(dir=scratch)).absolute()
     os.environ["XDG_CONFIG_HOME"] = str(folder)  # The user's key file stays out of it.
+    if verbs.KIND == "double":
+        verbs.load_double()
     target = TARGETS[name](folder)
     for number, seed in enumerate(target.seeds):
         (corpus / f"seed-{number}").write_bytes(seed)

@@ -2,7 +2,7 @@
 
 import struct
 
-OPEN, LOOK_UP, READ, WRITE, PULL, NOTIFY, WATCH, LEAVE_NOTE, LIST_NOTES, LEASE = range(10)
+OPEN, LOOK_UP, READ, WRITE, PULL, NOTIFY, WATCH, LEAVE_NOTE, LIST_NOTES, LEASE, FENCE = range(11)
 MAPPED, CMA = range(2)
 # No frame: it parts an input where the engine should be heard before more is sent.
 TURN = b"<TURN>"

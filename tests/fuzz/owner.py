@@ -41,6 +41,7 @@ CONVERSATIONS = [
     request(frames.LIST_NOTES, READ_ONLY)
     + request(frames.WATCH, READ_ONLY, 0, b"\xff" * 4)
     + request(frames.WATCH, STRIDED, 0, bytes(4)),
+    request(frames.LIST_NOTES, READ_ONLY) + request(frames.FENCE, b"", 0),
 ]
 
 
@@ -67,9 +68,11 @@ def drain(client, data):
 class Owner(Target):
     """Whatever it is sent, an owner survives, and shows or changes only what it has opened."""
 
+    transports = None
+
     def __init__(self, folder):
         super().__init__(folder)
-        self.engine = self.enter_context(ferry.Engine())
+        self.engine = self.enter_context(ferry.Engine(transports=self.transports))
         memory = self.engine.empty(SIZE + 5 * KiB, np.uint8)
         memory[:] = MARK
         before, writable, after = np.split(memory, [KiB, KiB + SIZE])

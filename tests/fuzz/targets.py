@@ -11,8 +11,10 @@ from tests.fuzz import (
     directory,
     owner,
     ranks,
+    rdma,
     ucxx,
 )
+from tests.support import verbs
 
 TARGETS = {
     "handshakes": owner.Handshakes,
@@ -37,6 +39,8 @@ TARGETS = {
     "handoffs": applications.Handoffs,
     "graphs": applications.Graphs,
 }
+if verbs.KIND == "double":
+    TARGETS["rdma-records"] = rdma.Records
 
 # Inputs that once broke a target, in a folder of its name. Those named valid-* are accepted.
 FINDINGS = Path(__file__).with_name("findings")

@@ -1,14 +1,12 @@
 """The ucx transport on real verbs. `make test-rdma` runs this in a guest with soft-RoCE."""
 
-import contextlib
 import ctypes
 import resource
-import subprocess
 
 import pytest
 
 import tensorferry as ferry
-from tests.support import AUTOMATIC, SMALL, verbs
+from tests.support import AUTOMATIC, SMALL, eventually, verbs
 from tests.support.hosts import IPV4
 
 pytestmark = [
@@ -50,29 +48,14 @@ def use(site, ticket):
         return remote.transport, remote.passed_over.get("ucx")
 
 
-@contextlib.contextmanager
-def dead_fabric():
-    """Drops RoCE's port, and lets tcp pass."""
-    wires = ("wire0", "wire1")
-    for wire in wires:
-        subprocess.run(["tc", "qdisc", "add", "dev", wire, "clsact"], check=True)
-        rule = "ingress protocol ip u32 match ip dport 4791 0xffff action drop"
-        subprocess.run(["tc", "filter", "add", "dev", wire, *rule.split()], check=True)
-    try:
-        yield
-    finally:
-        for wire in wires:
-            subprocess.run(["tc", "qdisc", "delete", "dev", wire, "clsact"], check=True)
-
-
 def test_a_dead_fabric_gives_way_to_tcp_and_is_used_once_it_is_back(spawn_on):
     owner, reader = spawn_on(0), spawn_on(1)
     ticket = owner.serve(SMALL)
-    with dead_fabric():
+    with verbs.dropping(0):
         transport, reason = call(reader, use, ticket)
     assert transport == "tcp"
     assert "nothing came from it through UCX" in reason
-    assert call(reader, use, ticket) == ("ucx", None)
+    eventually(lambda: call(reader, use, ticket) == ("ucx", None), LIMIT)
     assert (reader.exit(), owner.exit()) == (0, 0)
 
 
@@ -90,7 +73,7 @@ def test_unanswered_connections_crash_nobody_and_an_old_ucx_stops_trying(spawn_o
 
     owner, reader = spawn_on(0), spawn_on(1)
     ticket = owner.serve(SMALL)
-    with dead_fabric():
+    with verbs.dropping(0):
         errors, version = call(reader, give_up_often, ticket)
     assert ("install UCX 1.14" in errors[-1]) == (version < (1, 14))
     assert (reader.exit(), owner.exit()) == (0, 0)

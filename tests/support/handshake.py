@@ -19,8 +19,10 @@ KEYED, ENCRYPTED, TRUSTED = 1, 2, 4
 REQUEST_BODY, REPLY_BODY = b"\0", b"\1"
 
 
-def hello(owner=b"", *, purpose=0, flags=0, security=ENCRYPT, credential=0, id=b"", ends=b""):
-    fields = (owner, b"", 1, 1, id, purpose, flags, 0, security, credential, ends)
+def hello(
+    owner=b"", *, purpose=0, flags=0, security=ENCRYPT, credential=0, id=b"", ends=b"", upgrade=0
+):
+    fields = (owner, b"", 1, 1, id, purpose, flags, upgrade, security, credential, ends)
     return PREAMBLE + struct.pack("<16s16sQQ8sIIHBB20s", *fields)
 
 
@@ -78,9 +80,9 @@ class Keys:
         return hmac.digest(self._session, b"region" + secret, "sha256")
 
 
-def greet(client, *, ticket=None, key=b"", purpose=0):
+def greet(client, *, ticket=None, key=b"", purpose=0, upgrade=0):
     """Shake hands over loopback with a ticket, the key or both, and return the keys."""
-    fields = {"purpose": purpose, "flags": DEMANDS_KEY | HAS_KEY if key else 0}
+    fields = {"purpose": purpose, "upgrade": upgrade, "flags": DEMANDS_KEY | HAS_KEY if key else 0}
     if ticket:
         fields |= {"owner": ticket._owner, "credential": TICKET, "id": ticket._credential[:8]}
     client.sendall(said := hello(**fields, ends=ends_of(client)))

@@ -49,3 +49,20 @@ def cut(*numbers):
                 subprocess.run([*command, "down"], check=True)
                 mend.callback(subprocess.run, [*command, "up"], check=True)
         yield
+
+
+@contextlib.contextmanager
+def dropping(number):
+    """The link stays up and lets tcp pass, but drops RoCE."""
+    with contextlib.ExitStack() as mend:
+        if KIND == "double":
+            marker = Path(os.environ["DOUBLE_RDMA_FOLDER"], link(number)[0] + "-drops")
+            marker.touch()
+            mend.callback(marker.unlink)
+        else:
+            for wire in (f"wire{2 * number}", f"wire{2 * number + 1}"):
+                subprocess.run(["tc", "qdisc", "add", "dev", wire, "clsact"], check=True)
+                mend.callback(subprocess.run, ["tc", "qdisc", "del", "dev", wire, "clsact"])
+                rule = "ingress protocol ip u32 match ip dport 4791 0xffff action drop"
+                subprocess.run(["tc", "filter", "add", "dev", wire, *rule.split()], check=True)
+        yield

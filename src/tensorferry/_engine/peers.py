@@ -6,6 +6,7 @@ import itertools
 import logging
 import secrets
 import threading
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
@@ -28,6 +29,8 @@ from tensorferry._errors import (
 T = TypeVar("T")
 
 _ANY_OWNER = bytes(16)
+# Finding a fabric dead takes seconds, so the next opens leave it alone for some times as long.
+_REST_FACTOR, _MAX_REST = 5, 30.0
 
 
 class Published(NamedTuple):
@@ -82,6 +85,7 @@ class Peers:
         self._known: dict[_Route, _native.Peer] = {}
         self._salt = secrets.token_bytes(16)
         self._epoch = 0
+        self._resting: dict[tuple[Transport, bytes], tuple[float, str]] = {}
         self._lanes: weakref.WeakValueDictionary[tuple[bytes, int], Lane]
         self._lanes = weakref.WeakValueDictionary()
 
@@ -112,10 +116,16 @@ class Peers:
         may_be_gone = True
         for stream in choice:
             may_be_gone &= stream.local
+            began = time.monotonic()
+            until, why = self._resting.get((stream, ticket._owner), (0, ""))
+            if began < until:
+                choice.pass_over(stream, why)
+                continue
             try:
                 remote = open_on(stream)
             except UnavailableError as error:
                 choice.pass_over(stream, str(error))
+                self._rest(stream, ticket._owner, began, str(error))
                 continue
             if remote.transport:
                 if logger.isEnabledFor(logging.INFO):
@@ -147,6 +157,14 @@ class Peers:
 
     def clear(self) -> None:
         self._known = {}
+
+    def _rest(self, stream: Transport, owner: bytes, began: float, why: str) -> None:
+        if stream.kind != "upgrade" or PORT_STREAM.name not in self._transports:
+            return
+        now = time.monotonic()
+        with self._lock:
+            self._resting = {key: each for key, each in self._resting.items() if each[0] > now}
+            self._resting[stream, owner] = now + min(_REST_FACTOR * (now - began), _MAX_REST), why
 
     def _use(
         self,

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import tensorferry as ferry
-from tensorferry import _native, _ucx
+from tensorferry import _native, _rdma, _ucx
 from tensorferry._engine import key_file
 from tensorferry._engine.settings import choose_key, choose_security, choose_transports
 from tensorferry._engine.transports import TRANSPORTS
@@ -24,6 +24,7 @@ _SANDBOX = "let this sandbox use memfd_create and abstract Unix sockets"
 _REMEDIES = {
     "mapped": _SANDBOX,
     "ring": _SANDBOX,
+    "rdma": "see RDMA below",
     "ucx": "check UCX_TLS and UCX_NET_DEVICES; `ucx_info -d` lists what UCX finds",
     "tcp": "bring the loopback interface up, and let the firewall pass the engine's port",
 }
@@ -36,6 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     # A bad setting would otherwise show as the failure of every transport, with the wrong remedies.
     keyed, security = choose_key(None) is not None, choose_security(None).name
+    _rdma.choose_devices(None)
+    _rdma.choose_traffic_class()
     print(
         f"tensorferry {ferry.__version__}, Python {platform.python_version()}, "
         f"Linux {platform.release()}, {len(os.sched_getaffinity(0))} cores"
@@ -51,6 +54,9 @@ def run(arguments: argparse.Namespace) -> int:
             print(f"  {name:<7} {state}" + (f"\n{'':10}{advice}" if advice else ""))
     print("\nDevices:")
     for line in _doctor_devices.report():
+        print(f"  {line}")
+    print("\nRDMA:")
+    for line in _fabric():
         print(f"  {line}")
     print("\nSecurity:")
     for line in _security(keyed, security):
@@ -121,6 +127,31 @@ def _remedy(name: str) -> str:
     return f"allocate with engine.empty, which is faster and needs no rights; {cause}"
 
 
+def _fabric() -> Iterator[str]:
+    try:
+        usable, unusable = _rdma.ports(_rdma.choose_devices(None))
+    except ferry.UnavailableError as error:
+        yield str(error)
+        return
+    for port in usable:
+        state = "active" if port.active else "down"
+        yield f"{port.name}: {state}, {port.kind}, GID {port.gid_index} ({port.gid})"
+    for name, why in unusable.items():
+        yield f"{name}: not used, since {why}"
+    if not usable:
+        yield "no usable device, so rdma and ucx would gain nothing"
+        return
+    limit = _native.locked_memory_limit()
+    if limit >= 1 << 63:
+        yield "locked memory: unlimited"
+    else:
+        yield (
+            f"locked memory: {limit >> 10} KiB, and what does not fit in half of that is staged; "
+            "set `ulimit -l unlimited`, or in Docker --ulimit memlock=-1"
+        )
+    yield "to use them, set TENSORFERRY_TRANSPORTS=mapped,cma,ring,rdma,tcp on both hosts"
+
+
 def _security(keyed: bool, security: str) -> Iterator[str]:
     yield f"TENSORFERRY_SECURITY: {security}"
     yield f"TENSORFERRY_KEY: {'set' if keyed else 'not set, so the key file is used'}"
@@ -137,14 +168,6 @@ def _security(keyed: bool, security: str) -> Iterator[str]:
 
 def _settings() -> Iterator[str]:
     yield f"TENSORFERRY_TRANSPORTS: {os.environ.get('TENSORFERRY_TRANSPORTS') or 'not set'}"
-    devices = sorted(path.name for path in Path("/sys/class/infiniband").glob("*"))
-    if devices:
-        yield (
-            f"RDMA devices: {', '.join(devices)}; to use them, set "
-            "TENSORFERRY_TRANSPORTS=mapped,cma,ring,ucx on both hosts"
-        )
-    else:
-        yield "RDMA devices: none, so ucx would gain nothing"
     huge = _setting("/sys/kernel/mm/transparent_hugepage/enabled") or "[never]"
     if "[never]" in huge:
         yield "huge pages: off, which slows large transfers; set transparent_hugepage to madvise"

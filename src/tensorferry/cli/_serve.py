@@ -24,8 +24,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--advertise",
+        action="append",
         metavar="HOST[:PORT]",
-        help="the address for the ticket, where other hosts know this one by another",
+        help="the address for the ticket, where other hosts know this one by another; "
+        "give it once for each link",
     )
 
 
