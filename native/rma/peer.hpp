@@ -152,7 +152,9 @@ class Peer : public std::enable_shared_from_this<Peer> {
   bool bulk_tried_ = false;
   bool bulk_ready_ = false;
   std::shared_ptr<Fabric> fabric_;
-  Status first_failure_;  // Of a path that was tried before any had worked.
+  // Why a path failed before any had worked, or why one that had worked now refuses us.
+  Status refusal_;
+  uint32_t answered_paths_ = 0;
   Instant last_dial_;
   // The requests of lost connections, in order. One that changes something waits for its fence.
   struct Lost {

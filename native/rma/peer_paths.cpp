@@ -82,6 +82,8 @@ void Peer::add_connections(size_t per_path) {
 
 void Peer::on_ready(ClientConnection& connection, Handshake& handshake) {
   std::lock_guard lock(mutex_);
+  answered_paths_ |= 1u << connection.path();
+  refusal_ = {};
   if (connection.bulk()) {
     bulk_ready_ = true;
     return;
@@ -118,14 +120,16 @@ void Peer::mend_paths() {
     }
   }
   std::unique_lock lock(mutex_);
-  bool ready = ready_, refused = !first_failure_.ok(), bulk = bulk_tried_;
+  Status refusal = refusal_;
+  bool ready = ready_, bulk = bulk_tried_;
   bool dials = ready && (bulk || !silent.empty()) && now() - last_dial_ > kRedialTime &&
                (!watched_.empty() || now() - last_used_.load() < kBusyTime);
   if (dials) last_dial_ = now();
   lock.unlock();
+  if (ready && !any_works && !refusal.ok()) return close(refusal);
   // With no other path to go on over, the operations' own timeouts decide.
   for (const auto& connection : silent) {
-    if (any_works || (!connection->established() && (ready || refused)))
+    if (any_works || (!connection->established() && (ready || !refusal.ok())))
       connection->close({Code::kPeerLost, "the owner's host does not answer"});
   }
   if (dials) add_connections(bulk ? context_->reactors.size() : 1);
@@ -139,14 +143,17 @@ void Peer::lose(ClientConnection& connection, const Status& why, uint64_t connec
   bool was_first = is_lost(connections_.front());
   if (!ready_) {
     // A path that gives no answer tells least about the owner.
-    if (first_failure_.ok() || first_failure_.code == Code::kPeerLost) first_failure_ = why;
+    if (refusal_.ok() || refusal_.code == Code::kPeerLost) refusal_ = why;
     if (connections_.size() > 1) return void(std::erase_if(connections_, is_lost));
-    Status failure = first_failure_;
+    Status failure = refusal_;
     lock.unlock();
     return close(failure);
   }
-  if (!was_first && !(connection.bulk() && connection.established()))
+  if (!was_first && !(connection.bulk() && connection.established())) {
+    // An address that has never answered may lead to some other host.
+    if (why.code == Code::kOwnerGone && answered_paths_ >> connection.path() & 1) refusal_ = why;
     return void(std::erase_if(connections_, is_lost));
+  }
 
   auto heir = std::ranges::find_if(connections_, [&](const auto& each) {
     return each->established() && each->path() != connection.path() &&

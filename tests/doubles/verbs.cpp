@@ -373,8 +373,12 @@ EXPORT ibv_mr* ibv_reg_mr_iova2(ibv_pd* pd, void* memory, size_t nbytes, uint64_
                                 unsigned access) {
   auto start = reinterpret_cast<uintptr_t>(memory);
   uint64_t in_page = start % getpagesize();
-  int populate = access & IBV_ACCESS_LOCAL_WRITE ? MADV_POPULATE_WRITE : MADV_POPULATE_READ;
-  if (madvise(static_cast<char*>(memory) - in_page, in_page + nbytes, populate) == 0)
+  auto populates = [&](int how) {
+    return madvise(static_cast<char*>(memory) - in_page, in_page + nbytes, how) == 0;
+  };
+  // Pinning gives private memory pages of its own, even for reading.
+  if (populates(MADV_POPULATE_WRITE) ||
+      (!(access & IBV_ACCESS_LOCAL_WRITE) && populates(MADV_POPULATE_READ)))
     return add_region(pd, memory, nbytes, address, access);
   if (!setting("DOUBLE_PEERMEM", 0)) return failing<ibv_mr>(EFAULT);
   return add_device_memory(pd, start, nbytes, address, access);

@@ -198,7 +198,7 @@ def test_a_transfer_outlasts_one_of_two_links_which_is_used_once_it_is_back(
     monkeypatch.setenv("DOUBLE_RDMA_RATE", str(16 * MiB))
     owner, here = pair(0, 1)
     owner.call(lambda site: os.environ.update(DOUBLE_RDMA_RATE=str(16 * MiB)))
-    nbytes = 4 * LARGE
+    nbytes = 3 * LARGE
     remote, buffer = here.engine.open(owner.serve(nbytes)), pattern(nbytes, 1)
     eventually(both_carry, PATIENCE)
     owner.call(lambda site: site.store(site.served, pattern(nbytes, 2)))
