@@ -83,6 +83,8 @@ OF_NATIVE_CODE := -m "not slow" --spread 10 tests/conformance tests/engine tests
 test-sanitized: setup build/sanitized/.built
 	$(ASAN) LD_PRELOAD="$(call runtime,asan)" \
 		build/sanitized/env/bin/python -m pytest $(PARALLEL) $(or $(ARGS),$(OF_NATIVE_CODE))
+	$(if $(ARGS),,TEST_RDMA=double $(ASAN) LD_PRELOAD="$(call runtime,asan)" \
+		build/sanitized/env/bin/python -m pytest $(PARALLEL) --spread 9 $(OF_RDMA) $(ALSO_ON_double))
 
 # The tests in which threads meet, under ThreadSanitizer. It cannot lay out its shadow memory under
 # the widest address randomisation, which setarch switches off for this one program. It leaves
@@ -93,6 +95,7 @@ test-races: setup build/races/.built
 	TENSORFERRY_SANITIZED=1 TSAN_OPTIONS=halt_on_error=1:intercept_intrin=0 \
 		setarch -R env LD_PRELOAD="$(call runtime,tsan)" \
 		build/races/env/bin/python -m pytest --capture=sys $(or $(ARGS),$(RACES))
+	$(if $(ARGS),,TEST_RDMA=double $(MAKE) test-races ARGS=tests/soak/test_one_process.py)
 
 # Coverage-guided fuzzing of every parser, under the same two sanitizers.
 fuzz: setup build/fuzz/libfuzzer.so
@@ -116,11 +119,13 @@ soak: setup
 # emulated machine with soft-RoCE, which needs root. ON=card takes this host's own devices, and
 # ON=double a double of libibverbs.
 ON ?= guest
-RDMA_guest := RDMA_VM_SECONDS=14400 scripts/rdma-vm env TEST_RDMA=guest $(BIN)/python -m pytest --timeout 1800
+RDMA_guest := RDMA_VM_SECONDS=14400 scripts/rdma-vm env TEST_RDMA=guest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+	$(BIN)/python -m pytest -p timeout --timeout 1800
 RDMA_card := TEST_RDMA=card $(BIN)/python -m pytest
 RDMA_double := TEST_RDMA=double $(BIN)/python -m pytest $(PARALLEL)
 OF_RDMA := -m "not slow" tests/rdma tests/conformance
-ALSO_ON_double := tests/engine/test_several_links.py tests/fuzz -k "rdma or several_links"
+ALSO_ON_double := tests/engine/test_several_links.py tests/soak/test_one_process.py tests/fuzz \
+	-k "rdma or several_links or one_process"
 test-rdma: setup
 	$(RDMA_$(ON)) $(or $(ARGS),$(OF_RDMA) $(ALSO_ON_$(ON)))
 

@@ -59,8 +59,6 @@ class Peer : public std::enable_shared_from_this<Peer> {
   const Owner& owner() const { return owner_; }
   // That of the first connection. Null unless its stream has one.
   std::shared_ptr<Fabric> fabric();
-  // True once, so that a `Peer` whose bytes are staged says so once.
-  bool first_staging() { return !told_of_staging_.exchange(true); }
   // Imports a region's memory. Device memory stays open until the region or this `Peer` closes.
   std::shared_ptr<const CopySource> import(uint64_t region_id, const Listing& listing);
 
@@ -138,7 +136,6 @@ class Peer : public std::enable_shared_from_this<Peer> {
   Target further_;  // For the connections after the first, whose ticket may be stale by then.
   PeerSeries series_{context_->metrics, target_.name};
   std::atomic<Instant> other_progress_{};
-  std::atomic<bool> told_of_staging_{false};
 
   std::mutex remotes_mutex_;  // Locked before a `Remote`'s mutex.
   std::unordered_set<Remote*> remotes_;

@@ -117,10 +117,7 @@ void Remote::try_fabric(const std::shared_ptr<Fabric>& fabric, const Listing& li
     path_ = {fabric->transport(), nullptr, fabric, std::move(import)};
     return;
   }
-  std::string why = "the owner stages the bytes, since there " + status.cause;
-  passed_over_[fabric->transport()] = why;
-  if (!peer_->first_staging()) return;
-  log(Level::kWarning, "reads from " + peer_->target().name + " are not one-sided: " + why);
+  passed_over_[fabric->transport()] = "the owner stages the bytes, since there " + status.cause;
 }
 
 void Remote::follow_fabric() {

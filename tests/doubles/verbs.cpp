@@ -35,7 +35,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr uint32_t kSlots = 1 << 14;
+constexpr uint32_t kSlots = 1 << 14, kQueueSlots = 1 << 10;
 constexpr int kMaxDevices = 4;
 // The table has what Linux gives a RoCE port, and only its last entry crosses routers.
 constexpr int kGids = 4;
@@ -52,7 +52,7 @@ struct QueueSlot {
 
 struct Tables {
   RegionSlot regions[kSlots];
-  QueueSlot queues[kSlots];
+  QueueSlot queues[kQueueSlots];
 } tables;
 
 std::mutex table_mutex;
@@ -137,7 +137,7 @@ struct Queue : ibv_qp {
     ibv_sge to;
   };
 
-  QueueSlot& slot() { return tables.queues[qp_num % kSlots]; }
+  QueueSlot& slot() { return tables.queues[qp_num % kQueueSlots]; }
   void run();
   ibv_wc_status carry_out(const Read& read, std::unique_lock<std::mutex>& lock);
 
@@ -158,7 +158,7 @@ ibv_wc_status Queue::carry_out(const Read& read, std::unique_lock<std::mutex>& l
   };
   if (long rate = setting("DOUBLE_RDMA_RATE", 0); rate && !pause(read.to.length * 1000000us / rate))
     return IBV_WC_WR_FLUSH_ERR;
-  QueueSlot theirs{}, *at = &peer.tables->queues[slot().peer % kSlots];
+  QueueSlot theirs{}, *at = &peer.tables->queues[slot().peer % kQueueSlots];
   auto answers = [&] {
     return !is_marked(peer.subnet) && !is_marked(peer.subnet, "-drops") &&
            peer.subnet == index_of(context) && peek(peer.process, &theirs, at, sizeof theirs) &&

@@ -9,6 +9,7 @@ import pytest
 
 import tensorferry as ferry
 from tensorferry import _rdma
+from tests.collectives.ranks import check_allreduce, join
 from tests.support import (
     CASES,
     MARK,
@@ -177,6 +178,24 @@ def test_8_mib_of_locked_memory_are_enough_and_staging_is_named(spawn):
     assert transport == "rdma"
     assert all("stage" in reason and "`ulimit -l` is 8192 KiB" in reason for reason in reasons)
     assert user.call(counted, "nic_staged") >= 11 * MiB
+
+
+def test_collectives_read_the_other_ranks_memory(spawn, tmp_path):
+    def reduce(site):
+        check_allreduce(site.group, 1_000_001)
+        used = {each.transport for each in site.group._mesh.channels.values()}
+        site.group.close()
+        return used, sum(
+            row["bytes"] for row in ferry.operation_stats() if row["operation"] == "nic_direct"
+        )
+
+    ranks = [spawn(fresh=True, engine=False) for _ in range(2)]
+    for rank, child in enumerate(ranks):
+        child.call(join, rank, 2, tmp_path, transport="rdma")
+    for child in ranks:
+        child.begin(reduce)
+    for used, direct in [child.result() for child in ranks]:
+        assert used == {"rdma"} and direct >= 1_000_001
 
 
 @cuts_links

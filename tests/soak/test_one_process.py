@@ -7,9 +7,12 @@ import time
 import tensorferry as ferry
 from tests.soak.member import Member
 from tests.soak.model import Directory
-from tests.support import SANITIZED
+from tests.support import SANITIZED, verbs
 
 TRANSPORTS = [None, None, ["ring", "tcp"], ["tcp"]]
+WANTED = {"reads by ring", "reads by tcp"}
+if verbs.KIND:
+    TRANSPORTS, WANTED = [["rdma"]] * 3, {"reads by rdma"}
 SECONDS = 10 if SANITIZED else 1
 
 
@@ -32,7 +35,7 @@ def test_engines_that_come_and_go_match_the_model(tmp_path):
         for seat in itertools.cycle(range(len(members))):
             for member in members:
                 reads |= {name for name in member.check(rounds=3) if name.startswith("reads")}
-            if time.monotonic() > deadline and {"reads by ring", "reads by tcp"} < reads:
+            if time.monotonic() > deadline and reads >= WANTED:
                 break
             leave(members[seat])
             members[seat] = join(seat)

@@ -24,8 +24,8 @@ class Domain {
   void take_events();
   std::span<verbs::Wc> poll(std::span<verbs::Wc> room);
 
-  // These count the reads into users' memory and into ours, the calls that post them, and the
-  // queue pairs that have failed.
+  // These count the reads into users' memory and into ours, and the calls that post them. The
+  // errors of the last are the failures of links.
   Series &direct, &staged, &posts;
 
  private:

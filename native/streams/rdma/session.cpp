@@ -223,11 +223,11 @@ uint64_t Session::address_for(const Range& range) {
   return next_address_.fetch_add(round_up(offset + range.nbytes(), kAddressUnit)) + offset;
 }
 
-std::shared_ptr<Export> Session::export_memory(const Layout& layout) {
+std::shared_ptr<Session::Keys> Session::make_keys(const Layout& layout) {
   std::unique_lock lock(mutex_);
   auto domains = domains_;
   lock.unlock();
-  auto keys = std::make_shared<Keys>();
+  std::shared_ptr<Keys> keys(new Keys());  // Its memory must not wait for `exports_` to be tidied.
   Descriptor descriptor{ours_.id, static_cast<PortSet>(~0)};
   for (const Range& range : ranges_of(layout)) {
     descriptor.windows.push_back({address_for(range), range.nbytes()});
@@ -244,7 +244,16 @@ std::shared_ptr<Export> Session::export_memory(const Layout& layout) {
     descriptor.nearest = nearest_ports(ports, layout.device());
   }
   keys->encoded = descriptor.encode();
-  lock.lock();
+  return keys;
+}
+
+std::shared_ptr<Export> Session::export_memory(const Layout& layout) {
+  std::shared_ptr<Keys> keys;
+  Status made = attempt([&] { keys = make_keys(layout); });
+  if (!made.ok() && !told_of_staging_.exchange(true))
+    log(Level::kWarning, "bytes for " + peer_name_ + " are staged for RDMA, since " + made.cause);
+  require(made);
+  std::lock_guard lock(mutex_);
   if (domains_.empty()) throw Error(Code::kPathRefused, "the connection has ended");
   exports_.push_back(keys);
   return keys;

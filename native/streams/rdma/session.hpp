@@ -48,6 +48,7 @@ class Session final : public Fabric, public std::enable_shared_from_this<Session
   class Keys;
 
   Buffer make_buffer(uint64_t nbytes, Registration::Access access, uint64_t address);
+  std::shared_ptr<Keys> make_keys(const Layout& layout);
   // An address by which the peer will know the range, and has never known another.
   uint64_t address_for(const Range& range);
 
@@ -60,6 +61,7 @@ class Session final : public Fabric, public std::enable_shared_from_this<Session
   std::shared_ptr<Reader> reader_;
   Buffer outgoing_, incoming_, bounce_;
   std::atomic<uint64_t> next_address_;
+  std::atomic<bool> told_of_staging_{false};
 
   std::mutex mutex_;
   std::vector<std::shared_ptr<Domain>> domains_;  // Empty once closed.
