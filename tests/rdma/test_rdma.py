@@ -214,23 +214,27 @@ def test_a_transfer_outlasts_one_of_two_links_which_is_used_once_it_is_back(
         getattr(remote, verb)(buffer[:LARGE])
         return moved(0) > before[0] and moved(1) > before[1]
 
+    def outlasts_a_cut(seed):
+        """False if the transfer was over before the link was down."""
+        owner.call(lambda site: site.store(site.served, pattern(nbytes, seed)))
+        before, on_second = moved(0) + moved(1), moved(1)
+        transfer = getattr(remote, f"start_{verb}")(buffer)
+        eventually(lambda: moved(1) > on_second, PATIENCE)
+        with verbs.cut(1):
+            interrupted = not transfer.done()
+            transfer.wait()
+        assert_same(owner.contents(), buffer)
+        assert moved(0) + moved(1) - before == nbytes
+        eventually(both_carry, PATIENCE)
+        return interrupted
+
     monkeypatch.setenv("DOUBLE_RDMA_RATE", str(16 * MiB))
     owner, here = pair(0, 1)
     owner.call(lambda site: os.environ.update(DOUBLE_RDMA_RATE=str(16 * MiB)))
     nbytes = 3 * LARGE
     remote, buffer = here.engine.open(owner.serve(nbytes)), pattern(nbytes, 1)
     eventually(both_carry, PATIENCE)
-    owner.call(lambda site: site.store(site.served, pattern(nbytes, 2)))
-
-    before, on_second = moved(0) + moved(1), moved(1)
-    transfer = getattr(remote, f"start_{verb}")(buffer)
-    eventually(lambda: moved(1) > on_second, PATIENCE)
-    with verbs.cut(1):
-        assert not transfer.done()
-        transfer.wait()
-    assert_same(owner.contents(), buffer)
-    assert moved(0) + moved(1) - before == nbytes
-    eventually(both_carry, PATIENCE)
+    assert any(outlasts_a_cut(seed) for seed in range(2, 7))
     owner.call(lambda site: os.environ.pop("DOUBLE_RDMA_RATE"))
 
 

@@ -4,7 +4,10 @@ A process can have only one libibverbs, so the double gets a run of its own.
 """
 
 import contextlib
+import fcntl
 import os
+import socket
+import struct
 import subprocess
 from pathlib import Path
 
@@ -35,6 +38,13 @@ def link(number):
     return f"rxe{2 * number}", f"rxe{2 * number + 1}"
 
 
+def _set_up(interface, up):
+    """Starting `ip` takes an emulated machine longer than a transfer does."""
+    set_flags = 0x8914
+    with socket.socket() as any_socket:
+        fcntl.ioctl(any_socket, set_flags, struct.pack("16sH22x", interface.encode(), up))
+
+
 @contextlib.contextmanager
 def cut(*numbers):
     """Takes links down. The tcp between the two ends goes another way."""
@@ -45,9 +55,8 @@ def cut(*numbers):
                 marker.touch()
                 mend.callback(marker.unlink)
             else:
-                command = ["ip", "link", "set", f"wire{2 * number}"]
-                subprocess.run([*command, "down"], check=True)
-                mend.callback(subprocess.run, [*command, "up"], check=True)
+                _set_up(f"wire{2 * number}", False)
+                mend.callback(_set_up, f"wire{2 * number}", True)
         yield
 
 
