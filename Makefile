@@ -129,6 +129,14 @@ ALSO_ON_double := tests/engine/test_several_links.py tests/soak/test_one_process
 test-rdma: setup
 	$(RDMA_$(ON)) $(or $(ARGS),$(OF_RDMA) $(ALSO_ON_$(ON)))
 
+# Real vLLM servers on a CPU, with the drop-ins and the plug-ins. The model is downloaded first,
+# since the tests have no network.
+test-vllm: setup vllm
+	$(BIN)/python -c 'from tests.support.outside import smollm_folder; smollm_folder()'
+	$(CONFINE) .venv-vllm/bin/python -m pytest --numprocesses 2 --dist worksteal $(or $(ARGS),tests/vllm)
+
+vllm: .venv-vllm/.installed
+
 # The tests and the benchmark on a real GPU, with the packages that PYTHON has and no network.
 REPORT ?= build/gpu
 test-gpu:
