@@ -99,3 +99,14 @@ def test_a_started_transfer_goes_on_while_its_process_captures_a_graph(
         return holds(dst), counter.item()
 
     assert spawn(fresh=True, transports=[transport]).call(run, owner.call(serve)) == (True, 2)
+
+
+def test_a_transfer_within_a_capture_is_refused_and_spares_the_graph(torch, remote):
+    dst, graph, counter = on_gpu(seed=1), torch.cuda.CUDAGraph(), torch.zeros(1, device="cuda")
+    with torch.cuda.graph(graph):
+        counter += 1
+        with pytest.raises(ferry.InvalidArgumentError, match="captured in a CUDA graph"):
+            remote.read(dst)
+    graph.replay()
+    assert counter.item() == 1
+    assert holds(remote.read(dst))
