@@ -109,6 +109,9 @@ class Stream {
   // takes, so later stores cannot reach the peer. `raw`: the addresses may be unmapped.
   virtual size_t send(std::span<const iovec> runs) = 0;
   virtual size_t receive(std::span<const iovec> runs, bool raw) = 0;
+  // Like `send`, for addresses that may be unmapped. Nothing if this stream cannot tell, or if it
+  // has sent no byte because one is.
+  virtual std::optional<size_t> send_raw(std::span<const iovec>) { return std::nullopt; }
   // How many bytes the next `send` is likely to take whole.
   virtual size_t send_hint() = 0;
   // Passes on bytes that `send` accepted and kept. True when there are none left.

@@ -23,6 +23,13 @@ bool goes_through_buffer(const Payload& payload) {
   return !layout.raw() && (layout.has_short_runs() || payload.left <= kSmallPayload);
 }
 
+bool is_sent_directly(const Payload& payload) {
+  const Layout& layout = payload.cursor.layout();
+  if (!layout.raw()) return !goes_through_buffer(payload);
+  // Raw memory could vanish in the middle of a fragment that was sent from it directly.
+  return payload.may_pad && payload.left > kQueueBytes && !layout.has_short_runs();
+}
+
 Gate* gate_of(const Payload& payload) {
   return payload.fate == Payload::kIntact ? payload.gate.get() : nullptr;
 }
@@ -156,6 +163,13 @@ size_t Wire::send(std::span<const iovec> runs) {
   return count_sent(out_budget_ > 0 ? stream_->send(runs) : 0);
 }
 
+// If the stream refuses, the rest of the payload goes through the queue.
+size_t Wire::send_raw(std::span<const iovec> runs, Payload& payload) {
+  std::optional<size_t> moved = out_budget_ > 0 ? stream_->send_raw(runs) : 0;
+  payload.may_pad = moved.has_value();
+  return moved ? count_sent(*moved) : 0;
+}
+
 size_t Wire::count_sent(size_t moved) {
   wants_.output |= moved == 0;
   out_budget_ -= moved + kCallCost;
@@ -199,8 +213,7 @@ bool Wire::write(Payload& payload) {
       cut_short(payload);
     } else if (payload.cursor.layout().on_device()) {
       if (!write_staged(payload)) return false;
-    } else if (payload.cursor.layout().raw() || goes_through_buffer(payload)) {
-      // Raw memory could vanish in the middle of a fragment that was sent from it directly.
+    } else if (!is_sent_directly(payload)) {
       queue_fragment(payload);
     } else if (!send_fragment(payload)) {
       return false;
@@ -235,24 +248,30 @@ void Wire::queue_fragment(Payload& payload) {
 
 bool Wire::send_fragment(Payload& payload) {
   size_t ahead = queued().iov_len + sizeof(Payload::Length);
+  bool raw = payload.cursor.layout().raw();
+  // A payload can be cut short only while a byte of it is left.
   uint64_t listed =
-      std::min(payload.left, std::max(stream_->send_hint(), ahead + kSmallPayload) - ahead);
+      std::min(payload.left - raw, std::max(stream_->send_hint(), ahead + kSmallPayload) - ahead);
   std::array<iovec, kMaxRuns + 1> runs;
   size_t count = payload.cursor.peek({runs.data() + 1, kMaxRuns}, listed);
   queue(bytes_of(static_cast<Payload::Length>(listed)));
   runs[0] = queued();
-  size_t moved = send({runs.data(), count + 1});
+  size_t moved = raw ? send_raw({runs.data(), count + 1}, payload) : send({runs.data(), count + 1});
   if (moved + sizeof(Payload::Length) <= ahead) {
     // No byte of the fragment has gone, so it can be taken back.
     out_.resize(out_.size() - sizeof(Payload::Length));
     dequeue(moved);
-    return moved > 0;
+    return moved > 0 || !is_sent_directly(payload);
   }
   size_t sent = dequeue(moved);
   payload.cursor.skip(sent);
   payload.left -= sent;
   // The user may have the memory back before the stream takes more.
   if (sent < listed) queue_from(payload, listed - sent);
+  if (raw && payload.fate != Payload::kIntact) {
+    out_.append(listed - sent, '\0');
+    payload.left -= listed - sent;
+  }
   return true;
 }
 

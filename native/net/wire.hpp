@@ -26,6 +26,9 @@ struct Payload {
   uint64_t left = 0;
   Length left_in_fragment = 0;  // Only a receiver uses it.
   bool cut_short = false;
+  // The exception to the rule above: a failure leaves the destination undefined anyway, so if raw
+  // memory vanishes, zeros may finish the fragment. That spares a copy of all of it.
+  bool may_pad = false;
   Fate fate = kIntact;
   Status failure;  // Why it is kUnmapped: a bad address, or a device's error.
   std::shared_ptr<Staged> staged;
@@ -103,6 +106,7 @@ class Wire {
   bool enter_fragment(Payload& payload);
   bool receive_directly(Payload& payload);
   size_t send(std::span<const iovec> runs);
+  size_t send_raw(std::span<const iovec> runs, Payload& payload);
   size_t count_received(size_t moved);
   size_t count_sent(size_t moved);
   // Appends the payload's next bytes to the queue, or fails the payload and appends nothing.

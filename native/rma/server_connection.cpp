@@ -288,6 +288,7 @@ void ServerConnection::prepare_payload() {
   }
   if (!reads) region_->note_written(extents_);
   payload_.gate = region_;
+  payload_.may_pad = reads;
   payload_.cursor = Cursor(region_->layout(), extents_);
   payload_.left = nbytes_ = request_.argument;
 }

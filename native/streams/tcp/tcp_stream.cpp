@@ -53,9 +53,13 @@ class TcpStream final : public Stream {
   }
 
   size_t send(std::span<const iovec> runs) override {
+    if (std::optional<size_t> moved = send_raw(runs)) return *moved;
+    throw connection_error(EFAULT);
+  }
+
+  std::optional<size_t> send_raw(std::span<const iovec> runs) override {
     size_t moved = transmit({SYS_sendto, SYS_sendmsg}, fd(), runs, MSG_NOSIGNAL);
-    if (moved == kUnmapped) throw connection_error(EFAULT);
-    return moved;
+    return moved == kUnmapped ? std::nullopt : std::optional(moved);
   }
 
   size_t receive(std::span<const iovec> runs, bool) override {
