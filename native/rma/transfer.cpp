@@ -221,7 +221,7 @@ void Transfer::offer_to(const std::shared_ptr<Fabric>& fabric) {
 }
 
 RemoteOp::Route Transfer::data_route() const {
-  return {.bulk = nbytes() >= peer_->target().stream->bulk_bytes,
+  return {.bulk = options_.bulk || nbytes() >= peer_->target().stream->bulk_bytes,
           .write = request_->direction == Direction::kWrite,
           .alone = pulled()};
 }

@@ -15,6 +15,7 @@ class Transfer final : public RemoteOp {
     Duration timeout;
     bool blocking = false;             // The caller will wait, and makes progress inline.
     std::shared_ptr<Operation> ready;  // The device work that must run first, if any.
+    bool bulk = false;                 // It is a part of something that is worth spreading.
   };
 
   // With no request it is a notification, which follows the remote's pending transfers.
