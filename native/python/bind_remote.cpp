@@ -1,6 +1,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 
+#include "addressing/compound_op.hpp"
 #include "python/pending.hpp"
 #include "python/transports.hpp"
 #include "rma/transfer.hpp"
@@ -153,6 +154,13 @@ nb::tuple look_up(const Handle<Peer>& peer, uint64_t position, std::string name,
   });
 }
 
+// Of a compound, it is its first transfer, and null until that has started.
+std::shared_ptr<Transfer> transfer_in(const Pending& pending) {
+  if (auto* compound = dynamic_cast<CompoundOp*>(&pending.operation()))
+    return compound->first_transfer();
+  return std::dynamic_pointer_cast<Transfer>(pending.shared());
+}
+
 }  // namespace
 
 void bind_remote(nb::module_& module) {
@@ -174,6 +182,8 @@ void bind_remote(nb::module_& module) {
                      if (auto transport = self->transport()) return transport->name;
                      return std::nullopt;
                    })
+      .def_prop_ro("connected",
+                   [](Self self) { return self->transport() && !self->peer()->closed(); })
       .def_prop_ro("encrypted", [](Self self) { return self->peer()->owner().encrypted; })
       .def_prop_ro("passed_over", [](Self self) { return by_name(self->passed_over()); })
       .def("move", move_range, "writes"_a, "buffers"_a.none(), "offset"_a.none(), "notify"_a.none(),
@@ -202,15 +212,16 @@ void bind_remote(nb::module_& module) {
 
   module.def(
       "transport_of",
-      [](const Pending& pending) {
-        return dynamic_cast<Transfer&>(pending.operation()).transport()->name;
+      [](const Pending& pending) -> std::string {
+        auto transfer = transfer_in(pending);
+        return transfer ? transfer->transport()->name : "";
       },
       "transfer"_a);
   module.def(
       "passed_over_by",
       [](const Pending& pending) {
-        auto& transfer = dynamic_cast<Transfer&>(pending.operation());
-        return transfer.done() ? by_name(transfer.passed_over()) : nb::dict();
+        auto transfer = transfer_in(pending);
+        return transfer && transfer->done() ? by_name(transfer->passed_over()) : nb::dict();
       },
       "transfer"_a);
   module.def(

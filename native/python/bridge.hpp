@@ -149,5 +149,6 @@ void bind_slabs(nb::module_& module);
 void bind_collectives(nb::module_& module);
 void bind_rounds(nb::module_& module);
 void bind_compound(nb::module_& module);
+void bind_batches(nb::module_& module);
 
 }  // namespace ferry::python

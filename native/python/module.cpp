@@ -26,4 +26,5 @@ NB_MODULE(_native, module) {
   bind_collectives(module);
   bind_rounds(module);
   bind_compound(module);
+  bind_batches(module);
 }

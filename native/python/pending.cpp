@@ -8,8 +8,14 @@ namespace ferry::python {
 
 Pending::~Pending() {
   if (operation_.inherited() || !operation_.shared()) return;
-  if (const auto& report = operation_->report()) report->has_handle = false;
+  if (const auto& report = operation_->report(); report && is_users_) report->has_handle = false;
   done();
+}
+
+Pending Pending::share() const {
+  Pending other(shared(), action_, subject_);
+  other.is_users_ = false;
+  return other;
 }
 
 bool Pending::done() {

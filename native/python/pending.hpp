@@ -21,6 +21,9 @@ class Pending {
 
   Operation& operation() const { return *operation_; }
   const std::shared_ptr<Operation>& shared() const { return operation_.shared(); }
+  // Another handle, for our own use. It does not count as one that could tell the user of a
+  // failure.
+  Pending share() const;
   bool done();
   bool ends_within(nb::handle timeout);
   // Throws if it failed, or if it has not ended in time.
@@ -34,6 +37,7 @@ class Pending {
   std::shared_ptr<BufferRef::Destination> destination_;
   BufferRef::Shared buffer_ref_;
   bool lost_writes_ = false;
+  bool is_users_ = true;
 };
 
 }  // namespace ferry::python

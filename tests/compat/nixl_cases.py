@@ -1,8 +1,10 @@
 """Cases that the real NIXL and the drop-in both pass. They need only unittest and NumPy."""
 
+import socket
 import tempfile
 import time
 import unittest
+from pathlib import Path
 
 import numpy as np
 from nixl import _bindings as errors
@@ -166,6 +168,14 @@ class Registrations(Case):
             self.owner.deregister_memory(descs)
             self.assertRaises(errors.nixlNotFoundError, self.owner.deregister_memory, descs)
 
+    def test_a_prepared_list_serves_the_registrations_that_remain(self):
+        later = self.register(self.agent, array := np.zeros(PAGE, np.uint8))
+        local = self.agent.prep_xfer_dlist("", self.descs(self.local[0], array))
+        remote = self.agent.prep_xfer_dlist("owner", self.descs(*self.served))
+        self.agent.deregister_memory(later)
+        self.complete(self.agent.make_prepped_xfer("READ", local, [0], remote, [9]))
+        np.testing.assert_array_equal(self.local[0], self.served[9])
+
     def test_metadata(self):
         with self.assertRaises(errors.nixlInvalidParamError):
             self.agent.add_remote_agent(self.agent.get_agent_metadata())
@@ -241,6 +251,61 @@ class Files(Case):
         self.assertEqual((found["size"], absent), (str(PAGES // 2 * PAGE), None))
         self.agent.deregister_memory(registered)
         self.assertRaises(errors.nixlNotFoundError, request, "READ", self.local, places[:-1])
+
+    def test_a_label_can_name_the_path(self):
+        path = Path(self.enterContext(tempfile.TemporaryDirectory())) / "a:page"
+
+        def register(label, device=1):
+            return self.agent.register_memory([(0, PAGE, device, f"{label}:{path}")], "FILE")
+
+        self.assertRaises(errors.nixlBackendError, register, "rw")
+        self.local[0] = self.served[0]
+        for label, operation, page in (("rw,create", "WRITE", 0), ("ro", "READ", 1)):
+            registered = register(label)
+            self.assertRaises(errors.nixlBackendError, register, label)
+            sides = self.descs(self.local[page]), registered.trim()
+            self.complete(self.agent.initialize_xfer(operation, *sides, "here"))
+            self.agent.deregister_memory(registered)
+        self.assertEqual((path.read_bytes(), bytes(self.local[1])), (bytes(self.served[0]),) * 2)
+
+    def test_the_inner_agent_can_be_replaced(self):
+        agent, config = nixl_agent("new", nixl_agent_config(backends=[])), errors.nixlAgentConfig()
+        config.syncMode = errors.NIXL_THREAD_SYNC_RW
+        agent.agent = errors.nixlAgent("new", config)
+        self.assertIn("POSIX", agent.agent.getAvailPlugins())
+        agent.create_backend("POSIX")
+        self.assertEqual(self.register(agent, self.local).descCount(), 1)
+
+
+class Listener(Case):
+    def setUp(self):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            self.port = free.getsockname()[1]
+        self.owner = nixl_agent("owner", nixl_agent_config(True, True, self.port))
+        self.agent = nixl_agent("here", nixl_agent_config(True, True, 0))
+        self.local, self.served = np.zeros(PAGE, np.uint8), np.full(PAGE, 7, np.uint8)
+        self.register(self.agent, self.local)
+        self.register(self.owner, self.served)
+
+    def test_metadata_is_fetched_sent_and_invalidated(self):
+        self.agent.fetch_remote_metadata("owner", "127.0.0.1", self.port)
+        until(lambda: self.agent.check_remote_metadata("owner", self.descs(self.served)))
+        self.complete(self.request("READ", [self.local], [self.served]))
+        self.assertTrue((self.local == 7).all())
+
+        self.agent.send_local_metadata("127.0.0.1", self.port)
+        until(lambda: self.owner.check_remote_metadata("here", self.descs(self.local)))
+        later = self.register(self.agent, array := np.zeros(PAGE, np.uint8))
+        self.agent.send_partial_agent_metadata(later, ip_addr="127.0.0.1", port=self.port)
+        until(lambda: self.owner.check_remote_metadata("here", self.descs(array)))
+        self.agent.invalidate_local_metadata("127.0.0.1", self.port)
+        until(lambda: not self.owner.check_remote_metadata("here"))
+
+    def test_a_port_that_is_taken_and_no_central_store(self):
+        with self.assertRaises(RuntimeError):
+            nixl_agent("late", nixl_agent_config(True, True, self.port))
+        self.assertRaises(errors.nixlInvalidParamError, self.agent.send_local_metadata)
+        self.assertRaises(errors.nixlInvalidParamError, self.agent.fetch_remote_metadata, "owner")
 
 
 if __name__ == "__main__":

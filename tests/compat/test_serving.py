@@ -1,6 +1,7 @@
 """The nixl and mooncake.engine drop-ins: the originals' answers, and our promises beyond those."""
 
 import os
+import socket
 import subprocess
 from pathlib import Path
 from unittest import mock
@@ -98,6 +99,89 @@ def test_nixl_never_waits_for_a_frozen_owner_and_no_byte_lands_late(owner, conne
         reader.agent.check_xfer_state(request)
 
 
+def released(request):
+    try:
+        request.release()
+    except nixl.nixlRepostActiveError:
+        return False
+    return True
+
+
+@pytest.mark.parametrize("transports", ["", "ring", "tcp"])
+@pytest.mark.parametrize("then", ["thaw", "kill"])
+def test_nixl_releases_a_write_only_once_it_cannot_land(owner, monkeypatch, transports, then):
+    monkeypatch.setenv("TENSORFERRY_TRANSPORTS", transports)
+    reader = Reader(owner, TENSORFERRY_TRANSPORTS=transports)
+    reader.complete("WRITE")
+    reader.array[:] = 1
+    owner.freeze()
+    with promptly():
+        request = reader.post("WRITE")
+        with pytest.raises(nixl.nixlRepostActiveError, match="may still reach the agent 'owner'"):
+            request.release()
+        assert not released(request)
+    reader.array[:] = 2
+    getattr(owner, then)()
+    eventually(lambda: released(request))
+    if then == "thaw":
+        assert 2 not in owner.call(lambda site: site.served)
+        owner.call(lambda site: site.served.fill(3))
+        settle()
+        assert (owner.call(lambda site: site.served) == 3).all()
+
+
+def test_nixl_releases_at_once_a_write_that_never_left(owner):
+    reader = Reader(owner)
+    with owner.frozen():
+        reader.post("WRITE").release()
+    reader.complete()
+    assert np.array_equal(reader.array, pattern(NBYTES))
+
+
+@pytest.mark.parametrize("transports", ["", "tcp"])
+def test_nixl_checks_a_small_read_at_each_post(owner, monkeypatch, transports):
+    monkeypatch.setenv("TENSORFERRY_TRANSPORTS", transports)
+    reader = Reader(owner, TENSORFERRY_TRANSPORTS=transports)
+    agent, sides = reader.agent, (reader.descs.trim(), reader.theirs)
+    pages = [nixl.nixlXferDList(nixl.DRAM_SEG, [(descs[0][0], 100, 0)]) for descs in sides]
+    request = agent.initialize_xfer("READ", *pages, "owner")
+
+    def complete():
+        reader.array[:] = MARK
+        agent.transfer(request)
+        eventually(lambda: agent.check_xfer_state(request) == "DONE")
+
+    for _ in range(2):  # The second time, the region is open.
+        complete()
+        assert np.array_equal(reader.array[:101], [*pattern(NBYTES)[:100], MARK])
+    agent.deregister_memory(reader.descs)
+    with pytest.raises(nixl.nixlNotFoundError):
+        complete()
+    assert (reader.array == MARK).all()
+    agent.register_memory(reader.descs)
+    complete()
+    owner.call(lambda site: site.agent.deregister_memory(site.descs))
+    with pytest.raises(nixl.nixlNotFoundError):
+        complete()
+    assert (reader.array == MARK).all()
+
+
+def test_nixl_refuses_an_agent_that_was_inherited(spawn):
+    def run(site):
+        serve_nixl(site)
+        request = site.agent.initialize_xfer("READ", *[site.descs.trim()] * 2, "owner")
+        if (child := os.fork()) == 0:
+            try:
+                site.agent.transfer(request)
+            except nixl.nixlBackendError as error:
+                os._exit("inherited through fork" not in str(error))
+            finally:
+                os._exit(1)
+        return os.waitpid(child, 0)[1]
+
+    assert spawn(engine=False, fresh=True).call(run) == 0
+
+
 @pytest.mark.parametrize("operation", ["READ", "WRITE"])
 def test_nixl_leaves_deregistered_memory_alone(owner, operation):
     reader = Reader(owner)
@@ -147,6 +231,44 @@ def test_nixl_metadata_lets_no_stranger_in(owner, tmp_path):
     with pytest.raises(nixl.nixlBackendError, match="key"):
         reader.complete()
     assert (reader.array == MARK).all()
+
+
+def listen_for_metadata(site, **variables):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    with mock.patch.dict(os.environ, TENSORFERRY_HOST="127.0.0.1", **variables):
+        site.agent = nixl.nixl_agent("owner", nixl.nixl_agent_config(True, True, port))
+    return "127.0.0.1", port
+
+
+def test_the_nixl_listener_lets_no_stranger_in(owner, caplog):
+    address, agent = (
+        owner.call(listen_for_metadata, TENSORFERRY_KEY="another"),
+        nixl.nixl_agent("x"),
+    )
+    agent.fetch_remote_metadata("owner", *address)
+    agent.send_local_metadata(*address)
+    eventually(lambda: caplog.text.count("exchanging metadata") == 2)
+    assert "key" in caplog.text
+    assert not agent.check_remote_metadata("owner")
+    assert not owner.call(lambda site: site.agent.check_remote_metadata("x"))
+
+
+def test_a_frozen_nixl_listener_holds_up_nobody_and_a_dropped_one_frees_its_port(owner, spawn):
+    other, agent = spawn(engine=False), nixl.nixl_agent("x")
+    frozen, live = owner.call(listen_for_metadata), other.call(listen_for_metadata)
+    with owner.frozen(), promptly():
+        agent.send_local_metadata(*frozen)
+        agent.fetch_remote_metadata("owner", *live)
+        eventually(lambda: agent.check_remote_metadata("owner"))
+    eventually(lambda: owner.call(lambda site: site.agent.check_remote_metadata("x")))
+    other.call(lambda site: delattr(site, "agent"))
+
+    def refused():
+        with socket.socket() as probe:
+            return probe.connect_ex(live) != 0
+
+    eventually(refused)
 
 
 def test_nixl_notes_that_nobody_collects_fail_nothing(owner):

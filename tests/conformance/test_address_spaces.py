@@ -90,6 +90,17 @@ def test_where_destinations_overlap_the_last_block_wins(here, owner, attached):
     here.expect(buffer, expected)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_many_small_blocks_overlap_as_if_moved_one_by_one(here, owner, attached, seed):
+    (space, pages), buffer = attached, here.blank(600)
+    offsets, sources, lengths = np.random.default_rng(seed).integers(0, [500, 24, 30], (60, 3)).T
+    space.start_read(address_of(buffer) + offsets, pages[sources], lengths.astype(">u2")).wait()
+    expected, served = np.full(600, MARK, np.uint8), owner.call(contents)
+    for offset, page, length in zip(offsets, sources, lengths, strict=True):
+        expected[offset : offset + length] = served[page * PAGE :][:length]
+    here.expect(buffer, expected)
+
+
 @pytest.mark.parametrize("verb", ["write", "start_write"])
 def test_one_bad_block_stops_the_whole_batch_before_it_begins(here, owner, attached, verb):
     (space, pages), source = attached, here.blank(PAGE)
@@ -100,6 +111,10 @@ def test_one_bad_block_stops_the_whole_batch_before_it_begins(here, owner, attac
         run(space, verb, local, [pages[0], -1], PAGE)
     with pytest.raises(ferry.InvalidArgumentError, match="unequal length"):
         run(space, verb, local, [pages[0]], PAGE)
+    with pytest.raises(ferry.InvalidArgumentError, match="flat list"):
+        run(space, verb, local, pages[:2, None], PAGE)
+    with pytest.raises(TypeError, match="lengths must be integers"):
+        run(space, verb, local, pages[:2], [1.5, 2])
     with pytest.raises(ferry.InvalidArgumentError, match="at most 64 KiB"):
         run(space, verb, local, pages[:2], PAGE, notify=bytes(65 * KiB))
     space.notify(b"after")
@@ -172,6 +187,45 @@ def test_no_byte_lands_after_a_batch_has_been_ended(here, owner, attached, end):
     settle()
     here.expect(buffer, np.full(REGIONS * NBYTES, MARK, np.uint8))
     assert owner.call(lambda site: site.engine.notifications()) == []
+
+
+@pytest.mark.parametrize("nbytes", [100, NBYTES])
+@pytest.mark.parametrize("end", ["cancel", "timeout"])
+def test_no_byte_of_a_failed_write_lands_after_its_flush(here, owner, attached, end, nbytes):
+    (space, pages), source = attached, here.filled(NBYTES, 7)
+    batch = [address_of(source)] * REGIONS, pages[::PAGES], nbytes
+    space.write(*batch)
+    with owner.frozen(), promptly():
+        write = space.start_write(*batch, timeout=BRIEF if end == "timeout" else None)
+        eventually(lambda: write.transport)
+        with pytest.raises(ferry.InvalidArgumentError, match="that has ended"):
+            space.start_flush(space.start_read([], [], []))
+        if end == "timeout":
+            eventually(write.done)
+        write.cancel()
+        with pytest.raises(ferry.TransferTimeoutError):
+            space.start_flush(write, timeout=BRIEF).wait()
+        flush = space.start_flush(write)
+    flush.wait()
+    owner.call(lambda site: [site.store(each, MARK) for each in site.arrays])
+    space.notify(b"after")
+    settle()
+    assert (owner.call(contents) == MARK).all()
+    owner.call(lambda site: site.regions[0].close())
+    space.start_flush(write).wait()
+    owner.kill()
+    with promptly():
+        space.start_flush(write).wait()
+
+
+def test_a_cancelled_notification_fails_no_other(owner, attached):
+    space = attached[0]
+    space.notify(b"first")
+    with owner.frozen():
+        cancelled, kept = space.start_notify(b"cancelled"), space.start_notify(b"kept")
+        assert cancelled.cancel()
+    kept.wait()
+    assert owner.call(payloads, 2)[-1] == b"kept"
 
 
 def test_a_dead_owner_fails_every_verb_and_an_unseen_write_is_reported(here, owner, attached):

@@ -17,7 +17,7 @@ LAYERS = [
     ["net"],
     ["engine"],
     ["rma", "messaging", "storage", "collectives"],
-    ["streams", "copy"],
+    ["streams", "copy", "addressing"],
     ["python"],
 ]
 LEVEL = {folder: level for level, row in enumerate(LAYERS) for folder in row}

@@ -15,6 +15,7 @@ from tensorferry._buffers.arrays import new_array
 from tensorferry._engine import description, settings
 from tensorferry._engine.address import Address
 from tensorferry._engine.address_space import AddressSpace
+from tensorferry._engine.backlog import Backlog
 from tensorferry._engine.closing import Closing, ClosingWriter
 from tensorferry._engine.default_key import DefaultKey
 from tensorferry._engine.exiting import at_child_exit
@@ -228,7 +229,7 @@ class CoreEngine(ClosingWriter):
 
     def _finish_writes(self) -> None:
         for adopted in list(self._adopted):
-            if isinstance(adopted, AddressSpace):
+            if isinstance(adopted, AddressSpace | Backlog):
                 adopted._finish_writes()
         self._native.finish_writes()
 

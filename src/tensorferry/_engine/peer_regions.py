@@ -1,15 +1,15 @@
 """Which of a peer's regions holds each of its addresses."""
 
-import itertools
 import threading
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from tensorferry import _native
 from tensorferry._engine.address import Address
 from tensorferry._engine.published import INBOX_ADDRESS
-from tensorferry._engine.ranges import ADDRESS_LIMIT, Blocks, RangeTable
+from tensorferry._engine.ranges import ADDRESS_LIMIT, RangeTable
 from tensorferry._engine.remote import Remote
 from tensorferry._engine.ticket import Ticket
 from tensorferry._errors import AccessDeniedError, InvalidArgumentError, PeerLostError
@@ -30,6 +30,36 @@ class PeerRegion:
         self.remote: Remote | None = None
 
 
+class OpenRegions:
+    """Those of some regions that are open, and the native map that moves batches across them."""
+
+    def __init__(
+        self,
+        engine: "CoreEngine",
+        peer: Address,
+        regions: Iterable[PeerRegion],
+        inbox: PeerRegion | None,
+    ) -> None:
+        self._table = RangeTable(each for each in regions if each.remote)
+        self._remotes = [each.remote for each in self._table.ranges if each.remote]
+        entries = [
+            (region.start, region.end, remote._native)
+            for region, remote in zip(self._table.ranges, self._remotes, strict=True)
+        ]
+        notified = inbox.remote._native if inbox and inbox.remote else None
+        self.map = _native.RegionMap(engine._native, str(peer), entries, notified)
+        self._natives = {notified, *(native for *_, native in entries)}
+
+    def has(self, region: PeerRegion) -> bool:
+        """Whether the map has the region's newest connection."""
+        return region.remote is not None and region.remote._native in self._natives
+
+    def remotes_of(self, batch: _native.AddressBatch) -> list[Remote]:
+        _, starts, lengths = batch.blocks().T
+        indices = np.unique(self._table.find(starts, lengths))
+        return [self._remotes[index] for index in indices.tolist() if index >= 0]
+
+
 class PeerRegions:
     """With the ticket of its engine, they are those that it is told. Otherwise it asks the peer."""
 
@@ -41,6 +71,7 @@ class PeerRegions:
         self.inbox = PeerRegion(INBOX_ADDRESS, 0, self._ticket) if self._ticket else None
         self._lock = threading.Lock()
         self._table: RangeTable[PeerRegion] = RangeTable()
+        self.open = OpenRegions(engine, self.address, (), None)
 
     def replace(self, regions: Iterable[tuple[int, int, Ticket]]) -> None:
         if self._ticket is None:
@@ -58,37 +89,44 @@ class PeerRegions:
                 known.get((start, start + nbytes, ticket)) or PeerRegion(start, nbytes, ticket)
             )
         self._table = RangeTable(new)
+        self._refresh()
 
-    def forget(self) -> None:
-        """The peer may have published a range anew, or restarted."""
-        with self._lock:
-            self._table, self.inbox = RangeTable(), None
+    def forget(self) -> bool:
+        """The peer may have published a range anew, or restarted. False if it cannot be asked."""
+        if self.looks_up:
+            with self._lock:
+                self._table, self.inbox = RangeTable(), None
+            self._refresh()
+        return self.looks_up
 
-    def holding(self, start: int, end: int) -> PeerRegion | None:
-        """It looks only among the regions that are known."""
-        return self._table.holding(start, end)
-
-    def split(self, blocks: Blocks, timeout: float | None) -> list[tuple[PeerRegion, Blocks]]:
-        """The blocks of each region. It waits for the peer only if it ``looks_up``."""
-        table = self._table
-        if len(blocks.remote) == 1:
-            start = int(blocks.remote[0])
-            end = start + int(blocks.lengths[0])
-            return [(table.holding(start, end) or self._look_up(start, end, timeout), blocks)]
-        indices, regions = table.find(blocks.remote, blocks.lengths), list(table.ranges)
-        while len(missing := np.flatnonzero(indices < 0)):
-            starts, ends = blocks.remote[missing], (blocks.remote + blocks.lengths)[missing]
+    def holding(self, batch: _native.AddressBatch, timeout: float | None) -> list[PeerRegion]:
+        """The regions of a batch's blocks. It waits for the peer only if it ``looks_up``."""
+        table, (_, starts, lengths) = self._table, batch.blocks().T
+        indices = table.find(starts, lengths)
+        regions = [table.ranges[index] for index in np.unique(indices[indices >= 0]).tolist()]
+        starts, ends = starts[indices < 0], (starts + lengths)[indices < 0]
+        while len(starts):
             regions.append(found := self._look_up(int(starts[0]), int(ends[0]), timeout))
-            indices[missing[(found.start <= starts) & (ends <= found.end)]] = len(regions) - 1
-        if not len(indices):
-            return []
-        order = indices.argsort(kind="stable")
-        ordered = blocks.rows(order)
-        edges = [0, *(np.flatnonzero(np.diff(indices[order])) + 1).tolist(), len(order)]
-        return [
-            (regions[indices[order[first]]], ordered.rows(slice(first, last)))
-            for first, last in itertools.pairwise(edges)
-        ]
+            outside = (starts < found.start) | (found.end < ends)
+            starts, ends = starts[outside], ends[outside]
+        return regions
+
+    def connect(
+        self, batch: _native.AddressBatch, notifies: bool, timeout: float | None
+    ) -> OpenRegions:
+        """Open what a batch needs, and connect again where a connection has ended."""
+        regions = self.holding(batch, timeout)
+        inbox = self.find_inbox(timeout) if notifies else None
+        operation = "write" if batch.writes else "read"
+        needed = [*regions, inbox] if inbox else regions
+        for region in needed:
+            if region.remote is None:
+                region.remote = self._engine.open(region.ticket, timeout=timeout)
+            elif not region.remote._native.connected:
+                region.remote._reconnect(operation, timeout)
+        if not all(self.open.has(each) for each in needed):
+            self._refresh()
+        return OpenRegions(self._engine, self.address, regions, inbox)
 
     def find_inbox(self, timeout: float | None) -> PeerRegion:
         if (inbox := self.inbox) is None:
@@ -98,10 +136,9 @@ class PeerRegions:
             inbox = self.inbox = PeerRegion(INBOX_ADDRESS, 0, found.ticket)
         return inbox
 
-    def open(self, region: PeerRegion, timeout: float | None) -> Remote:
-        if region.remote is None:
-            region.remote = self._engine.open(region.ticket, timeout=timeout)
-        return region.remote
+    def _refresh(self) -> None:
+        with self._lock:
+            self.open = OpenRegions(self._engine, self.address, self._table.ranges, self.inbox)
 
     def _look_up(self, start: int, end: int, timeout: float | None) -> PeerRegion:
         found = None

@@ -8,13 +8,16 @@ from tensorferry import _native
 from tensorferry._buffers import Spec, on_stream
 from tensorferry._buffers.arrays import new_array
 from tensorferry._engine import blocks, description
+from tensorferry._engine.backlog import Backlog
 from tensorferry._engine.blocks import Offsets
 from tensorferry._engine.closing import ClosingWriter
+from tensorferry._engine.deferred import DeferredCall, operation_of
 from tensorferry._engine.log import log
 from tensorferry._engine.peers import Lane
+from tensorferry._engine.settings import checked_timeout
 from tensorferry._engine.stats import code_of
 from tensorferry._engine.ticket import Ticket
-from tensorferry._engine.transfer import Transfer
+from tensorferry._engine.transfer import CompoundTransfer, Transfer
 from tensorferry._errors import ClosedError, FerryError, InvalidArgumentError, LinkDownError
 
 if TYPE_CHECKING:
@@ -32,7 +35,8 @@ class Remote(ClosingWriter):
     by default the buffer's current one, and once it is done every stream sees its result.
 
     All arguments are checked before any byte moves. A transfer that fails later leaves its
-    destination range undefined, and never touches its local buffer again.
+    destination range undefined, and never touches its local buffer again. A ``start_`` verb never
+    waits for the peer: if the connection has ended, a thread makes a new one.
     """
 
     def __init__(
@@ -43,6 +47,11 @@ class Remote(ClosingWriter):
         self._ticket = ticket
         self._closed = False
         self._native, self._reasons = engine._peers.open(ticket, timeout, lane)
+        # After a lost connection, verbs keep meeting the broken one for as long as the backlog is
+        # busy, and so none overtakes those that wait in it.
+        self._in_use = self._native
+        self._backlog = Backlog(engine._native)
+        self._unfollowed: list[_native.CompoundOp] = []  # What its next notification comes after.
 
     @property
     def transport(self) -> str:
@@ -124,9 +133,9 @@ class Remote(ClosingWriter):
             to = dst if stream is None else on_stream(dst, stream)
         # Spelled out, since going through `_call` would add a quarter to a small read's time.
         try:
-            self._native.move(False, to, offset, notify, timeout, None)
+            self._in_use.move(False, to, offset, notify, timeout, None)
         except LinkDownError:
-            self._reconnect("read", timeout).move(False, to, offset, notify, timeout, None)
+            self._call("move", (False, to, offset, notify), timeout)
         return dst
 
     def write(
@@ -139,7 +148,7 @@ class Remote(ClosingWriter):
         stream: object = None,
     ) -> None:
         """Return once all of ``src`` is in the owner's memory."""
-        self._call("move", (True, on_stream(src, stream), offset, notify), timeout, None)
+        self._call("move", (True, on_stream(src, stream), offset, notify), timeout)
 
     def read_blocks(
         self,
@@ -154,7 +163,7 @@ class Remote(ClosingWriter):
     ) -> T:
         """Read many ranges at once. They must not overlap in ``dst``."""
         batch = blocks.columns(local_offsets, remote_offsets, lengths)
-        self._call("move_blocks", (False, on_stream(dst, stream), *batch, notify), timeout, None)
+        self._call("move_blocks", (False, on_stream(dst, stream), *batch, notify), timeout)
         return dst
 
     def write_blocks(
@@ -170,7 +179,7 @@ class Remote(ClosingWriter):
     ) -> None:
         """Write many ranges at once. They must not overlap in the region."""
         batch = blocks.columns(local_offsets, remote_offsets, lengths)
-        self._call("move_blocks", (True, on_stream(src, stream), *batch, notify), timeout, None)
+        self._call("move_blocks", (True, on_stream(src, stream), *batch, notify), timeout)
 
     def notify(self, payload: bytes, *, timeout: float | None = None) -> None:
         """Put up to 64 KiB in the owner's queue, after every transfer pending on this remote.
@@ -178,7 +187,7 @@ class Remote(ClosingWriter):
         If one of those fails, or a background write has failed and nobody has waited for it, this
         fails too and the owner gets nothing.
         """
-        self._call("notify", (payload,), timeout, None)
+        self._call("notify", (payload,), timeout)
 
     def start_read(
         self,
@@ -191,11 +200,7 @@ class Remote(ClosingWriter):
     ) -> Transfer[Any]:
         if dst is None:
             dst = self._allocate(offset)
-        return Transfer(
-            self,
-            self._call("move", (False, on_stream(dst, stream), offset, notify), timeout, self),
-            dst,
-        )
+        return self._start("move", (False, on_stream(dst, stream), offset, notify), timeout, dst)
 
     def start_write(
         self,
@@ -206,11 +211,7 @@ class Remote(ClosingWriter):
         timeout: float | None = None,
         stream: object = None,
     ) -> Transfer[None]:
-        return Transfer(
-            self,
-            self._call("move", (True, on_stream(src, stream), offset, notify), timeout, self),
-            None,
-        )
+        return self._start("move", (True, on_stream(src, stream), offset, notify), timeout, None)
 
     def start_read_blocks(
         self,
@@ -224,13 +225,8 @@ class Remote(ClosingWriter):
         stream: object = None,
     ) -> Transfer[T]:
         batch = blocks.columns(local_offsets, remote_offsets, lengths)
-        return Transfer(
-            self,
-            self._call(
-                "move_blocks", (False, on_stream(dst, stream), *batch, notify), timeout, self
-            ),
-            dst,
-        )
+        arguments = (False, on_stream(dst, stream), *batch, notify)
+        return self._start("move_blocks", arguments, timeout, dst)
 
     def start_write_blocks(
         self,
@@ -244,16 +240,11 @@ class Remote(ClosingWriter):
         stream: object = None,
     ) -> Transfer[None]:
         batch = blocks.columns(local_offsets, remote_offsets, lengths)
-        return Transfer(
-            self,
-            self._call(
-                "move_blocks", (True, on_stream(src, stream), *batch, notify), timeout, self
-            ),
-            None,
-        )
+        arguments = (True, on_stream(src, stream), *batch, notify)
+        return self._start("move_blocks", arguments, timeout, None)
 
     def start_notify(self, payload: bytes, *, timeout: float | None = None) -> Transfer[None]:
-        return Transfer(self, self._call("notify", (payload,), timeout, self), None)
+        return self._start("notify", (payload,), timeout, None)
 
     def close(self) -> None:
         """Cancel the pending transfers, and return once none touches its buffer.
@@ -262,27 +253,90 @@ class Remote(ClosingWriter):
         cancels counts too, unless its handle is still there to say so.
         """
         self._closed = True
+        self._backlog.close()
         self._native.close(False)
 
     def abort(self) -> None:
         """Like ``close``, but give up on the background writes, and raise nothing."""
         self._closed = True
+        self._backlog.abort()
         self._native.close(True)
 
     def _finish_writes(self) -> None:
+        self._backlog._finish_writes()
         self._native.finish_writes()
 
     def __repr__(self) -> str:
         return f"<Remote of region {self._ticket._region} at {self.peer}>"
 
-    def _call(
-        self, verb: str, arguments: tuple[Any, ...], timeout: float | None, keeper: object
-    ) -> Any:
+    def _call(self, verb: str, arguments: tuple[Any, ...], timeout: float | None) -> None:
         try:
-            return getattr(self._native, verb)(*arguments, timeout, keeper)
+            getattr(self._in_use, verb)(*arguments, timeout, None)
         except LinkDownError:
-            operation = verb if verb == "notify" else "write" if arguments[0] else "read"
-            return getattr(self._reconnect(operation, timeout), verb)(*arguments, timeout, keeper)
+            if self._backlog.busy:
+                self._start(verb, arguments, timeout, None).wait()
+            else:
+                native = self._connected(operation_of(verb, arguments), timeout)
+                getattr(native, verb)(*arguments, timeout, None)
+
+    def _start(
+        self, verb: str, arguments: tuple[Any, ...], timeout: float | None, result: T
+    ) -> Transfer[T]:
+        while True:
+            try:
+                return Transfer(
+                    self, getattr(self._in_use, verb)(*arguments, timeout, self), result
+                )
+            except LinkDownError:
+                pass
+            with self._backlog.lock:
+                self._require_open()
+                if not (self._use_newest() and self._native.connected):
+                    limit = checked_timeout(timeout, self._engine._timeout)
+                    call = DeferredCall(verb, arguments, limit)
+                    return CompoundTransfer(self, self._defer(call), result, call.nbytes)
+
+    def _defer(self, call: DeferredCall) -> _native.CompoundOp:
+        def run(own: _native.CompoundOp) -> None:
+            native = self._connected(call.operation, call.timeout)
+            call.wait_for_streams()
+            # The native remote knows only those that have reached it.
+            for each in earlier:
+                if each.done():
+                    each.wait(0)
+            own.start_part(functools.partial(call.start, native, self))
+
+        if not self._backlog.busy:
+            self._unfollowed = []
+        earlier = []
+        if call.operation == "notify":
+            earlier, self._unfollowed = [each for each in self._unfollowed if not each.done()], []
+        writes = call.operation != "read"
+        reports_to = self._native if writes else None
+        operation = _native.CompoundOp(writes, self.peer, reports_to, call.notifies)
+        self._backlog.add(operation, writes, run, call.timeout)
+        self._unfollowed.append(operation.share())
+        self._engine._adopt(self._backlog)
+        return operation
+
+    def _require_open(self) -> None:
+        self._engine._require_open()
+        if self._closed:
+            raise ClosedError(f"the remote at {self.peer} is closed")
+
+    def _use_newest(self) -> bool:
+        """Let the verbs go straight to the newest connection, unless some wait in the backlog."""
+        with self._backlog.lock:
+            if not self._backlog.busy:
+                self._in_use = self._native
+            return not self._backlog.busy
+
+    def _connected(self, operation: str, timeout: float | None) -> _native.Remote:
+        self._require_open()
+        if not self._native.connected:
+            return self._reconnect(operation, timeout)
+        self._use_newest()
+        return self._native
 
     def _reconnect(self, operation: str, timeout: float | None) -> _native.Remote:
         self._engine._require_open()
@@ -298,7 +352,8 @@ class Remote(ClosingWriter):
             self._native, self._reasons = native, reasons
         if self._closed:
             self._native.close(False)
-            raise ClosedError(f"the remote at {self.peer} is closed")
+            self._require_open()
+        self._use_newest()
         return self._native
 
     @functools.cached_property

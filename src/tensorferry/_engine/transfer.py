@@ -102,3 +102,16 @@ class Transfer(Handle[T]):
 
         yield from ended(self._pending).__await__()
         return self.wait()
+
+
+class CompoundTransfer(Transfer[T]):
+    """Its parts are transfers in single regions. It has no transport until one has started."""
+
+    __slots__ = ("_nbytes",)
+
+    def __init__(self, source: object, pending: _native.Pending, result: T, nbytes: int) -> None:
+        self._source, self._pending, self._result, self._nbytes = source, pending, result, nbytes
+
+    @property
+    def nbytes(self) -> int:
+        return self._nbytes

@@ -2,7 +2,7 @@
 
 import collections
 import contextlib
-import functools
+import dataclasses
 import os
 import threading
 import time
@@ -30,22 +30,32 @@ _PARTING_SECONDS = 2.0
 _Notices = dict[str, collections.deque[ferry.Transfer[None]]]
 
 
+class _InheritedLock(contextlib.AbstractContextManager[None]):
+    """Takes the place of an agent's lock in a forked child, where the real one may stay held."""
+
+    def __enter__(self) -> None:
+        raise nixlBackendError("this agent was inherited through fork: make a new one")
+
+    def __exit__(self, *exception: object) -> None: ...
+
+
 class Agent:
     """Any thread may use it. No method waits for a peer."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, timed: bool) -> None:
+        self.name, self.timed = name, timed
         self._engine: ferry.Engine | None = None
-        self._lock = threading.RLock()
-        self._pid = os.getpid()
+        self._lock: contextlib.AbstractContextManager[object] = threading.RLock()
+        self._state = object()  # It is another object after each change of registrations or peers.
         self._own = Registrations()
         self._peers: dict[str, Peer] = {}
         self._own_peer_knows: Coverage | None = None
         self._posted: set[nixl_xfer_handle] = set()
         self._prune_at = 16
         self._notices: _Notices = {}
+        _agents.add(self)
 
-    def start_engine(self) -> None:
+    def start_engine(self) -> ferry.Engine:
         with self._using():
             host = os.environ.get("TENSORFERRY_HOST") or get_address()
             # Clients hand metadata to whoever asks, so its tickets alone must let nobody in.
@@ -55,21 +65,20 @@ class Agent:
             weakref.finalize(self, _close, engine, self._notices)
             self._engine, self._inbox = engine, Inbox(engine)
             self._peers[self.name] = Peer(engine, self.name, engine.ticket)
+            return engine
 
-    def register(self, keys: Sequence[Key], served: bool) -> None:
-        with self._using():
-            self._own.add(keys, self._engine if served else None)
+    def register(self, keys: Sequence[Key], labels: Sequence[bytes], served: bool) -> None:
+        with self._changing():
+            self._own.add(keys, labels, self._engine if served else None)
 
     def deregister(self, keys: Sequence[Key]) -> None:
         """Returns once neither a peer nor a request of this agent touches the memory."""
-        with self._using():
+        with self._changing():
             self._own.remove(keys)
             self._prune()
             for request in self._posted:
                 try:
-                    self._require(request._local)
-                    if request._remote.kind is nixl_mem_t.FILE_SEG:
-                        self._require(request._remote)
+                    self._check(request, remote_too=request._remote.space is None)
                 except nixlNotFoundError:
                     request._cancel()
 
@@ -80,7 +89,7 @@ class Agent:
             return Metadata(self.name, self._engine.ticket, *self._own.entries(keys))
 
     def add_peer(self, metadata: Metadata) -> None:
-        with self._using():
+        with self._changing():
             if self._engine is None or metadata.name == self.name:
                 raise nixlInvalidParamError(
                     'adding an agent takes the back end "UCX", and a name other than its own'
@@ -93,7 +102,7 @@ class Agent:
 
     def remove_peer(self, name: str) -> None:
         """What is under way goes on."""
-        with self._using():
+        with self._changing():
             if name != self.name:
                 self._peers.pop(name, None)
                 for notice in self._notices.pop(name, ()):
@@ -107,15 +116,28 @@ class Agent:
             self._require(side)
             return side
 
-    def request(
-        self, writes: bool, local: Side, remote: Side, notification: bytes, backend: str
-    ) -> nixl_xfer_handle:
-        if local.agent_name is not None or remote.agent_name is None:
-            raise nixlInvalidParamError("a request takes a local list and then a remote one")
-        if local.kind is nixl_mem_t.FILE_SEG:
-            raise nixlInvalidParamError("a file can only be the remote side of a request")
-        start = functools.partial(self._start, writes)
-        return nixl_xfer_handle(backend, local, remote, notification, start)
+    def post(self, request: nixl_xfer_handle, notification: bytes | None) -> str:
+        """Start it, and return its state."""
+        with self._lock:
+            if request._transfers is not None or request._released:
+                request._prepare_to_post_again()
+            if notification:
+                request._notification = notification
+            if self.timed:
+                request._started = time.monotonic()
+            try:
+                if not request._local.checked_in is request._remote.checked_in is self._state:
+                    self._check(request, remote_too=True)
+                space = request._remote.space
+                if space is None or request._notification or not space._try_read(request._batch):
+                    self._start(request)
+                else:
+                    request._transfers = ()
+            except ferry.FerryError as error:
+                raise translated(error) from error
+            if self.timed:
+                request._posted = time.monotonic()
+        return request._state() if request._transfers else "DONE"
 
     def notify(self, name: str, payload: bytes) -> None:
         """Since it does not wait, it raises the failure of an earlier one to the same agent."""
@@ -146,49 +168,80 @@ class Agent:
 
     @contextlib.contextmanager
     def _using(self) -> Iterator[None]:
-        if os.getpid() != self._pid:  # First, since a fork may leave the lock held.
-            raise nixlBackendError("this agent was inherited through fork: make a new one")
         with self._lock:
             try:
                 yield
             except ferry.FerryError as error:
                 raise translated(error) from error
 
-    def _require(self, side: Side) -> Peer | None:
-        """Check a side again, unless nothing has changed since it was last checked."""
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[None]:
+        with self._using():
+            self._state = object()
+            yield
+
+    def _require(self, side: Side) -> None:
+        """Check a side again, unless its agent's registrations are as they were."""
         peer = self.peer(side.agent_name or "") if side.ticket else None
         if peer and peer.ticket != side.ticket:
             raise nixlNotFoundError(f"another agent has taken the name {peer.name!r}")
         coverage = peer.coverage if peer else self._own.coverage
         if side.checked_by is not coverage:
             coverage.require(side.kind, side.rows, side.agent_name or self.name)
-            side.checked_by = coverage
-        return peer
+        side.space = peer.space if peer else None
+        side.checked_in, side.checked_by = self._state, coverage
 
-    def _start(self, writes: bool, request: nixl_xfer_handle) -> None:
-        local, remote = request._local.rows, request._remote.rows
-        with self._using():
+    def _check(self, request: nixl_xfer_handle, remote_too: bool) -> None:
+        def check() -> None:
             self._require(request._local)
-            peer = self._require(request._remote)
-            if len(self._posted) >= self._prune_at:
-                self._prune()
-            if peer is None and request._notification:
-                raise nixlBackendError("a transfer to or from a file carries no notification")
-            if peer is None:
-                transfers = self._own.start_on_files(writes, local, remote)
-            else:
-                payload = request._notification
-                *pieces, last = messages_for(self.name, payload) if payload else [None]
-                start = peer.space.start_write if writes else peer.space.start_read
-                transfers = [peer.space.start_notify(piece) for piece in pieces if piece]
-                transfers.append(start(local[:, 0], remote[:, 0], local[:, 1], notify=last))
-            # Set under the lock, so that `deregister` finds every transfer that has started.
-            request._transfers = transfers
-            self._posted.add(request)
+            if remote_too:
+                self._require(request._remote)
+
+        try:
+            check()
+        except nixlNotFoundError:
+            # What has gone may be a part of a prepared list that this request does not use.
+            request._local, request._remote = (
+                dataclasses.replace(side, rows=rows, checked_in=None, checked_by=None)
+                for side, rows in zip(
+                    (request._local, request._remote), request._rows(), strict=True
+                )
+            )
+            check()
+
+    def _start(self, request: nixl_xfer_handle) -> None:
+        """It runs under the lock, so that `deregister` finds every transfer that has started."""
+        space, payload = request._remote.space, request._notification
+        if space is None and payload:
+            raise nixlBackendError("a transfer to or from a file carries no notification")
+        if space is None:
+            request._transfers = self._own.start_on_files(request._batch.writes, *request._rows())
+        elif payload:
+            *pieces, last = messages_for(self.name, payload)
+            request._transfers = [
+                *map(space.start_notify, pieces),
+                space._start(request._batch, last, None),
+            ]
+        else:
+            request._transfers = [space._start(request._batch, None, None)]
+        if len(self._posted) >= self._prune_at:
+            self._prune()
+        self._posted.add(request)
 
     def _prune(self) -> None:
         self._posted = {request for request in self._posted if request._running()}
         self._prune_at = 2 * len(self._posted) + 16
+
+
+_agents: weakref.WeakSet[Agent] = weakref.WeakSet()
+
+
+def _disown_agents() -> None:
+    for agent in _agents:
+        agent._lock = _InheritedLock()
+
+
+os.register_at_fork(after_in_child=_disown_agents)
 
 
 def _dismiss_if_done(notice: ferry.Transfer[None]) -> ferry.FerryError | None:

@@ -1,20 +1,30 @@
 """``nixl._api``: the agent, with NIXL's names, arguments and answers."""
 
-import enum
 import os
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tensorferry._engine.log import logger
+from tensorferry._errors import FerryError
+from tensorferry._native import pick_batch
 from tensorferry.compat.nixl import _bindings as nixlBind
 from tensorferry.compat.nixl import _descriptors
 from tensorferry.compat.nixl._agent import Agent
-from tensorferry.compat.nixl._bindings import DEFAULT_COMM_PORT, nixlRegDList, nixlXferDList
+from tensorferry.compat.nixl._bindings import (
+    DEFAULT_COMM_PORT,
+    FILE_SEG,
+    PLUGINS,
+    nixl_thread_sync_t,
+    nixlRegDList,
+    nixlXferDList,
+)
 from tensorferry.compat.nixl._descriptors import MEMORY_TYPES, nixl_mem_t
+from tensorferry.compat.nixl._exchange import MetadataExchange
 from tensorferry.compat.nixl._registry import Metadata, keys_of
-from tensorferry.compat.nixl._requests import Side, nixl_prepped_dlist_handle, nixl_xfer_handle
+from tensorferry.compat.nixl._requests import blocks_of, nixl_prepped_dlist_handle, nixl_xfer_handle
 
 __all__ = [
     "DEFAULT_COMM_PORT",
@@ -29,27 +39,14 @@ __all__ = [
 
 nixl_backend_handle = int
 
-_PLUGINS = {
-    "GDS": ["DRAM_SEG", "VRAM_SEG", "FILE_SEG"],
-    "GDS_MT": ["DRAM_SEG", "VRAM_SEG", "FILE_SEG"],
-    "POSIX": ["FILE_SEG", "DRAM_SEG"],
-    "UCX": ["DRAM_SEG", "VRAM_SEG"],
-}
 _SPIN_SECONDS = 200e-6
 _WRITES = {"READ": False, "WRITE": True}
 
 Names = Sequence[str]
 
 
-class nixl_thread_sync_t(enum.Enum):
-    NIXL_THREAD_SYNC_NONE = 0
-    NIXL_THREAD_SYNC_STRICT = 1
-    NIXL_THREAD_SYNC_RW = 2
-    NIXL_THREAD_SYNC_DEFAULT = NIXL_THREAD_SYNC_NONE
-
-
 class nixl_agent_config:
-    """Only ``backends`` and ``capture_telemetry`` have an effect."""
+    """The progress thread, the number of threads and ``sync_mode`` have no effect."""
 
     def __init__(
         self,
@@ -78,14 +75,16 @@ class nixl_agent:
         if not agent_name:
             raise ValueError("an agent needs a name")
         config = nixl_conf or nixl_agent_config(
-            backends=list(_PLUGINS) if instantiate_all else ["UCX"]
+            backends=list(PLUGINS) if instantiate_all else ["UCX"]
         )
         self.name = agent_name
         self.notifs: dict[str, list[bytes]] = {}
         self.backends: dict[str, nixl_backend_handle] = {}
-        self.plugin_list = list(_PLUGINS)
+        self.plugin_list = list(PLUGINS)
         self.nixl_mems = dict(MEMORY_TYPES)
-        self._agent = Agent(agent_name)
+        self.agent = nixlBind.nixlAgent(agent_name, nixlBind.nixlAgentConfig())
+        self._listen_port = config.port if config.enable_listen else None
+        self._exchange: MetadataExchange | None = None
         self._polled = 0
         asked = os.environ.get("NIXL_TELEMETRY_ENABLE", "").lower() in (
             "1",
@@ -94,9 +93,9 @@ class nixl_agent:
             "on",
             "true",
         )
-        self._has_telemetry = config.capture_telemetry or asked
+        self._agent = Agent(agent_name, timed=config.capture_telemetry or asked)
         for backend in config.backends:
-            if backend in _PLUGINS:
+            if backend in PLUGINS:
                 self.create_backend(backend)
             else:
                 logger.warning("nixl: skipping the back end %s, which tensorferry lacks", backend)
@@ -105,7 +104,7 @@ class nixl_agent:
         return self.plugin_list
 
     def get_plugin_mem_types(self, backend: str) -> list[str]:
-        return list(_PLUGINS.get(backend, ()))
+        return list(PLUGINS.get(backend, ()))
 
     def get_backend_mem_types(self, backend: str) -> list[str]:
         return self.get_plugin_mem_types(backend) if backend in self.backends else []
@@ -116,12 +115,13 @@ class nixl_agent:
     get_backend_params = get_plugin_params
 
     def create_backend(self, backend: str, initParams: dict[str, str] | None = None) -> None:
-        if backend not in _PLUGINS:
+        if backend not in PLUGINS:
             raise nixlBind.nixlNotFoundError(f"{backend!r} is not among {self.plugin_list}")
         if backend in self.backends:
             raise nixlBind.nixlInvalidParamError(f"the agent has the back end {backend} already")
         if backend == "UCX":
-            self._agent.start_engine()
+            engine = self._agent.start_engine()
+            self._exchange = MetadataExchange(self._agent, engine, self._listen_port)
         self.backends[backend] = len(self.backends) + 1
 
     def get_reg_descs(self, descs: Any, mem_type: str | None = None) -> Any:
@@ -141,7 +141,7 @@ class nixl_agent:
     ) -> Any:
         descs = _required(nixlRegDList, self.get_reg_descs(reg_list, mem_type))
         served = "UCX" in self._backends_for(backends, descs.getType())
-        self._agent.register(keys_of(descs), served)
+        self._agent.register(keys_of(descs), descs._labels, served)
         return descs
 
     def deregister_memory(self, dereg_list: nixlRegDList, backends: Names = ()) -> None:
@@ -154,7 +154,7 @@ class nixl_agent:
         descs = _required(nixlRegDList, self.get_reg_descs(reg_list, mem_type))
         if backend not in self.backends:
             raise ValueError(f"the agent has no back end {backend!r}, only {list(self.backends)}")
-        if "FILE_SEG" not in _PLUGINS[backend]:
+        if "FILE_SEG" not in PLUGINS[backend]:
             raise nixlBind.nixlNotSupportedError(f"the back end {backend} has no files to query")
         return [_status_of(path) for *_, path in descs]
 
@@ -200,10 +200,8 @@ class nixl_agent:
             kind, rows = MEMORY_TYPES[mem_type], _descriptors.rows_of(xfer_list, 5)
         else:
             descs = _required(nixlXferDList, self.get_xfer_descs(xfer_list, mem_type))
-            kind, rows = descs.getType(), descs._rows.copy()
-        return nixl_prepped_dlist_handle(
-            rows, lambda extents: self._agent.side(name, kind, extents)
-        )
+            kind, rows = descs.getType(), descs._rows
+        return self._prepared(name, kind, rows)
 
     def make_prepped_xfer(
         self,
@@ -216,8 +214,25 @@ class nixl_agent:
         backends: Names = (),
         skip_desc_merge: bool = False,
     ) -> nixl_xfer_handle:
-        sides = local_xfer_side._select(local_indices), remote_xfer_side._select(remote_indices)
-        return self._request(operation, *sides, notif_msg, backends)
+        local, ours = local_xfer_side._side, local_xfer_side._blocks
+        remote, theirs = remote_xfer_side._side, remote_xfer_side._blocks
+        if ours is None or theirs is None:
+            raise nixlBind.nixlInvalidParamError("the prepared list has been released")
+        if local.agent_name is not None or remote.agent_name is None or local.kind is FILE_SEG:
+            raise nixlBind.nixlInvalidParamError(
+                "a request takes a list of local memory, and then a remote list or one of files"
+            )
+        writes = _WRITES[operation]
+        try:
+            batch = pick_batch(writes, ours, local_indices, theirs, remote_indices)
+        except (FerryError, TypeError) as error:
+            raise nixlBind.nixlInvalidParamError(str(error)) from None
+        request = nixl_xfer_handle(local, remote, batch)
+        if notif_msg:
+            request._notification = _bytes(notif_msg)
+        if remote.kind is FILE_SEG:
+            request._backend = self._backends_for(backends, local.kind, remote.kind)[0]
+        return request
 
     def initialize_xfer(
         self,
@@ -229,15 +244,17 @@ class nixl_agent:
         backends: Names = (),
     ) -> nixl_xfer_handle:
         local, remote = (
-            self._agent.side(name, _required(nixlXferDList, descs).getType(), descs._rows.copy())
+            self._prepared(name, _required(nixlXferDList, descs).getType(), descs._rows)
             for name, descs in ((None, local_descs), (_text(remote_agent), remote_descs))
         )
-        return self._request(operation, local, remote, notif_msg, backends)
+        ours, theirs = np.arange(local_descs.descCount()), np.arange(remote_descs.descCount())
+        return self.make_prepped_xfer(operation, local, ours, remote, theirs, notif_msg, backends)
 
     def transfer(self, handle: nixl_xfer_handle, notif_msg: bytes | str = b"") -> str:
-        handle._post(_bytes(notif_msg))
-        self._polled = id(handle)
-        return handle._state()
+        state = self._agent.post(handle, _bytes(notif_msg) if notif_msg else None)
+        if state == "PROC":
+            self._polled = id(handle)
+        return state
 
     def check_xfer_state(self, handle: nixl_xfer_handle) -> str:
         # A program that asks about one request in a loop would starve the threads that move it.
@@ -245,7 +262,7 @@ class nixl_agent:
         return handle._state(_SPIN_SECONDS if is_spinning else 0)
 
     def get_xfer_telemetry(self, handle: nixl_xfer_handle) -> nixlBind.nixlXferTelemetry:
-        if not self._has_telemetry:
+        if not self._agent.timed:
             raise nixlBind.nixlNoTelemetryError("the agent was made without capture_telemetry")
         return handle._telemetry()
 
@@ -283,14 +300,37 @@ class nixl_agent:
                 return True
         return False
 
-    def _carry_it_yourself(self, *args: object, **kwargs: object) -> NoReturn:
-        raise nixlBind.nixlNotSupportedError(
-            "tensorferry has neither NIXL's listener nor its etcd client: pass what "
-            "get_agent_metadata() gives to the peer's add_remote_agent()"
-        )
+    def send_local_metadata(self, ip_addr: str = "", port: int = DEFAULT_COMM_PORT) -> None:
+        self._exchange_with(ip_addr).send(ip_addr, port, self.get_agent_metadata())
 
-    send_local_metadata = send_partial_agent_metadata = _carry_it_yourself
-    fetch_remote_metadata = invalidate_local_metadata = _carry_it_yourself
+    def send_partial_agent_metadata(
+        self,
+        descs: nixlRegDList,
+        inc_conn_info: bool = False,
+        backends: Names = (),
+        ip_addr: str = "",
+        port: int = DEFAULT_COMM_PORT,
+        label: str = "",
+    ) -> None:
+        self._exchange_with(ip_addr).send(ip_addr, port, self.get_partial_agent_metadata(descs))
+
+    def fetch_remote_metadata(
+        self, remote_agent: str, ip_addr: str = "", port: int = DEFAULT_COMM_PORT, label: str = ""
+    ) -> None:
+        """As in NIXL, it adds whichever agent listens there, whatever its name."""
+        self._exchange_with(ip_addr).fetch(ip_addr, port)
+
+    def invalidate_local_metadata(self, ip_addr: str = "", port: int = DEFAULT_COMM_PORT) -> None:
+        self._exchange_with(ip_addr).invalidate(ip_addr, port)
+
+    def _exchange_with(self, ip_addr: str) -> MetadataExchange:
+        if not ip_addr:
+            raise nixlBind.nixlInvalidParamError(
+                "tensorferry has no central store of metadata: give the ip_addr of a listener"
+            )
+        if self._exchange is None:
+            raise nixlBind.nixlInvalidParamError('exchanging metadata takes the back end "UCX"')
+        return self._exchange
 
     def _add_notifications(self, by_name: dict[str, list[bytes]]) -> dict[str, list[bytes]]:
         for name, payload in self._agent.take_notifications():
@@ -301,19 +341,18 @@ class nixl_agent:
         names = [
             name
             for name in chosen or self.backends
-            if self.backends[name] and all(kind.name in _PLUGINS[name] for kind in kinds)
+            if self.backends[name] and all(kind.name in PLUGINS[name] for kind in kinds)
         ]
         if not names:
             wanted = " and ".join(kind.name for kind in kinds)
             raise nixlBind.nixlNotFoundError(f"no back end of the agent takes {wanted}")
         return names
 
-    def _request(
-        self, operation: str, local: Side, remote: Side, notification: bytes | str, backends: Names
-    ) -> nixl_xfer_handle:
-        on_files = remote.kind is nixl_mem_t.FILE_SEG
-        backend = self._backends_for(backends, local.kind, remote.kind)[0] if on_files else "UCX"
-        return self._agent.request(_WRITES[operation], local, remote, _bytes(notification), backend)
+    def _prepared(
+        self, name: str | None, kind: nixl_mem_t, rows: NDArray[np.int64]
+    ) -> nixl_prepped_dlist_handle:
+        blocks, spanned = blocks_of(rows)
+        return nixl_prepped_dlist_handle(self._agent.side(name, kind, spanned), blocks)
 
 
 def _required(kind: type, descs: Any) -> Any:

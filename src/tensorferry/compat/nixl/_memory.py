@@ -3,6 +3,8 @@
 import collections
 import contextlib
 import itertools
+import os
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,11 +12,16 @@ import numpy as np
 
 import tensorferry as ferry
 from tensorferry._buffers import at_address
-from tensorferry._engine.ranges import checked_blocks, local_buffers
+from tensorferry._native import AddressBatch
 from tensorferry.compat.nixl._descriptors import nixl_mem_t
-from tensorferry.compat.nixl._errors import nixlNotFoundError
+from tensorferry.compat.nixl._errors import nixlBackendError, nixlNotFoundError
 from tensorferry.compat.nixl._registry import Coverage, Entry, Key
 from tensorferry.compat.nixl._requests import Rows
+
+_ACCESS = {b"ro": os.O_RDONLY, b"rw": os.O_RDWR}
+# "direct" only asks for speed, and each request already takes the faster way by itself.
+_OPTIONS = {b"create": os.O_CREAT, b"sync": os.O_SYNC, b"direct": 0, b"noatime": os.O_NOATIME}
+_PATH_LABEL = re.compile(rb"(ro|rw)((?:,(?:%b))*):(.+)" % b"|".join(_OPTIONS), re.DOTALL)
 
 
 class Registrations:
@@ -34,14 +41,15 @@ class Registrations:
         self._coverage = self._coverage or Coverage(self._counts)
         return self._coverage
 
-    def add(self, keys: Sequence[Key], engine: ferry.Engine | None) -> None:
+    def add(
+        self, keys: Sequence[Key], labels: Sequence[bytes], engine: ferry.Engine | None
+    ) -> None:
         """With an engine, peers can reach the memory. A failure undoes the batch."""
         self._coverage = None
         with contextlib.ExitStack() as undo:
-            for key in keys:
+            for key, label in zip(keys, labels, strict=True):
                 if key.kind is nixl_mem_t.FILE_SEG:
-                    # The number may be another file's by now, so it is opened again.
-                    self._files[key.device] = ferry.File(key.device, f"descriptor {key.device}")
+                    self._files[key.device] = self._open(key.device, label)
                     self._file_uses[key.device] += 1
                 elif engine and key not in self._regions:
                     region = engine.register(at_address(key.start, key.nbytes), writable=True)
@@ -78,13 +86,34 @@ class Registrations:
         with contextlib.ExitStack() as undo:
             for descriptor in np.unique(files[:, 2]).tolist():
                 rows, file = files[:, 2] == descriptor, self._files[descriptor]
-                blocks = checked_blocks(memory[rows, 0], files[rows, 0], files[rows, 1], writes)
-                if len(blocks.lengths):
+                batch = AddressBatch(writes, memory[rows, 0], files[rows, 0], files[rows, 1])
+                if batch.nbytes:
+                    (places, offsets), blocks = batch.local_buffers(), batch.blocks()
+                    buffers = list(itertools.starmap(at_address, places))
                     start = file.start_write_blocks if writes else file.start_read_blocks
-                    transfers.append(start(*local_buffers(blocks), blocks.remote, blocks.lengths))
+                    transfers.append(start(buffers, offsets, blocks[:, 1], blocks[:, 2]))
                     undo.callback(transfers[-1].cancel)
             undo.pop_all()
         return transfers
+
+    def _open(self, device: int, label: bytes) -> ferry.File:
+        """The file that a label such as "rw,create:PATH" names, or else that of a descriptor."""
+        if (match := _PATH_LABEL.fullmatch(label)) is None:
+            # The number may be another file's by now, so it is opened again.
+            return ferry.File(device, f"descriptor {device}")
+        if device in self._files:
+            raise nixlBackendError(f"each path needs a device id of its own, and {device} is taken")
+        flags, path = _ACCESS[match[1]], os.fsdecode(match[3])
+        for option in match[2].split(b",")[1:]:
+            flags |= _OPTIONS[option]
+        try:
+            descriptor = os.open(path, flags, 0o644)
+        except (OSError, ValueError) as error:
+            raise nixlBackendError(f"opening {path} failed: {error}") from None
+        try:
+            return ferry.File(descriptor, path)
+        finally:
+            os.close(descriptor)
 
     @staticmethod
     def _require(missing: Any) -> None:

@@ -1,15 +1,15 @@
 """Prepared descriptor lists, and the transfer requests that are made from them."""
 
+import contextlib
 import dataclasses
-import time
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 import tensorferry as ferry
-from tensorferry._engine.ranges import ADDRESS_LIMIT
+from tensorferry import _native
 from tensorferry.compat.nixl._bindings import nixlXferTelemetry
 from tensorferry.compat.nixl._descriptors import nixl_mem_t
 from tensorferry.compat.nixl._errors import (
@@ -23,6 +23,9 @@ from tensorferry.compat.nixl._registry import Coverage
 
 Rows: TypeAlias = NDArray[np.int64]
 
+# How long a release waits for a peer to confirm that a cancelled write can no longer land.
+_FLUSH_SECONDS = 1.0
+
 
 @dataclasses.dataclass(slots=True)
 class Side:
@@ -32,99 +35,98 @@ class Side:
     ticket: ferry.Ticket | None  # That of the peer's engine. None for local memory and files.
     kind: nixl_mem_t
     rows: Rows
+    # What the last check found, and the agent's state and the registrations at that time.
+    space: ferry.AddressSpace | None = None
+    checked_in: object = None
     checked_by: Coverage | None = None
+
+
+def blocks_of(rows: Rows) -> tuple[_native.BlockList, Rows]:
+    """The blocks of plain or strided rows, and the descriptor that each row spans."""
+    try:
+        blocks = _native.BlockList(rows)
+    except ferry.InvalidArgumentError as error:
+        raise nixlInvalidParamError(str(error)) from None
+    if rows.shape[1] == 3:
+        return blocks, rows.copy()
+    starts, lengths, devices, strides, counts = rows.T
+    return blocks, np.stack([starts, strides * (counts - 1) + lengths, devices], axis=1)
 
 
 class nixl_prepped_dlist_handle:
     """Rows with a stride and a count stay as they are, and indices count their blocks."""
 
-    def __init__(self, rows: Rows, check: Callable[[Rows], Side]) -> None:
-        self._rows, self._count = rows, len(rows)
-        self._ends = None
-        self._released = False
-        if rows.shape[1] == 5:
-            starts, lengths, devices, strides, counts = rows.T
-            sizes = np.maximum(strides, 1) * counts.astype(float)
-            if (counts < 1).any() or (strides < lengths).any() or sizes.sum() >= ADDRESS_LIMIT:
-                raise nixlInvalidParamError(
-                    "a strided row needs a count above 0, and a stride of at least its length"
-                )
-            self._ends, self._count = counts.cumsum(), int(counts.sum())
-            rows = np.stack([starts, strides * (counts - 1) + lengths, devices], axis=1)
-        self._side = check(rows)
+    def __init__(self, side: Side, blocks: _native.BlockList) -> None:
+        self._side = side
+        self._blocks: _native.BlockList | None = blocks
 
     def release(self) -> None:
-        self._released = True
-
-    def _select(self, indices: Any) -> Side:
-        if self._released:
-            raise nixlInvalidParamError("the prepared list has been released")
-        indices = np.asarray(indices)
-        if indices.ndim != 1 or not len(indices) or indices.dtype.kind not in "iu":
-            raise nixlInvalidParamError("a transfer needs a flat list of at least one index")
-        if not 0 <= indices.min() <= indices.max() < self._count:
-            raise nixlInvalidParamError(f"an index lies outside the prepared list of {self._count}")
-        if self._ends is None:
-            rows = self._rows[indices]
-        else:
-            indices = indices.astype(np.int64)
-            which = self._ends.searchsorted(indices, "right")
-            rows = self._rows[which]
-            rows[:, 0] += (indices - self._ends[which] + rows[:, 4]) * rows[:, 3]
-        side = self._side
-        return Side(side.agent_name, side.ticket, side.kind, rows[:, :3], side.checked_by)
+        self._blocks = None
 
 
 class nixl_xfer_handle:
     """A request, which can be posted again once it has ended. Dropping it leaves it running."""
 
-    def __init__(
-        self,
-        backend: str,
-        local: Side,
-        remote: Side,
-        notification: bytes,
-        start: Callable[["nixl_xfer_handle"], None],
-    ) -> None:
-        """``start`` posts the request, and sets its ``_transfers``."""
-        if not len(local.rows) or not np.array_equal(local.rows[:, 1], remote.rows[:, 1]):
-            raise nixlInvalidParamError("the two sides need descriptors of the same lengths")
-        self._backend, self._local, self._remote = backend, local, remote
-        self._notification, self._start = notification, start
-        self._transfers: list[ferry.Transfer[Any]] | None = None
-        self._released = False
-        self._started = self._posted = 0.0
+    __slots__ = (
+        "_backend",
+        "_batch",
+        "_failed_writes",
+        "_flushes",
+        "_local",
+        "_notification",
+        "_posted",
+        "_released",
+        "_remote",
+        "_started",
+        "_transfers",
+    )
+
+    _started: float  # These two times are set only for telemetry.
+    _posted: float
+
+    def __init__(self, local: Side, remote: Side, batch: _native.PickedBatch) -> None:
+        self._local, self._remote, self._batch = local, remote, batch
+        self._notification, self._backend, self._released = b"", "UCX", False
+        # None until it is posted, and empty if it ended as it was posted.
+        self._transfers: Sequence[ferry.Transfer[Any]] | None = None
+        self._failed_writes: Sequence[ferry.Transfer[None]] = ()
+        self._flushes: Sequence[ferry.Transfer[None]] = ()
 
     def release(self) -> None:
-        """Cancel it, and return once nothing touches its local memory."""
-        self._released = True
-        self._cancel()
+        """Cancel it, and return once no byte of it can land, here or in the peer.
 
-    def _post(self, notification: bytes) -> None:
+        If a peer does not confirm that of a write, this raises, and can be called again.
+        """
+        self._released = True
+        if self._transfers:
+            self._cancel()
+            self._note_failed_write()
+            self._transfers = ()
+        if self._failed_writes:
+            self._flush()
+
+    def _prepare_to_post_again(self) -> None:
         if self._released:
             raise nixlInvalidParamError("the request has been released")
         if self._running():
             raise nixlRepostActiveError("the request is still under way")
-        self._notification = notification or self._notification
-        self._transfers, self._started = None, time.monotonic()
-        self._start(self)
-        self._posted = time.monotonic()
+        self._note_failed_write()
+        self._transfers = None
 
     def _state(self, patience: float = 0) -> str:
         if self._transfers is None:
             raise nixlNotPostedError("the request has not been posted")
         if self._released:
             raise nixlCancelledError("the request has been released")
-        if patience and self._transfers:
-            self._transfers[-1]._pending.ends_within(patience)
-        if self._running():
-            return "PROC"
-        try:
-            for transfer in self._transfers:
-                transfer.wait()
-        except ferry.FerryError as error:
-            self._cancel()
-            raise translated(error) from error
+        for transfer in self._transfers:
+            pending = transfer._pending
+            if not (pending.ends_within(patience) if patience else pending.done()):
+                return "PROC"
+            try:
+                pending.wait(None)
+            except ferry.FerryError as error:
+                self._cancel()
+                raise translated(error) from error
         return "DONE"
 
     def _running(self) -> bool:
@@ -132,7 +134,40 @@ class nixl_xfer_handle:
 
     def _cancel(self) -> None:
         for transfer in self._transfers or ():
-            transfer.cancel()
+            transfer._pending.cancel()
+
+    def _note_failed_write(self) -> None:
+        if self._transfers and self._batch.writes and self._remote.space:
+            write = self._transfers[-1]  # Any before it are pieces of its notification.
+            try:
+                write.wait()
+            except ferry.FerryError:
+                self._failed_writes, self._flushes = [*self._failed_writes, write], ()
+
+    def _flush(self) -> None:
+        """Only the call that asks the peer waits, since a program may try again at every step."""
+        assert self._remote.space is not None
+        patience = 0.0 if self._flushes else _FLUSH_SECONDS
+        try:
+            # A closed engine cannot ask any more, and its program is ending.
+            with contextlib.suppress(ferry.ClosedError):
+                start_flush = self._remote.space.start_flush
+                self._flushes = self._flushes or list(map(start_flush, self._failed_writes))
+                for flush in self._flushes:
+                    flush.wait(patience)
+        except ferry.FerryError as error:
+            if all(flush.done() for flush in self._flushes):
+                self._flushes = ()
+            raise nixlRepostActiveError(
+                f"the write is cancelled, but its bytes may still reach the agent "
+                f"{self._remote.agent_name!r}, which has not answered: release it again later"
+            ) from error
+        self._failed_writes = self._flushes = ()
+
+    def _rows(self) -> tuple[Rows, Rows]:
+        """Its local descriptors and its remote ones."""
+        pairs = self._batch.pairs()
+        return pairs[:, :3], pairs[:, 3:]
 
     def _telemetry(self) -> nixlXferTelemetry:
         if self._state() != "DONE":
@@ -140,9 +175,9 @@ class nixl_xfer_handle:
         longest = max((sum(each.timings or ()) for each in self._transfers or ()), default=0.0)
         posting = self._posted - self._started
         # Neighbours on both sides count as one descriptor.
-        local = self._local.rows
+        local, remote = self._rows()
         joined = np.ones(len(local) - 1, bool)
-        for rows in (local, self._remote.rows):
+        for rows in (local, remote):
             joined &= (rows[:-1, 0] + rows[:-1, 1] == rows[1:, 0]) & (rows[:-1, 2] == rows[1:, 2])
         return nixlXferTelemetry(
             startTime=round(1e6 * self._started),
