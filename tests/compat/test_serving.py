@@ -9,6 +9,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from tensorferry._engine import settings
 from tensorferry.compat import nixl
 from tensorferry.compat.mooncake.engine import TransferEngine
 from tests.compat.test_ucxx import RUN
@@ -303,6 +304,20 @@ def test_mooncake_never_reports_a_bad_entry_as_done_and_takes_long_batches(owner
     columns = (local.ctypes.data + offsets).tolist(), (remote + offsets[::-1]).tolist()
     assert engine.batch_transfer_sync_read(name, *columns, [16] * len(offsets)) == 0
     assert np.array_equal(local.reshape(-1, 16)[::-1].ravel(), pattern(NBYTES))
+
+
+def test_mooncake_falls_back_from_an_rdma_device_that_is_not_there(monkeypatch):
+    monkeypatch.delenv("TENSORFERRY_TRANSPORTS")
+    monkeypatch.setattr(settings, "_AUTOMATIC", ["tcp"])  # As between two hosts.
+    owner, engine = TransferEngine(), TransferEngine()
+    assert engine.initialize("127.0.0.1", "P2PHANDSHAKE", "rdma", "no/name") == -1
+    for each in (owner, engine):
+        assert each.initialize("127.0.0.1", "P2PHANDSHAKE", "rdma", "absent_0, absent_1") == 0
+    served, local = pattern(NBYTES).copy(), np.zeros(NBYTES, np.uint8)
+    assert owner.register_memory(served.ctypes.data, NBYTES) == 0
+    name = f"127.0.0.1:{owner.get_rpc_port()}"
+    assert engine.transfer_sync_read(name, local.ctypes.data, served.ctypes.data, NBYTES) == 0
+    assert np.array_equal(local, served)
 
 
 @pytest.mark.slow

@@ -18,6 +18,7 @@ from tensorferry._buffers import at_address, copy
 from tensorferry._engine.address import Address
 from tensorferry._engine.log import logger
 from tensorferry.compat._notifications import Inbox, messages_for
+from tensorferry.compat._rdma import transports_with_rdma
 
 _FAILED = -1
 _NOT_REGISTERED = -3
@@ -68,7 +69,14 @@ class TransferEngine:
                 raise ferry.InvalidArgumentError("the transfer engine is already initialized")
             # As in the original, a port in the name is ignored, and so is Ascend's device after it.
             host = Address.parse(re.sub(r":npu_\d+$", "", local_hostname), default_port=0).host
-            engine = ferry.Engine(str(Address(host, 0)), timeout=_timeout())
+            rdma = protocol == "rdma" and "MC_FORCE_TCP" not in os.environ
+            devices = device_name.replace(",", " ").split() if rdma else []
+            engine = ferry.Engine(
+                str(Address(host, 0)),
+                transports=transports_with_rdma() if rdma else None,
+                timeout=_timeout(),
+                rdma_devices=devices or None,
+            )
             weakref.finalize(self, engine.abort)
             engine.start_publishing()
             self._engine, self._inbox = engine, Inbox(engine)

@@ -10,10 +10,12 @@ import weakref
 from collections.abc import Iterator, Sequence
 
 import tensorferry as ferry
+from tensorferry import _rdma
 from tensorferry._engine import key_file, settings
 from tensorferry._engine.address import Address
 from tensorferry.compat._interfaces import get_address
 from tensorferry.compat._notifications import Inbox, messages_for
+from tensorferry.compat._rdma import transports_with_rdma
 from tensorferry.compat.nixl._descriptors import nixl_mem_t
 from tensorferry.compat.nixl._errors import (
     nixlBackendError,
@@ -55,13 +57,19 @@ class Agent:
         self._notices: _Notices = {}
         _agents.add(self)
 
-    def start_engine(self) -> ferry.Engine:
+    def start_engine(self, device_list: str) -> ferry.Engine:
         with self._using():
             host = os.environ.get("TENSORFERRY_HOST") or get_address()
             # Clients hand metadata to whoever asks, so its tickets alone must let nobody in.
             keyless = settings.choose_security(None).name == "none"
             key = settings.choose_key(None) or (None if keyless else key_file.read_or_make())
-            engine = ferry.Engine(str(Address.parse(host, default_port=0)), key=key)
+            ports = _rdma_ports(device_list or os.environ.get("UCX_NET_DEVICES", ""))
+            engine = ferry.Engine(
+                str(Address.parse(host, default_port=0)),
+                transports=transports_with_rdma() if ports else None,
+                key=key,
+                rdma_devices=ports or None,
+            )
             weakref.finalize(self, _close, engine, self._notices)
             self._engine, self._inbox = engine, Inbox(engine)
             self._peers[self.name] = Peer(engine, self.name, engine.ticket)
@@ -242,6 +250,15 @@ def _disown_agents() -> None:
 
 
 os.register_at_fork(after_in_child=_disown_agents)
+
+
+def _rdma_ports(selection: str) -> list[str]:
+    """The usable ones among UCX's list of devices or ports, which "^" turns into an exclusion."""
+    names = set(selection.removeprefix("^").replace(",", " ").split()) - {"all"}
+    excludes = selection.startswith("^") or not names
+    return [
+        port for port in _rdma.devices() if names.isdisjoint({port, port.split(":")[0]}) == excludes
+    ]
 
 
 def _dismiss_if_done(notice: ferry.Transfer[None]) -> ferry.FerryError | None:

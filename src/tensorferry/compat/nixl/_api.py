@@ -120,7 +120,7 @@ class nixl_agent:
         if backend in self.backends:
             raise nixlBind.nixlInvalidParamError(f"the agent has the back end {backend} already")
         if backend == "UCX":
-            engine = self._agent.start_engine()
+            engine = self._agent.start_engine((initParams or {}).get("device_list", ""))
             self._exchange = MetadataExchange(self._agent, engine, self._listen_port)
         self.backends[backend] = len(self.backends) + 1
 
