@@ -42,6 +42,8 @@ class Fabric {
   // Lets the peer read these bytes and no others. It takes too long for a reactor.
   virtual std::shared_ptr<Export> export_memory(const Layout& layout) = 0;
   virtual std::shared_ptr<FabricImport> import_memory(std::string_view descriptor) = 0;
+  // Empty while some link works, or soon may.
+  virtual std::string why_down() = 0;
   // Lets a waiting thread take completions itself, for as long as that beats sleeping.
   virtual void poll(const Gate& end, Instant deadline) = 0;
 };

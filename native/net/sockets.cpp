@@ -1,6 +1,5 @@
 #include "net/sockets.hpp"
 
-#include <linux/tcp.h>
 #include <netdb.h>
 #include <netinet/in.h>
 
@@ -97,21 +96,6 @@ std::string peer_host_of(int socket) {
                              NI_NUMERICHOST) == 0
              ? host
              : "local";
-}
-
-void probe_often(int socket) {
-  for (auto [name, value] : {std::pair(TCP_KEEPIDLE, 1), {TCP_KEEPINTVL, 1}, {TCP_KEEPCNT, 120}})
-    setsockopt(socket, IPPROTO_TCP, name, &value, sizeof value);
-}
-
-bool has_gone_silent(int socket) {
-  constexpr uint32_t kSilentMilliseconds = 2000;
-  tcp_info info{};
-  socklen_t length = sizeof info;
-  getsockopt(socket, IPPROTO_TCP, TCP_INFO, &info, &length);
-  // A frozen peer's full buffer makes probes rare, so the one that is on its way does not count.
-  return (info.tcpi_retransmits > 0 || info.tcpi_probes > 1) &&
-         std::min(info.tcpi_last_ack_recv, info.tcpi_last_data_recv) >= kSilentMilliseconds;
 }
 
 Error peer_out_of_descriptors() {

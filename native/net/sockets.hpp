@@ -39,11 +39,6 @@ bool peer_is_on_loopback(int socket);
 // The peer's IP address, or "local" or "unknown".
 std::string peer_host_of(int socket);
 
-// Has the kernel ask the peer's host for a sign of life after each idle second.
-void probe_often(int socket);
-// Whether that host has left what we sent unanswered, and has said nothing for two seconds.
-bool has_gone_silent(int socket);
-
 struct LocalPeer {
   pid_t pid = 0;  // 0 if it is in a pid namespace that ours cannot see.
   bool same_user = false;

@@ -45,6 +45,10 @@ struct Upgrade {
   bool base_allowed;  // Both ends list the transport of `base` too.
 };
 
+// What a socket that probes often has heard of its peer's host. If the host vanishes, no socket to
+// it still `kAnswers` by the time that the first is `kSilent`.
+enum class PathState { kAnswers, kUncertain, kSilent };
+
 // A kind of byte stream.
 class StreamType {
  public:
@@ -63,6 +67,9 @@ class StreamType {
   virtual UniqueFd listen(const Token& /*id*/, const Endpoint&) const { return {}; }
   virtual std::unique_ptr<Stream> accept(UniqueFd& /*socket*/) const;
   virtual std::unique_ptr<Stream> connect(const Token& /*id*/, const Endpoint&) const;
+  // For a socket from `connect`. The first has the kernel ask for a sign of life every idle second.
+  virtual void probe_often(int /*socket*/) const {}
+  virtual PathState state_of_path(int /*socket*/) const { return PathState::kUncertain; }
   // Throws if it cannot start, and then `base` can still carry the refusal.
   virtual std::unique_ptr<Stream> upgrade(const Upgrade&) const;
   // Whether an upgrade goes on sending users' bytes over its base, which is then encrypted.

@@ -112,6 +112,9 @@ void bind_engine(nb::module_& module) {
             self->context()->security.set_default_key(as_string(key));
           },
           "key"_a)
+      .def(
+          "advertise", [](Self self, std::string all) { self->server->advertise(std::move(all)); },
+          "addresses"_a)
       .def("start_publishing", [](Self self) { self->server->regions().start_publishing(); })
       .def("stats", stats)
       .def_prop_ro("metrics", [](Self self) { return Handle(self->context()->metrics); })

@@ -148,9 +148,10 @@ nb::tuple look_up(const Handle<Peer>& peer, uint64_t position, std::string name,
   return titled("look-up at", peer->target().name, [&] {
     Request request{.op = Op::kLookUp, .region = {}, .argument = position};
     Response response = call(peer.shared(), request, timeout_on(*peer, timeout), await, name);
-    auto found = Decoder(response.body).get<Regions::Published>();
+    Decoder in(response.body);
+    auto found = in.get<Regions::Published>();
     return nb::make_tuple(found.position, found.nbytes, as_bytes(bytes_of(peer->owner().id)),
-                          found.key.id, as_bytes(bytes_of(found.key.secret)));
+                          found.key.id, as_bytes(bytes_of(found.key.secret)), as_bytes(in.rest()));
   });
 }
 

@@ -29,13 +29,12 @@ ClientConnection::ClientConnection(std::unique_ptr<Stream> stream, std::shared_p
       greeting_(handshake().greet(std::move(target))),
       sender_(send_requests()),
       receiver_(receive_replies()) {
-  if (peer_->has_several_paths()) probe_often(socket_);
+  if (peer_->has_several_paths()) base_.probe_often(socket_);
 }
 
-bool ClientConnection::unreachable() {
-  bool silent = false;
-  try_look([&] { silent = has_gone_silent(socket_); });
-  return silent;
+void ClientConnection::check_path() {
+  path_state_ = PathState::kUncertain;
+  try_look([&] { path_state_ = base_.state_of_path(socket_); });
 }
 
 void ClientConnection::advance(bool signalled) {
@@ -44,6 +43,7 @@ void ClientConnection::advance(bool signalled) {
       wire().flush();
       return;
     }
+    pace_.note_handshake(now() - dialled_);
     establish();
     peer_->on_ready(*this, handshake());
   }
@@ -105,6 +105,7 @@ Coroutine ClientConnection::send_requests() {
     InFlightRequest& sent = in_flight_.emplace_back(std::move(picked));
     bytes_in_flight_ += sent.nbytes;
     sent.number = requests_++;
+    if (peer_->has_several_paths()) sent.since = now();
 
     if (pass_segments(std::exchange(sent.segments, {})))
       sent.request.flags |= Request::kWithSegments;
@@ -166,6 +167,8 @@ void ClientConnection::complete(const Reply& reply, Response& response, const Pa
   in_flight_.pop_front();
   --sent_;
   bytes_in_flight_ -= sent.nbytes;
+  if (peer_->has_several_paths() && sent.nbytes > 0 && response.status.ok())
+    pace_.note_piece(sent.nbytes, sent.since);
   sent.op->on_response(response);
   if (peer_->retire(sent, this)) sent.op->on_last_response();
 }

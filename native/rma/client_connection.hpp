@@ -4,6 +4,7 @@
 
 #include "engine/context.hpp"
 #include "net/progress_guard.hpp"
+#include "rma/pace.hpp"
 #include "rma/remote_op.hpp"
 
 namespace ferry {
@@ -20,8 +21,12 @@ class ClientConnection final : public Connection {
   void promote() { bulk_ = false; }
   // The index of its endpoint among the owner's.
   size_t path() const { return path_; }
-  // Whether the owner's host has stopped answering on this path. A frozen owner's host answers.
-  bool unreachable();
+  // Asks the kernel what it has heard of the owner's host, which answers even for a frozen owner.
+  void check_path();
+  PathState path_state() const { return path_state_; }
+  // Call it under the connection's lock.
+  bool has_requests() const { return !in_flight_.empty(); }
+  const Pace& pace() const { return pace_; }
   // When the connection last made progress, and whether it has waited for the owner since.
   Instant last_progress() const { return last_progress_; }
   bool waiting() const { return waiting_; }
@@ -53,6 +58,8 @@ class ClientConnection final : public Connection {
   const std::shared_ptr<Peer> peer_;
   std::atomic<bool> bulk_;
   const size_t path_;
+  // The stream on which it began, whose socket lasts through encryption and upgrades.
+  const StreamType& base_ = wire().stream().type();
   const int socket_ = wire().stream().fd();
   Coroutine greeting_, sender_, receiver_;
 
@@ -60,6 +67,9 @@ class ClientConnection final : public Connection {
   size_t sent_ = 0;  // How many of the requests in flight have been written in full.
   uint64_t bytes_in_flight_ = 0;
   uint64_t requests_ = 0;
+  const Instant dialled_ = now();
+  Pace pace_;
+  std::atomic<PathState> path_state_{PathState::kUncertain};
   std::optional<uint64_t> delivered_;  // Bytes delivered at the last check, if more were due.
 
   std::atomic<bool> lingers_{false};

@@ -215,6 +215,10 @@ bool Peer::pick_from(Queue& queue, const ClientConnection& connection, InFlightR
 bool Peer::pick(const ClientConnection& connection, InFlightRequest& sent) {
   if (!has_queued()) return false;
   std::lock_guard lock(mutex_);
+  if (has_several_paths()) {
+    if (connection.bulk() && !takes_pieces(connection)) return false;
+    if (connection.bulk() || !bulk_ready_) sent.most_bytes = connection.pace().piece_bytes();
+  }
   Queue* queues[] = {&small_, &bulk_, &writes_};
   bool picked = pick_again(connection, sent);
   for (size_t tried = 0; tried < std::size(queues) && !picked; ++tried) {
@@ -256,9 +260,11 @@ void Peer::expire_stalled() {
   std::unique_lock lock(mutex_);
   if (watched_.empty()) return;
   Instant time = now(), quiet = quiet_since();
+  std::string dead_fabric = fabric_ ? fabric_->why_down() : "";
   for (const auto& [_, op] : watched_) {
     Duration waited = time - std::max(op->since_, quiet);
-    Status status = check_timeout(op->timeout_, waited, op->why_stalled());
+    Status status = check_timeout(op->timeout_, waited,
+                                  dead_fabric.empty() ? op->why_stalled() : dead_fabric.c_str());
     if (!status.ok()) stalled.emplace_back(op, std::move(status));
   }
   bool awaits_owner = std::ranges::any_of(

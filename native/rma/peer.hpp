@@ -119,6 +119,7 @@ class Peer : public std::enable_shared_from_this<Peer> {
   void add_connections(size_t per_path);
   void take_back(std::deque<InFlightRequest>& unanswered, uint64_t connection_id);
   void after_fence(uint64_t connection_id, const Served& served);
+  bool takes_pieces(const ClientConnection& connection) const;
   bool pick_again(const ClientConnection& connection, InFlightRequest& sent);
   void notify_all();
   void recount();

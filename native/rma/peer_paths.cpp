@@ -113,11 +113,9 @@ void Peer::mend_paths() {
   std::vector<std::shared_ptr<ClientConnection>> all = connections(), silent;
   bool any_works = false;
   for (const auto& connection : all) {
-    if (connection->unreachable()) {
-      silent.push_back(connection);
-    } else {
-      any_works |= connection->established();
-    }
+    connection->check_path();
+    if (connection->path_state() == PathState::kSilent) silent.push_back(connection);
+    any_works |= connection->established() && connection->path_state() == PathState::kAnswers;
   }
   std::unique_lock lock(mutex_);
   Status refusal = refusal_;
@@ -126,7 +124,7 @@ void Peer::mend_paths() {
                (!watched_.empty() || now() - last_used_.load() < kBusyTime);
   if (dials) last_dial_ = now();
   lock.unlock();
-  if (ready && !any_works && !refusal.ok()) return close(refusal);
+  if (ready && !any_works && !silent.empty() && !refusal.ok()) return close(refusal);
   // With no other path to go on over, the operations' own timeouts decide.
   for (const auto& connection : silent) {
     if (any_works || (!connection->established() && (ready || !refusal.ok())))
@@ -155,11 +153,14 @@ void Peer::lose(ClientConnection& connection, const Status& why, uint64_t connec
     return void(std::erase_if(connections_, is_lost));
   }
 
-  auto heir = std::ranges::find_if(connections_, [&](const auto& each) {
-    return each->established() && each->path() != connection.path() &&
-           (each->bulk() || each == connections_.front());
-  });
-  if (why.code != Code::kPeerLost || heir == connections_.end()) {
+  auto fitness = [&](const auto& each) {
+    bool serves =
+        each->established() && !is_lost(each) && (each->bulk() || each == connections_.front());
+    return std::tuple(serves, each->path_state() == PathState::kAnswers,
+                      each->path() != connection.path());
+  };
+  auto heir = std::ranges::max_element(connections_, {}, fitness);
+  if (why.code != Code::kPeerLost || !has_several_paths() || !std::get<0>(fitness(*heir))) {
     lock.unlock();
     return close(why);
   }
@@ -178,7 +179,7 @@ void Peer::lose(ClientConnection& connection, const Status& why, uint64_t connec
       connection.path() ? target_.others[connection.path() - 1] : target_.endpoint;
   log(Level::kWarning, "lost a connection to " + target_.name + " at " + path.ip +
                            ", and went on without it: " + why.cause);
-  auto fence = std::make_shared<Call>(shared_from_this(), context_->settings.timeout,
+  auto fence = std::make_shared<Call>(shared_from_this(), kForever,
                                       Request{.op = Op::kFence, .argument = connection_id});
   fence->when_done([self = shared_from_this(), fence = fence.get(), connection_id] {
     Status fenced = attempt([&] {
@@ -227,6 +228,16 @@ void Peer::after_fence(uint64_t connection_id, const Served& served) {
     sent.op->on_response(success);
     if (retire(sent, nullptr)) sent.op->on_last_response();
   }
+}
+
+// A connection that lags sits out, and tries one piece now and then.
+bool Peer::takes_pieces(const ClientConnection& connection) const {
+  double best = 0;
+  for (const auto& each : connections_) {
+    if (each->bulk()) best = std::max(best, each->pace().rate());
+  }
+  return !connection.pace().lags(best) ||
+         !(connection.pace().is_fresh() || connection.has_requests());
 }
 
 bool Peer::pick_again(const ClientConnection& connection, InFlightRequest& sent) {

@@ -25,8 +25,10 @@ struct InFlightRequest {
   uint64_t nbytes = 0;
   // Segments that the owner must map before it handles the request.
   std::vector<std::shared_ptr<Segment>> segments;
-  uint64_t number = 0;  // Its place among the requests of its connection.
-  bool bulk = false;    // Any connection may send it again.
+  uint64_t number = 0;               // Its place among the requests of its connection.
+  bool bulk = false;                 // Any connection may send it again.
+  Instant since;                     // When it was sent, if there are several paths.
+  uint64_t most_bytes = UINT64_MAX;  // What its connection asks for.
   // A later write on the first connection could overtake this one.
   bool unordered = false;
 };

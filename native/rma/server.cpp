@@ -23,6 +23,16 @@ std::vector<std::shared_ptr<ServerConnection>> Server::connections() {
   return all;
 }
 
+void Server::advertise(std::string addresses) {
+  std::lock_guard lock(mutex_);
+  addresses_ = std::move(addresses);
+}
+
+std::string Server::addresses() {
+  std::lock_guard lock(mutex_);
+  return addresses_;
+}
+
 void Server::count_local_reads() {
   for (const auto& connection : connections()) connection->count_local_reads();
 }

@@ -25,6 +25,9 @@ class Server final : public Service, public std::enable_shared_from_this<Server>
   Context& context() const { return *context_; }
   const Token& id() const { return listener_.id(); }
   uint16_t port() const { return listener_.port(); }
+  // A look-up tells the engine's addresses, if it has several.
+  void advertise(std::string addresses);
+  std::string addresses();
   Regions& regions() { return regions_; }
   // The notifications that the owner has not collected yet.
   ArrivalQueue<Notification>& notifications() { return notifications_; }
@@ -66,6 +69,7 @@ class Server final : public Service, public std::enable_shared_from_this<Server>
   std::mutex mutex_;
   std::unordered_map<ServerConnection*, Entry> connections_;
   std::set<std::pair<uint64_t, ServerConnection*>> by_link_;
+  std::string addresses_;
   std::vector<std::shared_ptr<Operation>> late_copies_;
   std::atomic<uint64_t> last_link_id_{0};
   std::unordered_map<uint64_t, std::weak_ptr<Link>> links_;

@@ -179,8 +179,9 @@ void ServerConnection::handle() {
     handshake().keys().unseal(sealing_secret(), SessionKeys::Body::kRequest, body_);
   if (request_.op == Op::kLookUp) {
     Regions& regions = server_->regions();
-    return reply(
-        0, bytes_of(body_.empty() ? regions.look_up(request_.argument) : regions.look_up(body_)));
+    Regions::Published found =
+        body_.empty() ? regions.look_up(request_.argument) : regions.look_up(body_);
+    return reply(0, std::string(bytes_of(found)) + server_->addresses());
   }
   switch (request_.op) {
     case Op::kOpen:

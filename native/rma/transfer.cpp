@@ -12,8 +12,9 @@ constexpr uint64_t kMaxPieceBytes = 4 * MiB;
 constexpr uint64_t kPullPieceBytes = 64 * MiB;
 constexpr uint64_t kDevicePullPieceBytes = 1024 * MiB;
 
-// Small pieces let paths of different speeds end together.
-constexpr uint64_t kMaxPieceBytesOnPaths = 1 * MiB;
+// With several paths, even a transfer of this size is spread, in at least so many pieces.
+constexpr uint64_t kSpreadBytes = 256 * KiB;
+constexpr uint64_t kSpreadPieces = 16;
 // A pull through a fabric shows no progress until its piece has landed.
 constexpr uint64_t kFabricPullPieceBytes = 32 * MiB;
 
@@ -220,8 +221,13 @@ void Transfer::offer_to(const std::shared_ptr<Fabric>& fabric) {
     refusals_[fabric->transport()] = "the bytes are staged, since " + offered.cause;
 }
 
+bool Transfer::spreads() const {
+  return peer_->has_several_paths() && nbytes() >= kSpreadBytes &&
+         peer_->target().stream->reach == StreamType::Reach::kAddress;
+}
+
 RemoteOp::Route Transfer::data_route() const {
-  return {.bulk = options_.bulk || nbytes() >= peer_->target().stream->bulk_bytes,
+  return {.bulk = options_.bulk || spreads() || nbytes() >= peer_->target().stream->bulk_bytes,
           .write = request_->direction == Direction::kWrite,
           .alone = pulled()};
 }
@@ -241,8 +247,7 @@ bool Transfer::next(InFlightRequest& sent, bool on_bulk_connection) {
 void Transfer::next_data_request(InFlightRequest& sent, bool on_bulk_connection) {
   uint64_t limit =
       nbytes() < kBulkBytes ? kBulkBytes : std::clamp(nbytes() / 8, kMinPieceBytes, kMaxPieceBytes);
-  if (nbytes() >= kBulkBytes && peer_->has_several_paths())
-    limit = std::min(limit, kMaxPieceBytesOnPaths);
+  if (spreads()) limit = std::min({limit, sent.most_bytes, nbytes() / kSpreadPieces});
   if (pulled()) limit = request_->local.on_device() ? kDevicePullPieceBytes : kPullPieceBytes;
   if (pulled() && !peer_->local()) limit = kFabricPullPieceBytes;
   Piece piece;

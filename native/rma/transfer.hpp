@@ -43,6 +43,7 @@ class Transfer final : public RemoteOp {
     return std::static_pointer_cast<Transfer>(shared_from_this());
   }
   bool pulled() const { return transport_ != peer_->transport(); }
+  bool spreads() const;
   Route data_route() const;
   void move_data(Remote::Path path, Peer::Start start);
   void move_data_later(Remote::Path path, Peer::Turn turn);

@@ -38,6 +38,8 @@ def choose_devices(names: Iterable[str] | None) -> str:
         origin = "TENSORFERRY_RDMA_DEVICES"
         names = os.environ.get(origin, "")
     wanted = names.replace(",", " ").split() if isinstance(names, str) else list(names)
+    if not wanted and origin == "rdma_devices":
+        raise InvalidArgumentError("rdma_devices is empty: name one or more, or pass None for all")
     for name in wanted:
         if not isinstance(name, str) or not re.fullmatch(r"[\w.-]+(:\d+)?", name):
             raise InvalidArgumentError(

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import tensorferry as ferry
-from tests.support import BIG, SMALL, assert_same, marked, pattern, promptly
+from tests.support import BIG, SMALL, assert_same, marked, pattern, promptly, verbs
 
 sizes = pytest.mark.parametrize("nbytes", [SMALL, BIG])
 
@@ -37,6 +37,8 @@ def with_bad_end(nbytes, protection=0):
 def skip_if_readable(case, make, is_source):
     if case.name == "procmem" and make is with_bad_end and is_source:
         pytest.skip("/proc/<pid>/mem reads a page whatever its protection")
+    if verbs.KIND in ("guest", "card") and make is with_bad_end and is_source:
+        pytest.skip("before 6.2, Linux pins a page for reading whatever its protection")
 
 
 def unmapped(nbytes):

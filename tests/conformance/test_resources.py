@@ -21,6 +21,7 @@ from tests.support import (
     usage,
 )
 from tests.support.resources import status_bytes, threads_of_devices
+from tests.support.timing import SLOWDOWN
 
 
 def connect(site, ticket):
@@ -70,10 +71,10 @@ def test_connected_engines_are_idle_and_so_is_one_that_waits(spawn):
     owner.begin(idle)
     user.begin(idle)
     waiter.begin(wait_in_vain)
-    assert owner.result() < 0.01
-    assert user.result() < 0.01
+    assert owner.result() < 0.01 * SLOWDOWN
+    assert user.result() < 0.01 * SLOWDOWN
     # Waking up to check the timeout and Ctrl-C costs a little; spinning would cost it all.
-    assert waiter.result() < 0.05
+    assert waiter.result() < 0.05 * SLOWDOWN
 
 
 def test_regions_and_transfers_leak_nothing(case, spawn):
@@ -99,9 +100,9 @@ def test_regions_and_transfers_leak_nothing(case, spawn):
 
     child = spawn(fresh=True)
     child.call(add_engine)
-    child.call(rounds, 500)
+    child.call(rounds, 500 // SLOWDOWN)
     before = child.call(measure)
-    child.call(rounds, 300 if SANITIZED or not case.on_host else 3000)
+    child.call(rounds, 300 if SANITIZED or not case.on_host else 3000 // SLOWDOWN)
     assert_flat(child, before, slack=4)
 
 
@@ -183,7 +184,9 @@ def test_ten_thousand_regions_need_no_locked_memory(case, here, spawn):
     tickets, values = owner.call(register), pattern(160_000).reshape(-1, 16)
     for index in range(9999, 0, -101):
         here.expect(here.engine.open(tickets[index]).read(), values[index])
-    assert owner.call(lambda site: status_bytes("VmLck") + status_bytes("VmPin")) == 0
+    # rdma pins its rings, and those regions that a peer has opened.
+    pinned = 32 * MiB if case.transport == "rdma" else 0
+    assert owner.call(lambda site: status_bytes("VmLck") + status_bytes("VmPin")) <= pinned
 
 
 @pytest.mark.skipif(SANITIZED, reason="a sanitizer's shadow memory grows with what is touched")

@@ -181,6 +181,55 @@ def test_an_owner_that_dies_is_noticed_at_once_even_with_a_link_down(hosts, ends
 
 
 @over_tcp
+def test_a_transfer_outlasts_a_short_loss_of_every_link(hosts, ends):
+    owner, user = ends
+    user.connect(owner.serve(NBYTES))
+    before = carried(user)
+    user.begin(lambda site: site.expect(site.remote.read(), pattern(NBYTES)))
+    eventually(lambda: min(carried(user) - before) > MiB, PATIENCE)
+    with down(hosts[0], LINKS[0]), down(hosts[0], LINKS[1]):
+        time.sleep(5)
+    user.result()
+
+
+@over_tcp
+def test_a_slow_link_is_given_little(hosts, ends):
+    owner, user = ends
+    limit(hosts[0], LINKS[1], "1mbit")
+    user.connect(owner.serve(NBYTES))
+    before = carried(user)
+    user.call(lambda site: site.expect(site.remote.read(), pattern(NBYTES)))
+    assert (carried(user) - before)[1] < NBYTES / 12
+
+
+@over_tcp
+def test_a_subscription_by_url_takes_both_links_and_outlasts_that_of_its_url(hosts, ends):
+    def share(site):
+        site.weights = pattern(NBYTES)
+        site.share = site.engine.share({"w": site.weights}, name="policy")
+        return site.share.url
+
+    def subscribe(site, url):
+        site.into = {"w": np.empty(NBYTES, np.uint8)}
+        site.subscription = site.engine.subscribe(url, into=site.into)
+
+    def sync(site, version):
+        site.subscription.sync(min_version=version)
+        assert_same(site.into["w"], pattern(NBYTES, version))
+
+    owner, user = ends
+    user.call(subscribe, owner.call(share))
+    before = carried(user)
+    user.call(sync, 0)
+    assert min(carried(user) - before) > NBYTES / 5
+    with down(hosts[0], LINKS[0]):
+        owner.call(
+            lambda site: (site.store(site.weights, pattern(NBYTES, 1)), site.share.publish())
+        )
+        user.call(sync, 1)
+
+
+@over_tcp
 def test_a_frozen_owner_keeps_its_connections(ends):
     owner, user = ends
     user.connect(owner.serve(NBYTES))

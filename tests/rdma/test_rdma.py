@@ -229,7 +229,7 @@ def test_a_transfer_outlasts_one_of_two_links_which_is_used_once_it_is_back(
         return interrupted
 
     monkeypatch.setenv("DOUBLE_RDMA_RATE", str(16 * MiB))
-    owner, here = pair(0, 1)
+    owner, here = pair(0, 1, timeout=PATIENCE)
     owner.call(lambda site: os.environ.update(DOUBLE_RDMA_RATE=str(16 * MiB)))
     nbytes = 3 * LARGE
     remote, buffer = here.engine.open(owner.serve(nbytes)), pattern(nbytes, 1)
@@ -266,6 +266,14 @@ def test_an_open_remote_goes_on_over_tcp_while_the_fabric_is_dead(pair, caplog):
     eventually(reads_directly, PATIENCE)
     warnings = [each.message for each in caplog.records if each.levelno == logging.WARNING]
     assert any("an RDMA link to" in each and "is down" in each for each in warnings)
+
+
+@verbs.needs("double")
+def test_a_timeout_names_the_dead_fabric(pair):
+    owner, here = pair()
+    remote = here.engine.open(owner.serve(MiB))
+    with verbs.dropping(0), pytest.raises(ferry.TransferTimeoutError, match="no RDMA read works"):
+        remote.read(timeout=5)
 
 
 @verbs.needs("double")

@@ -16,6 +16,9 @@ constexpr size_t kMaxBatches = 64;
 // One failure may be a congested network's.
 constexpr uint16_t kFailuresUntilDown = 2;
 
+// A port should fail its reads well before this, but soft-RoCE may never do so.
+constexpr Duration kStallTime = std::chrono::seconds(4);
+
 Duration rest_after(uint16_t failures) {
   return std::chrono::seconds(1 << std::min(failures - kFailuresUntilDown, 2));
 }
@@ -198,6 +201,7 @@ void Rails::fill(Rail& rail) {
   std::array<verbs::Sge, kQueueDepth> places;
   uint64_t id = static_cast<uint64_t>(&rail - rails_.data()) << 32 | rail.state.generation;
   size_t count = 0;
+  if (rail.posted == 0 && !rail.batches.empty()) rail.moved_at = now();
   for (; rail.posted < kQueueDepth && rail.posted_batches < rail.batches.size(); ++count) {
     Batch& batch = *rail.batches[rail.posted_batches];
     const Batch::Slice& slice = batch.slices[batch.posted];
@@ -244,6 +248,7 @@ void Rails::complete(Rail& rail, int status) {
   Batch& batch = *rail.batches.front();
   uint32_t nbytes = batch.slices[batch.landed].nbytes;
   --rail.posted;
+  rail.moved_at = now();
   changed_ = true;
   if (rail.phase == Phase::kProbing) {
     if (std::exchange(rail.state.failures, 0) >= kFailuresUntilDown)
@@ -297,9 +302,12 @@ void Rails::take_events() {
   for (const auto& domain : domains_) domain->take_events();
 }
 
-void Rails::retry() {
+void Rails::check_clocks() {
   std::lock_guard lock(mutex_);
+  take_completions();
+  if (changed_) eventfd_write(event_.get(), 1);
   for (Rail& rail : rails_) {
+    if (rail.posted > 0 && now() - rail.moved_at > kStallTime) fail(rail, "its reads have stalled");
     if (rail.phase == Phase::kResting && now() >= rail.retry_at)
       renew(rail, rail.state.generation + 1, false);
   }

@@ -84,8 +84,8 @@ class Rails : public std::enable_shared_from_this<Rails> {
   // Call it before sleeping, and `take_events` after waking.
   void arm();
   void take_events();
-  // Tries the resting rails again when their time has come.
-  void retry();
+  // Fails the rails that have stalled, and tries the resting ones again when their time has come.
+  void check_clocks();
   void close();
 
  private:
@@ -101,6 +101,7 @@ class Rails : public std::enable_shared_from_this<Rails> {
     uint32_t posted = 0;
     uint64_t load = 0;
     Instant retry_at;
+    Instant moved_at;  // The last completion, or the post that found it idle.
     std::string why_down;
   };
 

@@ -191,7 +191,7 @@ void Session::poll(const Gate& end, Instant deadline) {
 }
 
 void Session::tidy() {
-  rails_->retry();
+  rails_->check_clocks();
   if (reader_) reader_->tidy();
   std::lock_guard lock(mutex_);
   std::erase_if(exports_, [](const auto& each) { return each.expired(); });

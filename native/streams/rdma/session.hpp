@@ -42,6 +42,7 @@ class Session final : public Fabric, public std::enable_shared_from_this<Session
   Transport transport() const override;
   std::shared_ptr<Export> export_memory(const Layout& layout) override;
   std::shared_ptr<FabricImport> import_memory(std::string_view descriptor) override;
+  std::string why_down() override { return rails_->why_down(); }
   void poll(const Gate& end, Instant deadline) override;
 
  private:

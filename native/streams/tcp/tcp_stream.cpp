@@ -118,6 +118,24 @@ struct Tcp final : StreamType {
       throw connection_error(errno);
     return accept(socket);
   }
+
+  void probe_often(int socket) const override {
+    set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, 1);
+    set_option(socket, IPPROTO_TCP, TCP_KEEPINTVL, 1);
+    set_option(socket, IPPROTO_TCP, TCP_KEEPCNT, 120);
+  }
+
+  PathState state_of_path(int socket) const override {
+    constexpr uint32_t kAnsweredMilliseconds = 800, kSilentMilliseconds = 2200;
+    tcp_info info{};
+    socklen_t length = sizeof info;
+    getsockopt(socket, IPPROTO_TCP, TCP_INFO, &info, &length);
+    uint32_t quiet = std::min(info.tcpi_last_ack_recv, info.tcpi_last_data_recv);
+    if (quiet < kAnsweredMilliseconds) return PathState::kAnswers;
+    // A frozen peer's full buffer makes probes rare, so the one that is on its way does not count.
+    bool unanswered = info.tcpi_retransmits > 0 || info.tcpi_probes > 1;
+    return unanswered && quiet >= kSilentMilliseconds ? PathState::kSilent : PathState::kUncertain;
+  }
 };
 
 const bool added = add_transport(new Tcp());

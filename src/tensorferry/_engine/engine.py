@@ -90,6 +90,8 @@ class CoreEngine(ClosingWriter):
         self._address, *self._others = (
             Address(host, port or self._native.port) for host, port in public
         )
+        if self._others:
+            self._native.advertise(",".join(map(str, (self._address, *self._others))))
         self._peers = Peers(self._native, self._key, self._address, self._transports, self._timeout)
         self._regions: dict[int, Region] = {}
         self._published = PublishedRegions()

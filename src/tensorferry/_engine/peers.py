@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 from tensorferry import _native
-from tensorferry._engine.address import Address
+from tensorferry._engine.address import MAX_ADDRESSES, Address
 from tensorferry._engine.default_key import DefaultKey
 from tensorferry._engine.log import log_choice, logger
 from tensorferry._engine.settings import checked_timeout
@@ -145,7 +145,7 @@ class Peers:
         """The published region that has a name, or else holds a position, if there is one."""
         self._key.require()
         try:
-            start, nbytes, owner, region, secret = self._use(
+            start, nbytes, owner, region, secret, listed = self._use(
                 _Route(PORT_STREAM, _ANY_OWNER, address),
                 None,
                 lambda peer: peer.look_up(position, name, timeout),
@@ -153,7 +153,9 @@ class Peers:
             )
         except OutOfRangeError:
             return None
-        return Published(start, nbytes, Ticket._make(address, owner, region, secret))
+        paths = [Address.parse(each) for each in listed.decode(errors="replace").split(",") if each]
+        others = [each for each in paths if each != address][: MAX_ADDRESSES - 1]
+        return Published(start, nbytes, Ticket._make(address, owner, region, secret, others))
 
     def clear(self) -> None:
         self._known = {}

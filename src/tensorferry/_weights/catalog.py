@@ -42,11 +42,9 @@ def ticket_beside(head: Ticket, text: str) -> Ticket:
         ticket = Ticket.parse(text)
     except InvalidTicketError as error:
         raise ValueError(str(error)) from None
-    if ticket._owner != head._owner or head._address in (ticket._address, *ticket._others):
+    if ticket._owner != head._owner:
         return ticket
-    return Ticket._make(
-        head._address, ticket._owner, ticket._region, ticket._secret, ticket._others
-    )
+    return Ticket._make(head._address, ticket._owner, ticket._region, ticket._secret, head._others)
 
 
 class Catalog(NamedTuple):
