@@ -137,7 +137,7 @@ void Send::on_unpinned() {
   run_on_staging_thread([self = shared_from_this()] { self->become_done(); });
 }
 
-std::optional<std::string> Send::keys_for(const std::shared_ptr<Fabric>& fabric, Workers& workers) {
+bool Send::has_keys_for(const std::shared_ptr<Fabric>& fabric, Workers& workers) {
   if (Keys unasked = Keys::kUnasked; keys_state_.compare_exchange_strong(unasked, Keys::kAsked)) {
     workers.run([self = shared_from_this(), fabric] {
       if (Pin pin(self.get()); pin) {
@@ -147,7 +147,7 @@ std::optional<std::string> Send::keys_for(const std::shared_ptr<Fabric>& fabric,
       attempt([&] { self->channel()->resume_sending(); });
     });
   }
-  return keys_state_ == Keys::kMade ? std::optional(keys_) : std::nullopt;
+  return keys_state_ == Keys::kMade;
 }
 
 void Send::settle() {

@@ -106,9 +106,10 @@ class Send final : public MessageOp, public std::enable_shared_from_this<Send> {
   void note_streaming() { streaming_ = true; }
   // Use it under a pin. What it exports lasts as long as the send.
   ExportedMemory& exported() { return exported_; }
-  // The keys for the peer of a fabric, or empty if the stream must carry the bytes. The first call
-  // returns nothing, and has a worker make them and then resume the channel.
-  std::optional<std::string> keys_for(const std::shared_ptr<Fabric>& fabric, Workers& workers);
+  // The first call has a worker export the memory to the fabric, and then resume the channel.
+  bool has_keys_for(const std::shared_ptr<Fabric>& fabric, Workers& workers);
+  // Empty if the stream must carry the bytes.
+  const std::string& keys() const { return keys_; }
 
  private:
   void download();

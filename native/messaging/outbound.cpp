@@ -9,13 +9,27 @@ constexpr size_t kMaxBacklog = 2 * kEagerWindow;
 
 }  // namespace
 
+// A send that waits for its stream or its keys holds up only the later ones with its tag.
 void Outbound::announce() {
-  while (!waiting_.empty() && state_.outbox.size() < kMaxBacklog) {
-    std::shared_ptr<Send> send = waiting_.front();
+  std::set<MatchKey> held_up;
+  for (size_t at = 0; at < waiting_.size() && state_.outbox.size() < kMaxBacklog;) {
+    std::shared_ptr<Send> send = waiting_[at];
     Gate::Pin pin(send.get());
-    if (pin && !(send->ready() && (try_eager(*send) || try_offer(send)))) return;
-    waiting_.pop_front();
+    if (pin && (held_up.contains(send->params().key) || !is_prepared(*send))) {
+      held_up.insert(send->params().key);
+      ++at;
+    } else if (!pin || try_eager(*send) || try_offer(send)) {
+      waiting_.erase(waiting_.begin() + at);
+    } else {
+      return;
+    }
   }
+}
+
+bool Outbound::is_prepared(Send& send) {
+  const std::shared_ptr<Fabric>& fabric = connection_.fabric();
+  return send.ready() && (!fabric || send.nbytes() < Fabric::kMinExportedBytes ||
+                          send.has_keys_for(fabric, workers_));
 }
 
 bool Outbound::try_eager(Send& send) {
@@ -50,12 +64,9 @@ bool Outbound::try_offer(const std::shared_ptr<Send>& send) {
       ExportedMemory::pays(layout, layout.nbytes(), 1))
     memory = send->exported().offer(layout, connection_.peer_memory()->exportable());
   std::string description = memory ? ExportedMemory::describe(*memory, layout) : "";
-  if (const auto& fabric = connection_.fabric();
-      fabric && layout.nbytes() >= Fabric::kMinExportedBytes) {
-    std::optional<std::string> keys = send->keys_for(fabric, workers_);
-    if (!keys) return false;
-    memory = {fabric->transport()};
-    description = std::move(*keys);
+  if (!send->keys().empty()) {
+    memory = {connection_.fabric()->transport()};
+    description = send->keys();
   }
   if (description.size() > offer_room_ - least) description.clear();
   if (!description.empty()) send->note_backend(memory->transport);

@@ -46,6 +46,7 @@ class Outbound {
     uint64_t streamed = 0;
   };
 
+  bool is_prepared(Send& send);
   bool try_eager(Send& send);
   bool try_offer(const std::shared_ptr<Send>& send);
   std::shared_ptr<Send> retire(uint64_t id);

@@ -79,8 +79,10 @@ void Transfer::move_data(Remote::Path path, Peer::Start start) {
 
 void Transfer::move_data_later(Remote::Path path, Peer::Turn turn) {
   options_.blocking = false;
+  awaits_turn_ = turn.previous != nullptr;
   peer_->watch(self());
   auto move = [self = self(), path, own = turn.own] {
+    self->awaits_turn_ = false;
     Status status = self->options_.ready ? self->options_.ready->outcome() : Status{};
     if (status.ok() && !self->closed()) {
       status = attempt([&] { self->move_data(path, Peer::Start::kByReactor); });
@@ -102,6 +104,7 @@ Reasons Transfer::passed_over() const {
 
 const char* Transfer::why_stalled() const {
   bool waits = options_.ready && !options_.ready->done();
+  if (!waits && awaits_turn_) return "an earlier write to this owner still waits for its stream";
   return waits ? kStreamIsBusy : RemoteOp::why_stalled();
 }
 

@@ -66,6 +66,7 @@ class Transfer final : public RemoteOp {
   std::atomic<Transport> transport_{peer_->transport()};
   Stage stage_ = Stage::kData;
   std::atomic<size_t> waiting_for_{0};
+  std::atomic<bool> awaits_turn_{false};
 
   std::shared_ptr<ParallelCopy> inline_copy_;  // Releases this transfer when the copy ends.
   ExportedMemory exported_;

@@ -204,6 +204,27 @@ def test_sends_wait_in_the_background_and_keep_their_order(
     second.wait()
 
 
+def test_a_send_that_waits_for_its_stream_holds_up_no_other_tag(channels, produced, stream, double):
+    channel, other = channels
+    with double.holding(stream):
+        waiting = channel.start_send(produced(1, SMALL), tag="data", stream=stream)
+        channel.send(pattern(SMALL, 2), tag="control")
+        other.recv(dst := marked(SMALL), tag="control")
+        assert_same(dst, pattern(SMALL, 2))
+        assert not waiting.done()
+    other.recv(dst, tag="data")
+    assert_same(dst, pattern(SMALL, 1))
+    waiting.wait()
+
+
+def test_a_write_behind_one_that_waits_for_its_stream_says_so(remote, produced, stream, double):
+    with double.holding(stream):
+        first = remote.start_write(produced(1), stream=stream)
+        with pytest.raises(ferry.TransferTimeoutError, match=r"an earlier write .* its stream"):
+            remote.write(pattern(SMALL, 2), timeout=BRIEF)
+    first.wait()
+
+
 @pytest.mark.parametrize("nbytes", [SMALL, BIG])
 def test_receives_wait_in_the_background_and_keep_their_order(
     channels, produced, stream, double, nbytes
