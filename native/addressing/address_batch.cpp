@@ -65,7 +65,8 @@ AddressBatch::AddressBatch(Direction direction, std::vector<AddressBlock> blocks
   std::erase_if(blocks_, [](const AddressBlock& block) { return block.length == 0; });
   BlockSide destination =
       direction == Direction::kRead ? &AddressBlock::local : &AddressBlock::remote;
-  if (destinations_overlap(blocks_, destination)) blocks_ = without_overlaps(blocks_, destination);
+  if (destinations_overlap(blocks_, destination))
+    overlapping_ = std::exchange(blocks_, without_overlaps(blocks_, destination));
   for (const AddressBlock& block : blocks_) nbytes_ += block.length;
 }
 

@@ -25,11 +25,16 @@ class AddressBatch {
 
   Direction direction() const { return direction_; }
   std::span<const AddressBlock> blocks() const { return blocks_; }
+  // Its blocks as they were given. One that a later block covers must be valid too.
+  std::span<const AddressBlock> given() const {
+    return overlapping_.empty() ? blocks_ : overlapping_;
+  }
   uint64_t nbytes() const { return nbytes_; }
 
  private:
   Direction direction_;
   std::vector<AddressBlock> blocks_;
+  std::vector<AddressBlock> overlapping_;
   uint64_t nbytes_ = 0;
 };
 

@@ -110,7 +110,7 @@ const RegionMap::Entry* RegionMap::holding(const AddressBlock& block) const {
 }
 
 bool RegionMap::try_read_directly(const AddressBatch& batch) const {
-  if (batch.direction() != Direction::kRead || batch.blocks().size() != 1 ||
+  if (batch.direction() != Direction::kRead || batch.given().size() != 1 ||
       batch.nbytes() > kInlineReadBytes)
     return false;
   const AddressBlock& block = batch.blocks().front();
@@ -132,7 +132,10 @@ bool RegionMap::try_read_directly(const AddressBatch& batch) const {
 RegionMap::Parts RegionMap::parts_of(const AddressBatch& batch, const Options& options) const {
   std::map<const Entry*, std::vector<AddressBlock>> by_region;
   for (const AddressBlock& block : batch.blocks()) by_region[holding(block)].push_back(block);
-  if (by_region.contains(nullptr)) throw_not_open();
+  auto outside = [this](const AddressBlock& block) { return holding(block) == nullptr; };
+  if (by_region.contains(nullptr) || (batch.given().data() != batch.blocks().data() &&
+                                      std::ranges::any_of(batch.given(), outside)))
+    throw_not_open();
 
   bool reads = batch.direction() == Direction::kRead;
   bool copies = reads && batch.nbytes() <= kInlineReadBytes;

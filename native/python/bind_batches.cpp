@@ -158,6 +158,7 @@ void bind_batches(nb::module_& module) {
       .def_prop_ro("writes", [](Self self) { return self.direction() == Direction::kWrite; })
       .def_prop_ro("nbytes", &AddressBatch::nbytes)
       .def("blocks", [](Self self) { return table_of(self.blocks()); })
+      .def("given", [](Self self) { return table_of(self.given()); })
       .def("local_buffers", local_buffers_of);
 
   nb::class_<BlockList>(module, "BlockList").def("__init__", make_block_list, "rows"_a);

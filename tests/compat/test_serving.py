@@ -167,6 +167,22 @@ def test_nixl_checks_a_small_read_at_each_post(owner, monkeypatch, transports):
     assert (reader.array == MARK).all()
 
 
+def test_partial_metadata_ends_a_registration_around_the_new_one(owner):
+    def register_inside(site):
+        site.agent.deregister_memory(site.descs)
+        inner = site.agent.register_memory([(site.served.ctypes.data + 64, 100, 0, "")], "DRAM")
+        return site.agent.get_partial_agent_metadata(inner, True, ["UCX"]), inner.trim()
+
+    reader = Reader(owner)
+    metadata, theirs = owner.call(register_inside)
+    reader.agent.add_remote_agent(metadata)
+    ours = nixl.nixlXferDList(nixl.DRAM_SEG, [(reader.array.ctypes.data, 100, 0)])
+    request = reader.agent.initialize_xfer("READ", ours, theirs, "owner")
+    reader.agent.transfer(request)
+    eventually(lambda: reader.agent.check_xfer_state(request) == "DONE")
+    assert np.array_equal(reader.array[:100], pattern(NBYTES)[64:164])
+
+
 def test_nixl_refuses_an_agent_that_was_inherited(spawn):
     def run(site):
         serve_nixl(site)
@@ -304,6 +320,18 @@ def test_mooncake_never_reports_a_bad_entry_as_done_and_takes_long_batches(owner
     columns = (local.ctypes.data + offsets).tolist(), (remote + offsets[::-1]).tolist()
     assert engine.batch_transfer_sync_read(name, *columns, [16] * len(offsets)) == 0
     assert np.array_equal(local.reshape(-1, 16)[::-1].ravel(), pattern(NBYTES))
+
+
+def test_mooncake_leaves_unregistered_local_memory_alone(owner):
+    (name, remote), engine = owner.call(serve_mooncake), mooncake_engine()
+    local = np.full(NBYTES, MARK, np.uint8)
+    assert engine.register_memory(local.ctypes.data, NBYTES) == 0
+    with owner.frozen():
+        batch = engine.batch_transfer_async_read(name, [local.ctypes.data], [remote], [NBYTES])
+        assert engine.unregister_memory(local.ctypes.data) == 0
+    assert engine.get_batch_transfer_status([batch]) == -1
+    settle()
+    assert (local == MARK).all()
 
 
 def test_mooncake_falls_back_from_an_rdma_device_that_is_not_there(monkeypatch):

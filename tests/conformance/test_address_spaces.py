@@ -273,3 +273,24 @@ def test_a_stranger_finds_nothing_by_address(new_site, owner):
     stranger = new_site(key="another")
     with pytest.raises(ferry.AccessDeniedError, match="key"):
         stranger.engine.attach(owner.address).read(address_of(stranger.blank(1)), start, 1)
+
+
+def test_a_blocking_write_does_not_overtake_one_that_was_started(here, owner, attached):
+    space, pages = attached
+    older, newer = here.filled(PAGE, 7), here.filled(PAGE, 8)
+    for _ in range(5):
+        first = space.start_write(address_of(older), int(pages[0]), PAGE)
+        space.write(address_of(newer), int(pages[0]), PAGE)
+        first.wait()
+        assert np.array_equal(owner.call(contents)[:PAGE], pattern(PAGE, 8))
+
+
+@pytest.mark.parametrize("verb", ["read", "start_read"])
+def test_a_bad_block_is_refused_even_if_a_later_one_covers_it(here, attached, verb):
+    space, pages = attached
+    buffer = here.blank(PAGE)
+    space.read(address_of(here_too := here.blank(PAGE)), int(pages[0]), PAGE)
+    with pytest.raises(ferry.AccessDeniedError):
+        run(space, verb, [address_of(buffer)] * 2, [0x1000, int(pages[0])], PAGE)
+    here.expect(here_too, pattern(PAGE))
+    assert (here.load(buffer) == MARK).all()

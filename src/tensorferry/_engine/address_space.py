@@ -198,6 +198,13 @@ class AddressSpace(ClosingWriter):
             self._regions.connect(batch, False, timeout).map.move(batch, timeout)
 
         self._require_open()
+        if batch.writes and self._backlog.busy:
+            # It must not overtake the writes that wait there.
+            transfer = self._start(batch, notify, timeout)
+            try:
+                return transfer.wait()
+            finally:
+                transfer.cancel()
         payload = None if notify is None else _checked_payload(notify)
         try:
             self._regions.open.map.move(batch, timeout)

@@ -101,7 +101,7 @@ class PeerRegions:
 
     def holding(self, batch: _native.AddressBatch, timeout: float | None) -> list[PeerRegion]:
         """The regions of a batch's blocks. It waits for the peer only if it ``looks_up``."""
-        table, (_, starts, lengths) = self._table, batch.blocks().T
+        table, (_, starts, lengths) = self._table, batch.given().T
         indices = table.find(starts, lengths)
         regions = [table.ranges[index] for index in np.unique(indices[indices >= 0]).tolist()]
         starts, ends = starts[indices < 0], (starts + lengths)[indices < 0]

@@ -9,9 +9,10 @@ import re
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 import tensorferry as ferry
 from tensorferry._buffers import at_address, copy
@@ -44,6 +45,12 @@ class TransferNotify:
     msg: str = ""
 
 
+class _Batch(NamedTuple):
+    transfer: ferry.Transfer[None]
+    starts: NDArray[np.int64]  # Of its local blocks.
+    ends: NDArray[np.int64]
+
+
 class TransferEngine:
     """Serves the ranges registered through it to the peers that have the same key.
 
@@ -56,7 +63,7 @@ class TransferEngine:
         self._regions: dict[int, ferry.Region] = {}
         self._managed: dict[int, Any] = {}
         self._peers: dict[str, ferry.AddressSpace] = {}
-        self._batches: dict[int, ferry.Transfer[None]] = {}
+        self._batches: dict[int, _Batch] = {}
         self._batch_ids = itertools.count(1)
 
     def initialize(
@@ -113,10 +120,15 @@ class TransferEngine:
         return 0
 
     def unregister_memory(self, buffer_addr: int) -> int:
+        """Cancels the background batches that use the memory, which may be freed next."""
         with self._lock:
             if (region := self._regions.pop(buffer_addr, None)) is None:
                 return _failure(f"no registration starts at {buffer_addr:#x}", _NOT_REGISTERED)
+            end = buffer_addr + region.nbytes
             region.close()
+            for transfer, starts, ends in list(self._batches.values()):
+                if not transfer.done() and ((starts < end) & (buffer_addr < ends)).any():
+                    transfer.cancel()
         return 0
 
     def batch_unregister_memory(self, buffer_addresses: Sequence[int]) -> int:
@@ -225,10 +237,13 @@ class TransferEngine:
         try:
             peer = self._peer(target_hostname)
             start = peer.start_write if opcode == Write else peer.start_read
-            transfer = start(buffers, peer_buffer_addresses, lengths)
+            with self._lock:
+                transfer = start(buffers, peer_buffer_addresses, lengths)
+                starts = np.array(buffers, np.int64)
+                batch = _Batch(transfer, starts, starts + np.asarray(lengths, np.int64))
+                self._batches[batch_id := next(self._batch_ids)] = batch
         except ferry.FerryError as error:
             return _failure(error, 0)
-        self._batches[batch_id := next(self._batch_ids)] = transfer
         return batch_id
 
     def batch_transfer_async_read(
@@ -269,7 +284,7 @@ class TransferEngine:
 
     def transfer_check_status(self, batch_id: int) -> int:
         """0 while it runs, and then once 1 for a success or -1 for a failure."""
-        if (transfer := self._batches.get(batch_id)) and not transfer.done():
+        if (batch := self._batches.get(batch_id)) and not batch.transfer.done():
             return _RUNNING
         return self._wait(batch_id) or _COMPLETED
 
@@ -323,9 +338,14 @@ class TransferEngine:
         return 0
 
     def _wait(self, batch_id: int) -> int:
-        if (transfer := self._batches.pop(batch_id, None)) is None:
+        if (batch := self._batches.get(batch_id)) is None:
             return _failure(f"no batch with the id {batch_id} is pending")
-        return _code_of(transfer.wait)
+        code = _code_of(batch.transfer.wait)
+        self._batches.pop(batch_id, None)
+        return code
+
+
+TransferEngine.TransferOpcode = TransferOpcode  # type: ignore[attr-defined]
 
 
 def _timeout() -> float:

@@ -72,14 +72,15 @@ class Registrations:
                 if key in self._regions:
                     self._regions.pop(key)[0].close()
 
-    def entries(self, keys: Sequence[Key] | None = None) -> tuple[dict[Key, Entry], int]:
-        """What metadata lists of these registrations or of all, and its ``complete_to``."""
+    def entries(self, keys: Sequence[Key] | None = None) -> tuple[dict[Key, Entry], int, list[int]]:
+        """The fields of metadata for these registrations, or for all."""
         self._require(set(keys or ()) - self._counts.keys())
         served = self._regions.keys() if keys is None else self._regions.keys() & keys
         entries = {
             key: Entry(self._regions[key][0].ticket, self._regions[key][1]) for key in served
         }
-        return entries, next(self._serials) if keys is None else 0
+        unlisted = [serial for key, (_, serial) in self._regions.items() if key not in served]
+        return entries, next(self._serials), unlisted
 
     def start_on_files(self, writes: bool, memory: Rows, files: Rows) -> list[ferry.Transfer[Any]]:
         transfers: list[ferry.Transfer[Any]] = []

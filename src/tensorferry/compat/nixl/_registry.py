@@ -69,17 +69,19 @@ class Metadata:
     name: str
     ticket: ferry.Ticket
     entries: dict[Key, Entry]
-    # Up to this serial, a registration that is not listed has ended. It is 0 in a partial list.
-    complete_to: int
+    # Up to this serial, a registration that is in neither `entries` nor `unlisted` has ended.
+    as_of: int
+    unlisted: list[int]  # The serials that a partial list leaves out.
 
     def encode(self) -> bytes:
         rows = [[*key, str(ticket), serial] for key, (ticket, serial) in self.entries.items()]
-        return json.dumps([_FORMAT, self.name, str(self.ticket), self.complete_to, rows]).encode()
+        fields = [_FORMAT, self.name, str(self.ticket), self.as_of, self.unlisted, rows]
+        return json.dumps(fields).encode()
 
     @classmethod
     def decode(cls, data: bytes) -> "Metadata":
         try:
-            form, name, ticket, complete_to, rows = json.loads(data)
+            form, name, ticket, as_of, unlisted, rows = json.loads(data)
             if form != _FORMAT or not isinstance(name, str):
                 raise ValueError(f"its format is not {_FORMAT}")
             entries = {
@@ -88,7 +90,7 @@ class Metadata:
                 )
                 for kind, *place, text, serial in rows
             }
-            return cls(name, ferry.Ticket.parse(ticket), entries, int(complete_to))
+            return cls(name, ferry.Ticket.parse(ticket), entries, int(as_of), [*map(int, unlisted)])
         except (
             ValueError,
             TypeError,
@@ -109,20 +111,20 @@ class Peer:
         self.space = engine.attach(ticket)
         self.coverage = Coverage([])
         self._entries: dict[Key, Entry] = {}
-        self._complete_to = 0
+        self._as_of = 0
+        self._live: set[int] = set()  # The serials up to `_as_of` that had not ended by then.
 
     def merge(self, metadata: Metadata) -> None:
         """Metadata may come in any order, and a registration that has ended must not come back."""
+        if metadata.as_of > self._as_of:
+            self._as_of = metadata.as_of
+            self._live = {*metadata.unlisted, *(each.serial for each in metadata.entries.values())}
         entries = {
             key: entry
-            for key, entry in self._entries.items()
-            if entry.serial > metadata.complete_to or metadata.entries.get(key) == entry
+            for key, entry in [*self._entries.items(), *metadata.entries.items()]
+            if entry.serial in self._live
         }
-        for key, entry in metadata.entries.items():
-            if entry.serial > max(self._complete_to, entries[key].serial if key in entries else 0):
-                entries[key] = entry
         self.space.set_regions(
             (key.start, key.nbytes, each.ticket) for key, each in entries.items()
         )
         self._entries, self.coverage = entries, Coverage(entries)
-        self._complete_to = max(self._complete_to, metadata.complete_to)
