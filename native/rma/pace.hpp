@@ -21,6 +21,9 @@ class Pace {
     nbytes_ = kept * nbytes_ + nbytes;
     seconds_ = kept * seconds_ + to_seconds(took);
     rate_ = nbytes_ / std::max(seconds_, 1e-6);
+    // A network may let a short burst through at any speed, so the pieces only double.
+    piece_bytes_ =
+        std::min(rate_ * to_seconds(piece_time_), std::max<double>(2 * nbytes, piece_bytes_));
     late_ = took > 2 * piece_time_.load();
     measured_at_ = now();
   }
@@ -29,9 +32,7 @@ class Pace {
   double rate() const { return rate_; }
   bool is_fresh() const { return now() - measured_at_.load() < kFreshTime; }
   // Pieces that take about equally long let the paths end together.
-  uint64_t piece_bytes() const {
-    return std::clamp<double>(rate_ * to_seconds(piece_time_), 16 * KiB, 4 * MiB);
-  }
+  uint64_t piece_bytes() const { return std::clamp<double>(piece_bytes_, 16 * KiB, 4 * MiB); }
   // Whether a transfer would wait for this connection longer than it would gain by it.
   bool lags(double best_rate) const { return late_ && 8 * rate_ < best_rate; }
 
@@ -40,7 +41,7 @@ class Pace {
   static constexpr Duration kFreshTime = std::chrono::seconds(5);
 
   double nbytes_ = 0, seconds_ = 0;
-  std::atomic<double> rate_{0};
+  std::atomic<double> rate_{0}, piece_bytes_{0};
   std::atomic<bool> late_{false};
   std::atomic<Duration> piece_time_{kPieceTime};
   std::atomic<Instant> measured_at_{};

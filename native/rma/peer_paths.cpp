@@ -123,6 +123,8 @@ void Peer::mend_paths() {
   bool dials = ready && (bulk || !silent.empty()) && now() - last_dial_ > kRedialTime &&
                (!watched_.empty() || now() - last_used_.load() < kBusyTime);
   if (dials) last_dial_ = now();
+  // Nothing else tells a connection that has sat out that it no longer lags.
+  if (has_queued()) notify_all();
   lock.unlock();
   if (ready && !any_works && !silent.empty() && !refusal.ok()) return close(refusal);
   // With no other path to go on over, the operations' own timeouts decide.
