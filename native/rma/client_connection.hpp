@@ -25,7 +25,7 @@ class ClientConnection final : public Connection {
   void check_path();
   PathState path_state() const { return path_state_; }
   // Call it under the connection's lock.
-  bool has_requests() const { return !in_flight_.empty(); }
+  size_t requests_in_flight() const { return in_flight_.size(); }
   const Pace& pace() const { return pace_; }
   // When the connection last made progress, and whether it has waited for the owner since.
   Instant last_progress() const { return last_progress_; }

@@ -194,7 +194,8 @@ bool Peer::pick_from(Queue& queue, const ClientConnection& connection, InFlightR
   size_t before = queue.size();
   while (!queue.empty() && queue.front()->closed()) queue.pop_front();
   bool picked = !queue.empty() && suits(connection, *queue.front()) &&
-                (!ordered || may_write(connection, *queue.front()));
+                (!ordered || may_write(connection, *queue.front())) &&
+                (!has_several_paths() || !queue.front()->route_.bulk || takes_pieces(connection));
   if (picked) {
     RemoteOp& op = *(sent.op = queue.front());
     op.queued_ = op.next(sent, connection.bulk());
@@ -215,10 +216,8 @@ bool Peer::pick_from(Queue& queue, const ClientConnection& connection, InFlightR
 bool Peer::pick(const ClientConnection& connection, InFlightRequest& sent) {
   if (!has_queued()) return false;
   std::lock_guard lock(mutex_);
-  if (has_several_paths()) {
-    if (connection.bulk() && !takes_pieces(connection)) return false;
-    if (connection.bulk() || !bulk_ready_) sent.most_bytes = connection.pace().piece_bytes();
-  }
+  if (has_several_paths() && (connection.bulk() || !bulk_ready_))
+    sent.most_bytes = connection.pace().piece_bytes();
   Queue* queues[] = {&small_, &bulk_, &writes_};
   bool picked = pick_again(connection, sent);
   for (size_t tried = 0; tried < std::size(queues) && !picked; ++tried) {

@@ -232,14 +232,16 @@ void Peer::after_fence(uint64_t connection_id, const Served& served) {
   }
 }
 
-// A connection that lags sits out, and tries one piece now and then.
+// A connection that lags sits out, and tries one piece now and then. The first connection only
+// bridges the time until the others are there, and may be on a slow path.
 bool Peer::takes_pieces(const ClientConnection& connection) const {
+  if (!connection.bulk()) return connection.requests_in_flight() < 3;
   double best = 0;
   for (const auto& each : connections_) {
     if (each->bulk()) best = std::max(best, each->pace().rate());
   }
   return !connection.pace().lags(best) ||
-         !(connection.pace().is_fresh() || connection.has_requests());
+         !(connection.pace().is_fresh() || connection.requests_in_flight() > 0);
 }
 
 bool Peer::pick_again(const ClientConnection& connection, InFlightRequest& sent) {

@@ -222,7 +222,9 @@ class TestMetastore:
         cleanup_yr_resources()
         assert yr_actors() == []
         assert not any(is_taken(host, port) for host in HOSTS for port in ports)
-        assert holdings(None) == (here[0] - 1, here[1] - 1)
+        # The slab of an earlier test may go meanwhile.
+        slabs, ports_here = holdings(None)
+        assert slabs < here[0] and ports_here == here[1] - 1
         eventually(lambda: not any(worker.exists() for worker in workers))
         eventually(lambda: all(map(int.__lt__, producer.call(holdings), there)))
         assert near.call(lambda kept: torch.equal(kept["got"], numbers()))
