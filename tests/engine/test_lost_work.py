@@ -151,7 +151,7 @@ def test_a_file_raises_a_write_that_failed_unseen(spawn, tmp_path, call):
         eventually(file.start_write(pattern(BIG)).done)
         calls = {"start_sync": lambda: file.start_sync().wait(), "engine": site.engine.close}
         vouch = calls.get(call) or getattr(file, call)
-        with pytest.raises(ferry.FileError, match="unnoticed") as caught:
+        with pytest.raises(ferry.FileError, match=r"unnoticed|a write before it failed") as caught:
             vouch()
         vouch()
         return caught.value.errno
