@@ -177,7 +177,8 @@ def test_8_mib_of_locked_memory_are_enough_and_staging_is_named(spawn):
     owner.expect_pattern(1)
     assert transport == "rdma"
     assert all("stage" in reason and "`ulimit -l` is 8192 KiB" in reason for reason in reasons)
-    assert user.call(counted, "nic_staged") >= 11 * MiB
+    # What is left over of a small ring takes the socket.
+    assert user.call(counted, "nic_staged") >= 4 * MiB
 
 
 def test_collectives_read_the_other_ranks_memory(spawn, tmp_path):
