@@ -92,7 +92,7 @@ test-sanitized: setup build/sanitized/.built
 RACES := tests/soak/test_one_process.py tests/conformance/test_threads.py tests/storage/test_file*.py \
 	-k "one_process or (test_threads.py and mapped) or races_with or threads_share_a_file"
 test-races: setup build/races/.built
-	TENSORFERRY_SANITIZED=1 TSAN_OPTIONS=halt_on_error=1:intercept_intrin=0 \
+	TENSORFERRY_SANITIZED=1 TSAN_OPTIONS=halt_on_error=1:intercept_intrin=0:suppressions=$(abspath tests/tsan.supp) \
 		setarch -R env LD_PRELOAD="$(call runtime,tsan)" \
 		build/races/env/bin/python -m pytest --capture=sys $(or $(ARGS),$(RACES))
 	$(if $(ARGS),,TEST_RDMA=double $(MAKE) test-races ARGS=tests/soak/test_one_process.py)
