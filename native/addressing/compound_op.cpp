@@ -14,7 +14,7 @@ void CompoundOp::add(const std::shared_ptr<Operation>& part, std::shared_ptr<Pin
   }
   ++unfinished_;
   part->when_done([self = shared_from_this(), part, pin = std::move(pin), decides]() mutable {
-    self->count_down(decides ? part->outcome() : Status{});
+    self->note_end(*part, decides);
     // Only now has the whole reported the failure, and no notification may slip through between.
     part->mark_seen();
     pin.reset();
@@ -39,9 +39,25 @@ std::vector<std::shared_ptr<Operation>> CompoundOp::parts() {
   return parts_;
 }
 
+void CompoundOp::note_end(const Operation& part, bool decides) {
+  if (!part.outcome().ok()) {
+    std::lock_guard lock(mutex_);
+    if (auto* inner = dynamic_cast<const CompoundOp*>(&part))
+      lands_until_ = std::max(lands_until_, inner->lands_until());
+    if (auto* sent = dynamic_cast<const RemoteOp*>(&part))
+      lands_until_ = std::max(lands_until_, sent->lands_until());
+    if (decides && waits_out_timeouts_ && part.outcome().code == Code::kTimeout) {
+      timeout_ = part.outcome();
+      decides = false;
+    }
+  }
+  count_down(decides ? part.outcome() : Status{});
+}
+
 void CompoundOp::count_down(Status outcome) {
   bool failed = !outcome.ok();
   if (!failed && --unfinished_ > 0) return;
+  if (!failed) outcome = timeout_;
   // Every cancelled part comes here, and one pass over the parts is enough.
   if (finish(std::move(outcome)) && failed) cancel_parts();
 }

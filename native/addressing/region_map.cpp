@@ -177,9 +177,9 @@ std::shared_ptr<Operation> RegionMap::start(const AddressBatch& batch, Options o
     parts.transfers.front()->start();
     return parts.transfers.front();
   }
-  auto whole = std::make_shared<CompoundOp>();
+  auto data = std::make_shared<CompoundOp>(batch.direction() == Direction::kWrite);
+  auto whole = options.notification ? std::make_shared<CompoundOp>() : data;
   if (options.failures) whole->report_failure_to(std::move(options.failures));
-  auto data = options.notification ? std::make_shared<CompoundOp>() : whole;
   start_all(*data, parts.transfers, parts.inline_time);
   if (options.notification) {
     notify_after(data,

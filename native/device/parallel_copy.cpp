@@ -109,6 +109,7 @@ void ParallelCopy::copy_piece(const Piece& piece) {
 void ParallelCopy::copy_under_pins(Cursor& to, Cursor& from, uint64_t nbytes) {
   Gate::Pin pin(params_.gate);
   if (!pin) throw Error(Code::kCancelled, "the destination was withdrawn");
+  params_.expiry.check();
   Gate::Pin source_pin(params_.from->gate);
   if (params_.from->gate && !source_pin) throw Error(Code::kCancelled, "the source was withdrawn");
   params_.guard.word ? copy_while_guarded(to, from, nbytes) : copy_and_check(to, from, nbytes);

@@ -2,6 +2,7 @@
 
 #include <functional>
 
+#include "base/expiry.hpp"
 #include "base/gate.hpp"
 #include "base/workers.hpp"
 #include "device/bounce.hpp"
@@ -38,6 +39,7 @@ class ParallelCopy : public Job, public std::enable_shared_from_this<ParallelCop
     std::function<void(Status)> on_end;
     // If set, the guard is checked before each store, so a failure leaves every byte old or new.
     SourceGuard guard;
+    Expiry expiry;  // No piece is begun once it has passed.
   };
 
   // The stores that suit a transfer of this size.

@@ -115,9 +115,10 @@ bool Wire::read_carried(Payload& payload, DeviceCarrier& carrier) {
       if (!bytes.on_device()) kept.assign(bytes.base, bytes.base + staged.copied.length);
       Cursor ahead = payload.cursor;
       payload.copying = start_on_device(
-          payload.gate,
-          [bytes, with_length, kept = std::move(kept), state = payload.staged,
-           part = PayloadPart(ahead, staged.copied.length), keeper = carriage_->memory] {
+          payload.gate, [bytes, with_length, kept = std::move(kept), state = payload.staged,
+                         expiry = payload.expiry, part = PayloadPart(ahead, staged.copied.length),
+                         keeper = carriage_->memory] {
+            expiry.check();
             SpanCursor from(bytes.on_device() ? bytes : Span::contiguous(kept.data(), kept.size()));
             Payload::Length length = part.nbytes();
             if (with_length) {

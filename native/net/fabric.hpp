@@ -5,6 +5,7 @@
 
 #include <functional>
 
+#include "base/expiry.hpp"
 #include "base/gate.hpp"
 #include "memory/plan.hpp"
 #include "net/transports.hpp"
@@ -17,8 +18,9 @@ class FabricImport {
   // Everything that a read points to must live until `on_end` has been called.
   struct Read {
     const Layout* to;
-    Plan* plan;  // It has at least one byte, and lies inside the export.
-    Gate* gate;  // The destination's gate. The read ends with kCancelled if it closes.
+    Plan* plan;     // It has at least one byte, and lies inside the export.
+    Gate* gate;     // The destination's gate. The read ends with kCancelled if it closes.
+    Expiry expiry;  // The same once this has passed.
     std::function<void()> on_progress;
     // Called once, on any thread and perhaps at once. After kPathRefused the stream can take over.
     std::function<void(Status)> on_end;

@@ -119,9 +119,10 @@ bool Wire::read_staged(Payload& payload) {
 void Wire::upload_staged(Payload& payload) {
   Extent& filled = payload.staged->on_host;
   if (filled.length == 0 || payload.fate != Payload::kIntact) return;
-  payload.copying =
-      start_on_device(payload.gate, [state = payload.staged, offset = filled.offset,
-                                     part = PayloadPart(payload.cursor, filled.length)] {
+  payload.copying = start_on_device(
+      payload.gate, [state = payload.staged, offset = filled.offset, expiry = payload.expiry,
+                     part = PayloadPart(payload.cursor, filled.length)] {
+        expiry.check();
         DeviceCopies copies;
         Cursor to = part.cursor();
         start_upload(copies, to, *state->buffer, offset, part.nbytes());

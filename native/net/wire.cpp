@@ -31,7 +31,8 @@ bool is_sent_directly(const Payload& payload) {
 }
 
 Gate* gate_of(const Payload& payload) {
-  return payload.fate == Payload::kIntact ? payload.gate.get() : nullptr;
+  return payload.fate == Payload::kIntact && !payload.expiry.passed() ? payload.gate.get()
+                                                                      : nullptr;
 }
 
 void note_pin(Payload& payload, const Gate::Pin& pin) {

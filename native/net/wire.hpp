@@ -4,6 +4,7 @@
 #include <string>
 
 #include "base/codec.hpp"
+#include "base/expiry.hpp"
 #include "base/gate.hpp"
 #include "memory/cursor.hpp"
 #include "net/stream.hpp"
@@ -22,6 +23,7 @@ struct Payload {
 
   // It is shared, because a copy to or from a device may outlast the connection.
   std::shared_ptr<Gate> gate;
+  Expiry expiry;  // For a receiver, it withdraws the memory as the gate's closing would.
   Cursor cursor;
   uint64_t left = 0;
   Length left_in_fragment = 0;  // Only a receiver uses it.

@@ -118,14 +118,19 @@ bool try_read_batch(const RegionMapHandle& map, const AddressBatch& batch) {
   return done;
 }
 
-void move_batch(const RegionMapHandle& map, const AddressBatch& batch, nb::handle timeout) {
+// Cancelling `whole`, on any thread, ends the call.
+void move_batch(const RegionMapHandle& map, const AddressBatch& batch, nb::handle timeout,
+                PendingCompound& whole) {
   titled(batch_action(batch), map->peer, [&] {
     Duration limit = timeout_from(timeout, map->context->settings.timeout);
+    auto pin = std::make_shared<Gate::Pin>(&whole.compound());
+    if (!*pin) throw Error(Code::kCancelled, "it was cancelled");
     if (try_read_batch(map, batch)) return;
     std::shared_ptr<Operation> operation;
     bool done = false;
     without_gil([&] {
       operation = map->start(batch, {.timeout = limit, .blocking = true});
+      whole.compound().add(operation, std::move(pin), false);
       done = progress_and_wait(*operation, now() + kForever);
     });
     if (!done || !operation->outcome().ok()) await(*operation);
@@ -170,7 +175,7 @@ void bind_batches(nb::module_& module) {
   nb::class_<RegionMapHandle>(module, "RegionMap")
       .def("__init__", make_region_map, "engine"_a, "peer"_a, "regions"_a, "inbox"_a.none())
       .def("try_read", try_read_batch, "batch"_a)
-      .def("move", move_batch, "batch"_a, "timeout"_a.none())
+      .def("move", move_batch, "batch"_a, "timeout"_a.none(), "whole"_a)
       .def("start", start_batch, "batch"_a, "notify"_a.none(), "timeout"_a.none(), "reports"_a,
            "keeper"_a.none());
 }

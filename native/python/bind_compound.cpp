@@ -28,6 +28,19 @@ nb::object start_part(PendingCompound& self, nb::callable start, bool decides) {
   return started;
 }
 
+// The part ends the whole with its outcome, unless another try might find the owner anew.
+nb::object start_attempt(PendingCompound& self, nb::callable start) {
+  nb::object started = start_part(self, std::move(start), false);
+  if (started.is_none()) return started;
+  const std::shared_ptr<Operation>& part = nb::cast<Pending&>(started).shared();
+  part->when_done([whole = self.shared(), part] {
+    Code code = part->outcome().code;
+    if (code != Code::kStale && code != Code::kPeerLost && code != Code::kOwnerGone)
+      whole->finish(part->outcome());
+  });
+  return started;
+}
+
 }  // namespace
 
 void bind_compound(nb::module_& module) {
@@ -36,6 +49,11 @@ void bind_compound(nb::module_& module) {
            "notifies"_a = false)
       .def("share", [](const PendingCompound& self) { return PendingCompound(self.share()); })
       .def("start_part", start_part, "start"_a, "decides"_a = true)
+      .def("start_attempt", start_attempt, "start"_a)
+      .def("may_land_for",
+           [](const PendingCompound& self) {
+             return std::max(to_seconds(self.compound().lands_until() - now()), 0.0);
+           })
       .def(
           "seal",
           [](PendingCompound& self, uint16_t code, std::string cause) {

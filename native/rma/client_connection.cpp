@@ -44,6 +44,7 @@ void ClientConnection::advance(bool signalled) {
       return;
     }
     pace_.note_handshake(now() - dialled_);
+    owner_clock_.note_reading(0);
     establish();
     peer_->on_ready(*this, handshake());
   }
@@ -78,7 +79,12 @@ void ClientConnection::note_delivery() {
 
 bool ClientConnection::has_tasks() const { return peer_->has_queued(); }
 
+bool ClientConnection::has_write_in_flight() const {
+  return std::ranges::any_of(in_flight_, &InFlightRequest::writes);
+}
+
 bool ClientConnection::has_room() const {
+  if (writes_expired_ && has_write_in_flight()) return false;
   if (in_flight_.size() < kMinInFlight) return true;
   if (bulk_) return in_flight_.size() < kMaxBulkInFlight;
   return in_flight_.size() < kMaxRequestsInFlight && bytes_in_flight_ < kMaxBytesInFlight;
@@ -93,6 +99,10 @@ void ClientConnection::queue(const InFlightRequest& sent) {
   const std::string& body = moves_data(request.op) ? sent.body : sealed;
   request.region.secret = keys.token_for(request.region.secret);
   request.body_bytes = body.size();
+  if (sent.writes()) {
+    request.expires = owner_clock_.lower_bound_at(sent.expires);
+    if (std::exchange(writes_expired_, false)) request.flags |= Request::kResumes;
+  }
   wire().queue(bytes_of(request));
   wire().queue(body);
 }
@@ -145,6 +155,7 @@ Coroutine ClientConnection::receive_replies() {
     Response response;
     while (!wire().read(response.body, reply.body_bytes)) co_await Pause{};
     complete(reply, response, payload);
+    retry_expired();
     if (in_flight_.empty() && !wire().has_input()) co_await Pause{};
   }
 }
@@ -169,8 +180,16 @@ void ClientConnection::complete(const Reply& reply, Response& response, const Pa
   bytes_in_flight_ -= sent.nbytes;
   if (peer_->has_several_paths() && sent.nbytes > 0 && response.status.ok())
     pace_.note_piece(sent.nbytes, sent.since);
+  bool expired = sent.writes() && reply.code != Code::kOk && (reply.flags & Reply::kExpired);
+  if (expired || (sent.writes() && reply.code == Code::kOk)) owner_clock_.note_reading(reply.value);
+  writes_expired_ |= expired;
+  if (expired && !sent.op->closed()) return expired_.push_back(std::move(sent));
   sent.op->on_response(response);
   if (peer_->retire(sent, this)) sent.op->on_last_response();
+}
+
+void ClientConnection::retry_expired() {
+  if (!expired_.empty() && !has_write_in_flight()) peer_->retry(std::exchange(expired_, {}));
 }
 
 void ClientConnection::on_closing(const Status&) {
@@ -181,7 +200,8 @@ void ClientConnection::on_closing(const Status&) {
 }
 
 void ClientConnection::on_closed(const Status& why) {
-  peer_->lose(*this, why, handshake().hello().connection_id(), std::exchange(in_flight_, {}));
+  std::ranges::move(std::exchange(in_flight_, {}), std::back_inserter(expired_));
+  peer_->lose(*this, why, handshake().hello().connection_id(), std::exchange(expired_, {}));
 }
 
 }  // namespace ferry

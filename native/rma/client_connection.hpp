@@ -4,6 +4,7 @@
 
 #include "engine/context.hpp"
 #include "net/progress_guard.hpp"
+#include "rma/owner_clock.hpp"
 #include "rma/pace.hpp"
 #include "rma/remote_op.hpp"
 
@@ -51,9 +52,11 @@ class ClientConnection final : public Connection {
   Coroutine receive_replies();
   // Queues the request, with nothing in it that would give the region's secret away.
   void queue(const InFlightRequest& sent);
+  bool has_write_in_flight() const;
   bool has_room() const;
   void check(const Reply& reply) const;
   void complete(const Reply& reply, Response& response, const Payload& payload);
+  void retry_expired();
 
   const std::shared_ptr<Peer> peer_;
   std::atomic<bool> bulk_;
@@ -67,6 +70,11 @@ class ClientConnection final : public Connection {
   size_t sent_ = 0;  // How many of the requests in flight have been written in full.
   uint64_t bytes_in_flight_ = 0;
   uint64_t requests_ = 0;
+  OwnerClock owner_clock_;
+  // The owner refuses the writes behind an expired one too. They gather here until all are
+  // answered.
+  std::deque<InFlightRequest> expired_;
+  bool writes_expired_ = false;
   const Instant dialled_ = now();
   Pace pace_;
   std::atomic<PathState> path_state_{PathState::kUncertain};

@@ -130,6 +130,7 @@ void Peer::unwatch(RemoteOp& op) {
   decltype(watched_)::node_type dropped;
   std::lock_guard lock(mutex_);
   dropped = watched_.extract(&op);
+  if (op.in_flight_ == 0) op.lands_until_ = {};
 }
 
 void Peer::submit(const std::shared_ptr<RemoteOp>& op, RemoteOp::Route route, Start start) {
@@ -223,8 +224,29 @@ bool Peer::pick(const ClientConnection& connection, InFlightRequest& sent) {
   for (size_t tried = 0; tried < std::size(queues) && !picked; ++tried) {
     picked = pick_from(*queues[turn_++ % std::size(queues)], connection, sent);
   }
+  if (picked && sent.writes()) set_expiry(sent);
   recount();
   return picked;
+}
+
+// A write times out only once all that it has sent has expired, so no byte of it lands afterwards.
+void Peer::set_expiry(InFlightRequest& write) {
+  RemoteOp& op = *write.op;
+  write.expires = write.since = now();
+  if (op.closed()) return;
+  op.lands_until_ = std::max(op.lands_until_, write.since + op.lifetime_);
+  // The rest of the lifetime is for a copy that the owner has just begun.
+  write.expires += op.lifetime_ - op.lifetime_ / 8;
+}
+
+void Peer::retry(std::deque<InFlightRequest> expired) {
+  std::lock_guard lock(mutex_);
+  if (closed()) return;
+  for (const InFlightRequest& write : expired) {
+    Duration& lifetime = write.op->lifetime_;
+    if (lifetime != Duration{}) lifetime = std::max(lifetime, 2 * (now() - write.since));
+  }
+  take_back(expired, std::nullopt);
 }
 
 bool Peer::retire(const InFlightRequest& sent, const ClientConnection* connection) {
@@ -264,7 +286,9 @@ void Peer::expire_stalled() {
     Duration waited = time - std::max(op->since_, quiet);
     Status status = check_timeout(op->timeout_, waited,
                                   dead_fabric.empty() ? op->why_stalled() : dead_fabric.c_str());
-    if (!status.ok()) stalled.emplace_back(op, std::move(status));
+    if (status.ok() || time < op->lands_until_) continue;
+    op->lifetime_ = {};  // A connection may take another request of it before it has finished.
+    stalled.emplace_back(op, std::move(status));
   }
   bool awaits_owner = std::ranges::any_of(
       connections_, [](const auto& connection) { return connection->waiting(); });

@@ -105,6 +105,8 @@ class Peer : public std::enable_shared_from_this<Peer> {
   bool pick(const ClientConnection& connection, InFlightRequest& sent);
   // Returns true if `sent` was its operation's last request.
   bool retire(const InFlightRequest& sent, const ClientConnection* connection);
+  // The owner has let these writes expire. They are sent again, ahead of all later ones.
+  void retry(std::deque<InFlightRequest> expired);
   // The connection has closed with these requests unanswered.
   void lose(ClientConnection& connection, const Status& why, uint64_t connection_id,
             std::deque<InFlightRequest> unanswered);
@@ -117,7 +119,7 @@ class Peer : public std::enable_shared_from_this<Peer> {
   std::shared_ptr<ClientConnection> dial(size_t path, bool bulk);
   // Brings each path up to so many bulk connections.
   void add_connections(size_t per_path);
-  void take_back(std::deque<InFlightRequest>& unanswered, uint64_t connection_id);
+  void take_back(std::deque<InFlightRequest>& requests, std::optional<uint64_t> lost_connection);
   void after_fence(uint64_t connection_id, const Served& served);
   bool takes_pieces(const ClientConnection& connection) const;
   bool pick_again(const ClientConnection& connection, InFlightRequest& sent);
@@ -126,6 +128,7 @@ class Peer : public std::enable_shared_from_this<Peer> {
   bool suits(const ClientConnection& connection, const RemoteOp& op) const;
   bool may_write(const ClientConnection& connection, const RemoteOp& op) const;
   bool pick_from(Queue& queue, const ClientConnection& connection, InFlightRequest& sent);
+  void set_expiry(InFlightRequest& write);
   void notify_connections(const RemoteOp& op, const ClientConnection* except);
   Instant quiet_since() const;
   // An idle remote must not keep the owner's memory from being freed.
@@ -154,7 +157,8 @@ class Peer : public std::enable_shared_from_this<Peer> {
   Status refusal_;
   uint32_t answered_paths_ = 0;
   Instant last_dial_;
-  // The requests of lost connections, in order. One that changes something waits for its fence.
+  // The requests to send again, in order. If one of a lost connection changes something, it waits
+  // for its fence.
   struct Lost {
     InFlightRequest sent;
     std::optional<uint64_t> fenced_connection;

@@ -193,15 +193,15 @@ void Peer::lose(ClientConnection& connection, const Status& why, uint64_t connec
   submit(fence, {}, Start::kByReactor);
 }
 
-void Peer::take_back(std::deque<InFlightRequest>& unanswered, uint64_t connection_id) {
-  for (auto sent = unanswered.rbegin(); sent != unanswered.rend(); ++sent) {
+void Peer::take_back(std::deque<InFlightRequest>& requests,
+                     std::optional<uint64_t> lost_connection) {
+  for (auto sent = requests.rbegin(); sent != requests.rend(); ++sent) {
     // Later writes wait until this one has been answered.
     if (sent->writes() && !std::exchange(sent->unordered, true)) ++unordered_in_flight_;
-    std::optional<uint64_t> fence =
-        changes_owner(*sent) ? std::optional(connection_id) : std::nullopt;
+    std::optional<uint64_t> fence = changes_owner(*sent) ? lost_connection : std::nullopt;
     lost_.push_front({std::move(*sent), fence});
   }
-  ++fences_;
+  fences_ += lost_connection.has_value();
   recount();
   notify_all();
 }

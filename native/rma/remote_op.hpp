@@ -14,7 +14,7 @@ class Peer;
 
 // One request, from the moment a connection takes it until its reply.
 struct InFlightRequest {
-  bool writes() const { return request.op == Op::kWrite || request.op == Op::kPull; }
+  bool writes() const { return is_write(request.op); }
 
   std::shared_ptr<RemoteOp> op;
   Request request;
@@ -27,7 +27,8 @@ struct InFlightRequest {
   std::vector<std::shared_ptr<Segment>> segments;
   uint64_t number = 0;               // Its place among the requests of its connection.
   bool bulk = false;                 // Any connection may send it again.
-  Instant since;                     // When it was sent, if there are several paths.
+  Instant since;                     // When it was sent, if it writes or there are several paths.
+  Instant expires;                   // The owner stores no byte of a write after this.
   uint64_t most_bytes = UINT64_MAX;  // What its connection asks for.
   // A later write on the first connection could overtake this one.
   bool unordered = false;
@@ -50,7 +51,7 @@ class RemoteOp : public Operation, public std::enable_shared_from_this<RemoteOp>
   };
 
   RemoteOp(std::shared_ptr<Peer> peer, Duration timeout)
-      : peer_(std::move(peer)), timeout_(timeout) {}
+      : peer_(std::move(peer)), timeout_(timeout), lifetime_(std::max(timeout, kMinLifetime)) {}
 
   void progress(Instant deadline) override;
 
@@ -60,6 +61,8 @@ class RemoteOp : public Operation, public std::enable_shared_from_this<RemoteOp>
   // Every request has been answered. The operation finishes here, or is submitted again.
   virtual void on_last_response() { finish({}); }
   virtual const char* why_stalled() const { return kPeerIsSilent; }
+  // Valid once done. Until then, bytes that it has sent may still land in the owner.
+  Instant lands_until() const { return lands_until_; }
 
  protected:
   void settle() override;
@@ -69,8 +72,13 @@ class RemoteOp : public Operation, public std::enable_shared_from_this<RemoteOp>
  private:
   friend class Peer;
 
+  // Timeouts are checked no more often than this.
+  static constexpr Duration kMinLifetime = std::chrono::milliseconds(50);
+
   // The `Peer`'s lock guards the members below.
   const Duration timeout_;
+  Duration lifetime_;  // That of each write request. It grows if the link is slower than that.
+  Instant lands_until_;
   Instant since_;
   Route route_;
   bool queued_ = false;

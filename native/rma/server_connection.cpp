@@ -66,6 +66,7 @@ Coroutine ServerConnection::admit() {
   Welcome welcome{.link_id = link_ ? link_->id : server_->new_link_id(), .owner = server_->id()};
   welcome.trusted = handshake().peer().process.same_user &&
                     same_host()->send_descriptor(server_->regions().table().memfd());
+  welcomed_ = uptime();
   for (Coroutine answer = handshake().answer(welcome); !answer.step();) co_await Pause{};
   if (!link_ && !same_host()) {
     link_ = std::make_shared<Link>(welcome.link_id, handshake().keys().link_secret());
@@ -93,9 +94,9 @@ void ServerConnection::count_local_reads() {
 
 void ServerConnection::count_request() {
   Op op = request_.op;
-  auto kind = op == Op::kRead                       ? PeerSeries::kServeRead
-              : op == Op::kWrite || op == Op::kPull ? PeerSeries::kServeWrite
-                                                    : PeerSeries::kServeRequest;
+  auto kind = op == Op::kRead ? PeerSeries::kServeRead
+              : is_write(op)  ? PeerSeries::kServeWrite
+                              : PeerSeries::kServeRequest;
   series_->of(kind, transport_).record(refusal_.code, nbytes_, now() - started_);
   if (refusal_.code == Code::kDenied || refusal_.code == Code::kStale) {
     log(refusal_.code == Code::kDenied ? Level::kWarning : Level::kInfo,
@@ -126,13 +127,14 @@ Coroutine ServerConnection::serve() {
     transport_ = &wire().stream().type().info;
     nbytes_ = 0;
     refusal_ = {};
+    expiry_ = {};
     Status accepted = attempt([this] { handle(); });
     if (request_.op == Op::kWrite) {
       while (!wire().read(payload_)) co_await Pause{};
     }
     if (!accepted.ok()) {
       background_.reset();
-      refuse(accepted);
+      is_write(request_.op) ? report_write(accepted) : refuse(accepted);
     } else if (background_) {
       while (!background_->done()) co_await Pause{};
       report_background();
@@ -140,9 +142,9 @@ Coroutine ServerConnection::serve() {
       between_frames_ = false;
       reply();
       while (!wire().write(payload_)) co_await Pause{};
-      if (payload_.cut_short) report_payload();
+      if (payload_.cut_short) refuse(outcome_of_payload());
     } else if (request_.op == Op::kWrite) {
-      report_payload();
+      report_write(outcome_of_payload());
     } else if (request_.op == Op::kWatch) {
       // A further request ends the wait too, since it could not be answered before this one.
       while (region_->board().sequence() == request_.argument && !region_->closed() &&
@@ -170,6 +172,7 @@ void ServerConnection::find_region() {
 void ServerConnection::handle() {
   if (request_.flags & Request::kWithSegments) receive_segments();
   if (request_.op == Op::kFence) return fence();
+  if (is_write(request_.op)) set_expiry();
   if (request_.op != Op::kLookUp) {
     find_region();
   } else if (!handshake().proved_key()) {
@@ -289,16 +292,31 @@ void ServerConnection::prepare_payload() {
   }
   if (!reads) region_->note_written(extents_);
   payload_.gate = region_;
+  payload_.expiry = expiry_;
   payload_.may_pad = reads;
   payload_.cursor = Cursor(region_->layout(), extents_);
   payload_.left = nbytes_ = request_.argument;
 }
 
-void ServerConnection::report_payload() {
-  if (payload_.fate == Payload::kWithdrawn) return refuse(region_closed());
-  if (payload_.fate == Payload::kUnmapped) return refuse(payload_.failure);
-  if (payload_.cut_short) return refuse({Code::kCancelled, "the writer has cancelled"});
-  reply();
+Status ServerConnection::outcome_of_payload() const {
+  if (payload_.fate == Payload::kWithdrawn) return region_closed();
+  if (payload_.fate == Payload::kUnmapped) return payload_.failure;
+  return payload_.cut_short ? Status{Code::kCancelled, "the writer has cancelled"} : Status{};
+}
+
+void ServerConnection::set_expiry() {
+  if (request_.flags & Request::kResumes) writes_expired_ = false;
+  uint64_t expires = writes_expired_ ? 0 : std::min<uint64_t>(request_.expires, kForever.count());
+  expiry_.at = welcomed_ + Duration(expires);
+  expiry_.check();
+}
+
+void ServerConnection::report_write(const Status& outcome, uint16_t flags) {
+  uint64_t clock = (uptime() - welcomed_).count();
+  if (outcome.ok()) return reply(clock);
+  if (!expiry_.passed()) return refuse(outcome, flags);
+  writes_expired_ = true;
+  refuse({Code::kTimeout, "the write has expired"}, Reply::kExpired, clock);
 }
 
 std::function<void(Status)> ServerConnection::go_to_background() {
@@ -349,6 +367,7 @@ void ServerConnection::pull_through_fabric(std::string_view descriptor) {
   source->start({.to = &region_->layout(),
                  .plan = plan.get(),
                  .gate = region_.get(),
+                 .expiry = expiry_,
                  .on_progress = [] {},
                  .on_end =
                      [end = go_to_background(), plan, region = region_](Status outcome) {
@@ -376,7 +395,7 @@ void ServerConnection::pull() {
   Stores stores = request_.flags & Request::kLarge ? Stores::kStreaming : Stores::kCached;
   // It owns all that it uses, since the connection may close while it runs.
   auto copy = [writer = peer_memory(), memory = std::string(body.rest()), region = region_, words,
-               plan = plan_of_pull(0), stores, still_wanted, wanted,
+               plan = plan_of_pull(0), stores, still_wanted, wanted, expiry = expiry_,
                &workers = context_.workers]() mutable {
     auto source = writer->import(memory, region->layout().device());
     if (source->layout.nbytes() != plan.nbytes())
@@ -387,7 +406,8 @@ void ServerConnection::pull() {
                                        .stores = stores,
                                        .gate = region.get(),
                                        .check_source = still_wanted,
-                                       .guard = wanted},
+                                       .guard = wanted,
+                                       .expiry = expiry},
                                       workers);
     if (!copied.ok()) throw Error(region->closed() ? region_closed() : copied);
   };
@@ -399,7 +419,7 @@ void ServerConnection::pull() {
 void ServerConnection::report_pull(const Status& status) {
   bool lasting = status.code == Code::kPathRefused && !fabric() &&
                  !peer_memory()->why_not_usable(*copy_backend_with(transport_->bit)).empty();
-  status.ok() ? reply() : refuse(status, lasting ? Reply::kLasting : 0);
+  report_write(status, lasting ? Reply::kLasting : 0);
   wire().flush();
   wire().end_turn();
 }
@@ -413,9 +433,9 @@ void ServerConnection::reply(uint64_t value, std::string_view text) {
   wire().queue(body);
 }
 
-void ServerConnection::refuse(const Status& why, uint16_t flags) {
+void ServerConnection::refuse(const Status& why, uint16_t flags, uint64_t value) {
   refusal_ = why;
-  wire().queue(bytes_of(Reply{why.code, flags, static_cast<uint32_t>(why.cause.size()), 0}));
+  wire().queue(bytes_of(Reply{why.code, flags, static_cast<uint32_t>(why.cause.size()), value}));
   wire().queue(why.cause);
 }
 

@@ -41,6 +41,10 @@ class ServerConnection final : public Connection {
   // Returns the size of `extents_`.
   uint64_t check_access(Direction direction) const;
   void prepare_payload();
+  // Throws if the write, or one that the client has yet to send again, has expired.
+  void set_expiry();
+  // Answers a write. A failure after its expiry counts as that.
+  void report_write(const Status& outcome, uint16_t flags = 0);
   void open_region();
   // Returns what ends the request, from any thread.
   std::function<void(Status)> go_to_background();
@@ -54,8 +58,8 @@ class ServerConnection final : public Connection {
   // Leaves the description out if the peer has seen it.
   void reply_with_board();
   void reply(uint64_t value = 0, std::string_view text = {});
-  void refuse(const Status& why, uint16_t flags = 0);
-  void report_payload();
+  void refuse(const Status& why, uint16_t flags = 0, uint64_t value = 0);
+  Status outcome_of_payload() const;
   void report_pull(const Status& status);
   void report_background();
   void count_request();
@@ -67,6 +71,8 @@ class ServerConnection final : public Connection {
   const std::shared_ptr<Served> served_ = std::make_shared<Served>();
   bool between_frames_ = false;
   std::atomic<bool> lingers_{true};
+  Duration welcomed_{};  // The `uptime` from which the client counts expiries.
+  bool writes_expired_ = false;
 
   std::weak_ptr<Region> noted_;  // The region on whose board this connection has a note.
   std::optional<PeerSeries> series_;
@@ -89,6 +95,7 @@ class ServerConnection final : public Connection {
   std::shared_ptr<Region> region_;
   std::vector<Extent> extents_;
   Payload payload_;
+  Expiry expiry_;
   std::optional<Instant> watch_ends_;
 };
 

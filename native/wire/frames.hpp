@@ -25,7 +25,7 @@ struct TransportSet {
 inline constexpr uint32_t kMagic = 0x59524654;  // "TFRY"
 // All that a listener says on a connection for which it has no descriptor to spare.
 inline constexpr uint32_t kMagicNoDescriptors = 0x58524654;  // "TFRX"
-inline constexpr uint32_t kWireVersion = 3;
+inline constexpr uint32_t kWireVersion = 4;
 
 inline constexpr uint32_t kMaxRefusalBytes = 512;
 inline constexpr size_t kMaxRequestBlocks = 4096;
@@ -143,9 +143,10 @@ enum class Op : uint16_t {
   kFence,
 };
 
+inline bool is_write(Op op) { return op == Op::kWrite || op == Op::kPull; }
 // The bodies of the other requests, and of all replies but refusals, may hold secrets and are
 // sealed.
-inline bool moves_data(Op op) { return op == Op::kRead || op == Op::kWrite || op == Op::kPull; }
+inline bool moves_data(Op op) { return op == Op::kRead || is_write(op); }
 
 struct RegionKey {
   uint64_t id = 0;
@@ -159,22 +160,28 @@ struct Request {
   static constexpr uint16_t kRetry = 2;
   // Descriptors of segments were sent just before the request.
   static constexpr uint16_t kWithSegments = 4;
+  // The first write after some have expired. Until it comes, the owner refuses every write as
+  // expired, so that the client can send them again in their order.
+  static constexpr uint16_t kResumes = 8;
 
   Op op = Op::kOpen;
   uint16_t flags = 0;
   uint32_t body_bytes = 0;
   RegionKey region;
   uint64_t argument = 0;
+  // When a write expires, by the owner's clock: nanoseconds since it welcomed the connection.
+  uint64_t expires = 0;
 };
 
 struct Reply {
   // A pull was refused for a reason that will hold for the next one too.
   static constexpr uint16_t kLasting = 1;
+  static constexpr uint16_t kExpired = 2;
 
   Code code = Code::kOk;
   uint16_t flags = 0;
   uint32_t body_bytes = 0;
-  uint64_t value = 0;
+  uint64_t value = 0;  // For a write that has landed or expired, the owner's clock.
 };
 
 // How far the owner got with the requests of a connection. It is the answer to a fence.

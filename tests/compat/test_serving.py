@@ -3,6 +3,7 @@
 import os
 import socket
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -334,6 +335,49 @@ def test_mooncake_leaves_unregistered_local_memory_alone(owner):
     assert (local == MARK).all()
 
 
+@pytest.mark.parametrize("connected", [False, True])
+def test_unregistering_ends_a_blocking_mooncake_read_of_another_thread(owner, connected):
+    (name, remote), engine = owner.call(serve_mooncake), mooncake_engine()
+    local, other = np.full((2, NBYTES), MARK, np.uint8)
+    assert engine.batch_register_memory([local.ctypes.data, other.ctypes.data], [NBYTES] * 2) == 0
+    if connected:
+        assert engine.transfer_sync_read(name, other.ctypes.data, remote, 1) == 0
+    with ThreadPoolExecutor() as pool, owner.frozen(), promptly():
+        reads = [
+            pool.submit(engine.transfer_sync_read, name, each.ctypes.data, remote, NBYTES)
+            for each in (local, other)
+        ]
+        eventually(lambda: len(engine._blocking) == 2)
+        settle()
+        assert engine.unregister_memory(local.ctypes.data) == 0
+    assert [read.result() for read in reads] == [-1, 0]
+    assert (local == MARK).all()
+    assert np.array_equal(other, pattern(NBYTES))
+
+
+@pytest.mark.parametrize("blocking", [False, True])
+def test_a_cancelled_mooncake_write_fails_only_once_it_cannot_land(owner, blocking):
+    (name, remote), engine = owner.call(serve_mooncake), mooncake_engine()
+    local = np.full(NBYTES, MARK, np.uint8)
+    block = name, local.ctypes.data, remote, NBYTES
+    assert engine.register_memory(local.ctypes.data, NBYTES) == 0
+    assert engine.transfer_sync_write(*block) == 0
+    with ThreadPoolExecutor() as pool, owner.frozen(), promptly():
+        if blocking:
+            write = pool.submit(engine.transfer_sync_write, *block)
+        else:
+            batch = engine.transfer_submit_write(*block)
+            write = pool.submit(engine.get_batch_transfer_status, [batch])
+        settle()
+        assert engine.unregister_memory(local.ctypes.data) == 0
+        local[:] = 1
+        settle()
+        assert not write.done()
+        assert blocking or engine.transfer_check_status(batch) == 0
+    assert write.result() == -1
+    assert (owner.call(lambda site: site.served) == MARK).all()
+
+
 def test_mooncake_falls_back_from_an_rdma_device_that_is_not_there(monkeypatch):
     monkeypatch.delenv("TENSORFERRY_TRANSPORTS")
     monkeypatch.setattr(settings, "_AUTOMATIC", ["tcp"])  # As between two hosts.
@@ -355,9 +399,12 @@ def test_mooncake_times_out_and_no_byte_lands_later(owner, monkeypatch):
     local = np.full(NBYTES, MARK, np.uint8)
     assert engine.transfer_sync_read(name, local.ctypes.data, remote, 1) == 0
     with owner.frozen():
+        write = engine.transfer_submit_write(name, local.ctypes.data, remote, NBYTES)
         assert engine.transfer_sync_read(name, local.ctypes.data + 1, remote, NBYTES - 1) == -1
+        assert engine.get_batch_transfer_status([write]) == -1
     assert engine.send_probe(name) == 0
     settle()
+    assert np.array_equal(owner.call(lambda site: site.served), pattern(NBYTES))
     assert (local[1:] == MARK).all()
     owner.kill()
     assert engine.send_probe(name) == -102

@@ -190,18 +190,16 @@ def test_no_byte_lands_after_a_batch_has_been_ended(here, owner, attached, end):
 
 
 @pytest.mark.parametrize("nbytes", [100, NBYTES])
-@pytest.mark.parametrize("end", ["cancel", "timeout"])
-def test_no_byte_of_a_failed_write_lands_after_its_flush(here, owner, attached, end, nbytes):
+def test_no_byte_of_a_cancelled_write_lands_after_its_flush(here, owner, attached, nbytes):
     (space, pages), source = attached, here.filled(NBYTES, 7)
     batch = [address_of(source)] * REGIONS, pages[::PAGES], nbytes
     space.write(*batch)
     with owner.frozen(), promptly():
-        write = space.start_write(*batch, timeout=BRIEF if end == "timeout" else None)
+        write = space.start_write(*batch)
         eventually(lambda: write.transport)
         with pytest.raises(ferry.InvalidArgumentError, match="that has ended"):
             space.start_flush(space.start_read([], [], []))
-        if end == "timeout":
-            eventually(write.done)
+        settle()
         write.cancel()
         with pytest.raises(ferry.TransferTimeoutError):
             space.start_flush(write, timeout=BRIEF).wait()
@@ -216,6 +214,37 @@ def test_no_byte_of_a_failed_write_lands_after_its_flush(here, owner, attached, 
     owner.kill()
     with promptly():
         space.start_flush(write).wait()
+
+
+@pytest.mark.parametrize("nbytes", [100, NBYTES])
+@pytest.mark.parametrize("end", ["blocking", "background", "cancel"])
+def test_a_write_expires_in_a_frozen_owner(here, owner, attached, end, nbytes):
+    (space, pages), source = attached, here.filled(NBYTES, 7)
+    batch = [address_of(source)] * REGIONS, pages[::PAGES], nbytes
+    space.write(*batch)
+    here.store(source, MARK)
+    before = owner.call(contents)
+    with owner.frozen(), promptly():
+        if end == "cancel":
+            (write := space.start_write(*batch, timeout=BRIEF)).cancel()
+            space.start_flush(write).wait()
+        else:
+            with pytest.raises(ferry.TransferTimeoutError):
+                run(space, "write" if end == "blocking" else "start_write", *batch, timeout=BRIEF)
+    space.notify(b"after")
+    settle()
+    assert np.array_equal(owner.call(contents), before)
+
+
+def test_a_background_read_does_not_wait_for_a_more_patient_one(here, owner, attached):
+    (space, pages), buffer = attached, here.blank(2 * PAGE)
+    first, second = ((address_of(buffer) + n * PAGE, int(pages[n]), PAGE) for n in range(2))
+    space.read(*first)
+    with owner.frozen(), promptly():
+        patient, hasty = space.start_read(*first), space.start_read(*second, timeout=BRIEF)
+        eventually(hasty.done)
+    patient.wait()
+    here.expect(buffer[:PAGE], pattern(NBYTES)[:PAGE])
 
 
 def test_a_cancelled_notification_fails_no_other(owner, attached):

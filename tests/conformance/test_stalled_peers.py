@@ -22,6 +22,34 @@ def test_a_frozen_owner_raises_at_the_timeout_and_is_named(here, owner, stalling
     here.check_round_trip(remote)
 
 
+@pytest.mark.parametrize("nbytes", [100, SMALL, BIG, HUGE])
+def test_no_byte_of_a_write_lands_after_its_timeout(here, owner, nbytes):
+    remote = here.engine.open(owner.serve(nbytes))
+    remote.write(here.filled(nbytes))  # It opens the connections for bulk.
+    source = here.filled(nbytes, seed=1)
+    with owner.frozen(), pytest.raises(ferry.TransferTimeoutError):
+        remote.write(source, timeout=BRIEF)
+    remote.write(b"")  # The owner answers it after the earlier write.
+    owner.expect_pattern()
+    here.check_round_trip(remote)
+
+
+def test_the_writes_behind_an_expired_one_land_in_their_order(here, owner):
+    remote, size = here.engine.open(owner.serve(1000)), 100
+    sources = [here.filled(size, seed) for seed in range(1, 9)]
+    with owner.frozen():
+        hasty = remote.start_write(here.filled(1000, seed=9), timeout=BRIEF)
+        writes = [remote.start_write(each, 10 * n) for n, each in enumerate(sources[:4])]
+        with pytest.raises(ferry.TransferTimeoutError):
+            hasty.wait()
+    writes += [remote.start_write(each, 10 * n) for n, each in enumerate(sources[4:], 4)]
+    expected = pattern(1000).copy()
+    for number, write in enumerate(writes):
+        write.wait()
+        expected[10 * number :][:size] = pattern(size, number + 1)
+    here.expect(remote.read(), expected)
+
+
 def test_opening_and_notifying_a_frozen_owner_time_out(here, new_site, owner):
     ticket = owner.serve()
     remote, newcomer = here.engine.open(ticket), new_site(timeout=BRIEF)

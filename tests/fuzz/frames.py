@@ -8,6 +8,7 @@ MAPPED, CMA = range(2)
 TURN = b"<TURN>"
 # Stands in an input for the right MAC.
 MAC = b"M" * 32
+NEVER = 2**64 - 1
 
 
 def words(*numbers):
@@ -18,8 +19,8 @@ def counted(items):
     return words(len(items)) + items
 
 
-def request(op, key, argument=0, body=b"", flags=0):
-    return struct.pack("<HHI24sQ", op, flags, len(body), key, argument) + body
+def request(op, key, argument=0, body=b"", flags=0, expires=NEVER):
+    return struct.pack("<HHI24sQQ", op, flags, len(body), key, argument, expires) + body
 
 
 def reply(body=b"", code=0):

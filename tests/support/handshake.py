@@ -7,7 +7,7 @@ import struct
 
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-PREAMBLE = b"TFRY" + struct.pack("<I", 3)
+PREAMBLE = b"TFRY" + struct.pack("<I", 4)
 # A hello and a challenge are counted with their preambles.
 HELLO_BYTES, CHALLENGE_BYTES, PROOF_BYTES, WELCOME_BYTES = 96, 32, 352, 96
 CAPABILITIES = struct.pack("<I28x", 0b11111)

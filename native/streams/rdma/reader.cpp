@@ -204,6 +204,7 @@ void Reader::advance() {
 bool Reader::launch(const std::shared_ptr<Read>& read) {
   Gate::Pin pin(read->params.gate);
   if (!pin) throw Error(Code::kCancelled, "the destination was withdrawn");
+  read->params.expiry.check();
   if (read->source->revoked) throw Error(Code::kPathRefused, "the peer has revoked its key");
   const Layout& to = *read->params.to;
   if (!read->preference) {
@@ -214,12 +215,10 @@ bool Reader::launch(const std::shared_ptr<Read>& read) {
   std::optional<Rails::Choice> rail = rails_->choose(*read->preference);
   if (!rail || (read->bounces && free_units_ == 0)) return false;
 
-  uint64_t share = std::max(read->params.plan->nbytes() / (2 * ports_.size()), kMinDirectBytes);
-  uint64_t limit =
-      std::min({share, kMaxPieceBytes, std::max(registration_budget() / 4, kMinDirectBytes)});
   Flight flight{read};
   Plan& plan = read->again.empty() ? *read->params.plan : read->again.front();
-  plan.next_chunk(flight.piece, read->bounces ? bounce_room() : limit, kMaxPieceBlocks);
+  plan.next_chunk(flight.piece, read->bounces ? bounce_room() : direct_room(*read),
+                  kMaxPieceBlocks);
   if (!read->again.empty() && plan.exhausted()) read->again.pop_front();
 
   if (read->bounces) {
@@ -294,6 +293,11 @@ std::shared_ptr<Registration> Reader::registration_of_held(const Range& range, s
   return known->second;
 }
 
+uint64_t Reader::direct_room(const Read& read) const {
+  uint64_t share = read.params.plan->nbytes() / (2 * ports_.size());
+  return std::clamp(std::min(share, registration_budget() / 4), kMinDirectBytes, kMaxPieceBytes);
+}
+
 uint64_t Reader::bounce_room() const {
   int units = std::countr_one(free_units_ >> std::countr_zero(free_units_));
   return std::min(units, kMaxUnitsPerPiece) * (bounce_.bytes.size() / kBounceUnits);
@@ -332,6 +336,7 @@ void Reader::land(Flight& flight) {
   }
   std::lock_guard lock(landing_mutex_);
   if (closed_) throw Error(Code::kPathRefused, "the connection has ended");
+  read.params.expiry.check();
   Cursor cursor(to, flight.piece.to);
   scatter(cursor, bounce_of(flight), flight.piece.nbytes);
 }

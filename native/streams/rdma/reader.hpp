@@ -55,6 +55,7 @@ class Reader : public std::enable_shared_from_this<Reader> {
   void aim_at_destination(Flight& flight, const Rails::Choice& rail);
   void aim_at_bounce(Flight& flight, const Rails::Choice& rail);
   std::shared_ptr<Registration> registration_of_held(const Range& range, size_t port);
+  uint64_t direct_room(const Read& read) const;
   uint64_t bounce_room() const;
   std::byte* bounce_of(const Flight& flight) const;
   void land(Flight& flight);

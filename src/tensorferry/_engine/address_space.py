@@ -16,6 +16,7 @@ from tensorferry._engine.ticket import Ticket, as_ticket
 from tensorferry._engine.transfer import CompoundTransfer, Transfer
 from tensorferry._errors import (
     ClosedError,
+    FerryError,
     InvalidArgumentError,
     LinkDownError,
     PeerLostError,
@@ -33,24 +34,45 @@ Addresses: TypeAlias = Offsets | int
 _NO_BLOCKS = AddressBatch(True, (), (), ())
 
 
-class _BatchTransfer(CompoundTransfer[None]):
+class BatchTransfer(CompoundTransfer[None]):
     __slots__ = ("_batch", "_started_on")
 
-    _batch: AddressBatch
-    _started_on: list[OpenRegions]
+    _pending: _native.CompoundOp
+
+    def __init__(
+        self,
+        space: "AddressSpace",
+        pending: _native.CompoundOp,
+        batch: AddressBatch,
+        started_on: list[OpenRegions],
+    ) -> None:
+        self._source, self._pending, self._result, self._nbytes = space, pending, None, batch.nbytes
+        self._batch, self._started_on = batch, started_on
+
+    def _uses(self, start: int, end: int) -> bool:
+        """Whether a local block of it has a byte in this range."""
+        starts, _, lengths = self._batch.blocks().T
+        return bool(((starts < end) & (start < starts + lengths)).any())
 
 
 class _Flush(CompoundTransfer[None]):
-    __slots__ = ("_probes",)
+    __slots__ = ("_probes", "_write")
 
     _probes: list[Transfer[None]]
+    _write: BatchTransfer
 
     def wait(self, timeout: float | None = None) -> None:
         super().wait(timeout)
+        failures = []
         for probe in self._probes:
-            # No byte lands in a region that has closed, or in a process that is gone.
-            with contextlib.suppress(StaleTicketError, PeerLostError):
+            try:
                 probe.wait()
+            except (StaleTicketError, PeerLostError):
+                pass  # No byte lands in a region that has closed, or in a process that is gone.
+            except FerryError as error:
+                failures.append(error)
+        if failures and self._write._pending.may_land_for():
+            raise failures[0]
 
 
 class AddressSpace(ClosingWriter):
@@ -68,12 +90,13 @@ class AddressSpace(ClosingWriter):
     def __init__(self, engine: "CoreEngine", peer: Address | Ticket) -> None:
         self._engine = engine
         self._regions = PeerRegions(engine, peer)
+        self._peer = str(self._regions.address)
         self._backlog = Backlog(engine._native)
         self._closed = False
 
     @property
     def peer(self) -> str:
-        return str(self._regions.address)
+        return self._peer
 
     @property
     def closed(self) -> bool:
@@ -140,17 +163,20 @@ class AddressSpace(ClosingWriter):
     def start_flush(self, write: Transfer[None], *, timeout: float | None = None) -> Transfer[None]:
         """Succeeds once no byte of a ``start_write`` that has ended can still land in the peer.
 
-        The bytes of a write that has failed or been cancelled may be waiting in a frozen peer.
+        The bytes of a write that has been cancelled, or has failed otherwise than by its timeout,
+        may be waiting in a frozen peer. They expire at that timeout.
         """
         self._require_open()
-        if not (isinstance(write, _BatchTransfer) and write._batch.writes and write.done()):
+        if not (isinstance(write, BatchTransfer) and write._batch.writes and write.done()):
             raise InvalidArgumentError("a flush takes a write of an address space that has ended")
+        limit = min(checked_timeout(timeout, self._engine._timeout), write._pending.may_land_for())
         whole = _native.CompoundOp(True, self.peer)
         flush = _Flush(self, whole, None, 0)
+        flush._write = write
         # Writes land in order, so the answer to an empty one stands for those before it.
         flush._probes = [
-            remote.start_write(b"", timeout=timeout)
-            for regions in write._started_on
+            remote.start_write(b"", timeout=limit)
+            for regions in (write._started_on if write._pending.may_land_for() else ())
             for remote in regions.remotes_of(write._batch)
         ]
         for probe in flush._probes:
@@ -194,61 +220,82 @@ class AddressSpace(ClosingWriter):
         return self._regions.open.map.try_read(batch)
 
     def _move(self, batch: AddressBatch, notify: bytes | None, timeout: float | None) -> None:
-        def connect_and_move() -> None:
-            self._regions.connect(batch, False, timeout).map.move(batch, timeout)
-
         self._require_open()
+        if notify is not None or timeout is not None or not self._try_read(batch):
+            self._run(self._prepare(batch), notify, timeout)
+
+    def _prepare(self, batch: AddressBatch) -> BatchTransfer:
+        """A blocking transfer to `_run`. Any thread may cancel it, before or meanwhile."""
+        return BatchTransfer(self, _native.CompoundOp(batch.writes, self._peer), batch, [])
+
+    def _run(self, transfer: BatchTransfer, notify: bytes | None, timeout: float | None) -> None:
+        self._require_open()
+        batch, whole = transfer._batch, transfer._pending
         if batch.writes and self._backlog.busy:
-            # It must not overtake the writes that wait there.
-            transfer = self._start(batch, notify, timeout)
-            try:
-                return transfer.wait()
-            finally:
-                transfer.cancel()
+            return self._run_behind_backlog(transfer, notify, timeout)
         payload = None if notify is None else _checked_payload(notify)
         try:
-            self._regions.open.map.move(batch, timeout)
+            transfer._started_on.append(regions := self._regions.open)
+            regions.map.move(batch, timeout, whole)
         except LinkDownError:
-            self._retrying(connect_and_move)
+            transfer._started_on.clear()
+            self._retrying(lambda: self._connect_and_move(transfer, timeout))
         except (StaleTicketError, PeerLostError):
             if not self._regions.forget():
                 raise
-            connect_and_move()
+            self._connect_and_move(transfer, timeout)
         if payload is not None:
             self.notify(payload, timeout=timeout)
 
+    def _connect_and_move(self, transfer: BatchTransfer, timeout: float | None) -> None:
+        regions = self._regions.connect(transfer._batch, False, timeout)
+        transfer._started_on.append(regions)
+        regions.map.move(transfer._batch, timeout, transfer._pending)
+
+    def _run_behind_backlog(
+        self, transfer: BatchTransfer, notify: bytes | None, timeout: float | None
+    ) -> None:
+        """A write must not overtake those that wait there."""
+
+        def start() -> _native.Pending:
+            queued = self._start(transfer._batch, notify, timeout)
+            transfer._started_on = queued._started_on
+            return queued._pending
+
+        part = transfer._pending.start_part(start, decides=False)
+        try:
+            (part or transfer).wait(None)
+        finally:
+            transfer.cancel()
+
     def _start(
         self, batch: AddressBatch, notify: bytes | None, timeout: float | None
-    ) -> Transfer[None]:
+    ) -> BatchTransfer:
         self._engine._require_not_inherited()  # First, since a fork may leave the lock held.
         payload = None if notify is None else _checked_payload(notify)
         reports = payload is not None or batch.writes
         with self._backlog.lock:
             self._require_open()
-            regions, pending = self._regions.open, None
             # Regions that were looked up may have gone stale, and only the thread can look again.
             # Writes and notifications keep their order.
             if not (self._regions.looks_up or (self._backlog.busy and batch.writes)):
-                try:  # noqa: SIM105, since `suppress` would add to a small transfer's time.
+                regions = self._regions.open
+                try:
                     pending = regions.map.start(batch, payload, timeout, reports, self)
                 except LinkDownError:
                     pass
-            if pending is None:
-                pending, started_on = self._start_later(batch, payload, timeout, reports)
-            else:
-                started_on = [regions]
-                if not pending.done():
-                    self._backlog.track(pending, reports)
-        transfer = _BatchTransfer(self, pending, None, batch.nbytes)
-        transfer._batch, transfer._started_on = batch, started_on
-        return transfer
+                else:
+                    if not pending.done():
+                        self._backlog.track(pending, reports)
+                    return BatchTransfer(self, pending, batch, [regions])
+            return self._start_with_backlog(batch, payload, timeout, reports)
 
-    def _start_later(
+    def _start_with_backlog(
         self, batch: AddressBatch, payload: bytes | None, timeout: float | None, reports: bool
-    ) -> tuple[_native.CompoundOp, list[OpenRegions]]:
-        """The operation, and a list that will hold the regions on which it has started."""
+    ) -> BatchTransfer:
         limit = checked_timeout(timeout, self._engine._timeout)
         started_on: list[OpenRegions] = []
+        attempts: list[_native.Pending] = []
 
         def start(
             whole: _native.CompoundOp, blocks: AddressBatch, note: bytes | None
@@ -260,7 +307,7 @@ class AddressSpace(ClosingWriter):
             return part
 
         def move(whole: _native.CompoundOp, blocks: AddressBatch, note: bytes | None) -> None:
-            if part := start(whole, blocks, note):
+            if part := attempts.pop() if attempts else start(whole, blocks, note):
                 with self._backlog.moving():
                     part.wait(None)
 
@@ -280,8 +327,16 @@ class AddressSpace(ClosingWriter):
             job = functools.partial(start, blocks=batch, note=payload)
         engine = self._engine._native if reports else None
         operation = _native.CompoundOp(batch.writes, self.peer, engine)
-        self._backlog.add(operation, reports, job, limit)
-        return operation, started_on
+        if self._regions.looks_up and payload is None and not (self._backlog.busy and batch.writes):
+            regions = self._regions.open
+            starter = functools.partial(regions.map.start, batch, None, limit, False, self)
+            # The thread meets any error again, and fails the operation with it.
+            with contextlib.suppress(FerryError):
+                attempts.append(operation.start_attempt(starter))
+                started_on.append(regions)
+        if not operation.done():
+            self._backlog.add(operation, reports, job, limit)
+        return BatchTransfer(self, operation, batch, started_on)
 
     def _retrying(self, attempt: Callable[[], object]) -> None:
         try:

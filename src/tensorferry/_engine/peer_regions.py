@@ -1,5 +1,6 @@
 """Which of a peer's regions holds each of its addresses."""
 
+import bisect
 import threading
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
@@ -104,12 +105,16 @@ class PeerRegions:
         table, (_, starts, lengths) = self._table, batch.given().T
         indices = table.find(starts, lengths)
         regions = [table.ranges[index] for index in np.unique(indices[indices >= 0]).tolist()]
-        starts, ends = starts[indices < 0], (starts + lengths)[indices < 0]
-        while len(starts):
-            regions.append(found := self._look_up(int(starts[0]), int(ends[0]), timeout))
-            outside = (starts < found.start) | (found.end < ends)
-            starts, ends = starts[outside], ends[outside]
-        return regions
+        missing = indices < 0
+        found: list[PeerRegion] = []
+        try:
+            for start, length in sorted(np.column_stack([starts, lengths])[missing].tolist()):
+                if not (found and start + length <= found[-1].end):
+                    found.append(self._look_up(start, start + length, timeout))
+        finally:
+            if found:
+                self._remember(found)
+        return regions + found
 
     def connect(
         self, batch: _native.AddressBatch, notifies: bool, timeout: float | None
@@ -148,9 +153,16 @@ class PeerRegions:
             raise AccessDeniedError(
                 f"{start:#x} to {end:#x} is not inside one registration of {self.address}"
             )
-        new = PeerRegion(*found)
+        return PeerRegion(*found)
+
+    def _remember(self, found: list[PeerRegion]) -> None:
+        """They are in the order of their addresses, and replace the regions that they overlap."""
+        starts = [each.start for each in found]
+
+        def is_apart(old: PeerRegion) -> bool:
+            before = bisect.bisect_left(starts, old.end)
+            return before == 0 or found[before - 1].end <= old.start
+
         with self._lock:
             known = self._table.ranges[-_MAX_LOOKED_UP:]
-            apart = [each for each in known if each.end <= new.start or new.end <= each.start]
-            self._table = RangeTable([*apart, new])
-        return new
+            self._table = RangeTable([*filter(is_apart, known), *found])

@@ -4,20 +4,22 @@ import contextlib
 import dataclasses
 import enum
 import itertools
+import math
 import os
 import re
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 import tensorferry as ferry
 from tensorferry._buffers import at_address, copy
 from tensorferry._engine.address import Address
+from tensorferry._engine.address_space import BatchTransfer
 from tensorferry._engine.log import logger
+from tensorferry._native import AddressBatch
 from tensorferry.compat._notifications import Inbox, messages_for
 from tensorferry.compat._rdma import transports_with_rdma
 
@@ -45,10 +47,36 @@ class TransferNotify:
     msg: str = ""
 
 
-class _Batch(NamedTuple):
-    transfer: ferry.Transfer[None]
-    starts: NDArray[np.int64]  # Of its local blocks.
-    ends: NDArray[np.int64]
+class _Batch:
+    """A program takes a failure for the end, so that of a write waits until no byte can land."""
+
+    __slots__ = ("_flush", "_peer", "transfer")
+
+    def __init__(self, peer: ferry.AddressSpace, transfer: BatchTransfer) -> None:
+        self._peer, self.transfer = peer, transfer
+        self._flush: ferry.Transfer[None] | None = None
+
+    def done(self) -> bool:
+        return self.transfer.done() and self._flushing().done()
+
+    def wait(self) -> None:
+        try:
+            self.transfer.wait()
+        except ferry.FerryError:
+            self.settle()
+            raise
+
+    def settle(self) -> None:
+        """End it, and return once no byte of it can land."""
+        self.transfer.cancel()
+        with contextlib.suppress(ferry.FerryError):
+            self._flushing().wait()
+
+    def _flushing(self) -> ferry.Transfer[None]:
+        if self._flush is None and self.transfer._pending.may_land_for():
+            with contextlib.suppress(ferry.ClosedError):
+                self._flush = self._peer.start_flush(self.transfer, timeout=math.inf)
+        return self._flush or self.transfer
 
 
 class TransferEngine:
@@ -64,6 +92,7 @@ class TransferEngine:
         self._managed: dict[int, Any] = {}
         self._peers: dict[str, ferry.AddressSpace] = {}
         self._batches: dict[int, _Batch] = {}
+        self._blocking: set[BatchTransfer] = set()
         self._batch_ids = itertools.count(1)
 
     def initialize(
@@ -120,14 +149,15 @@ class TransferEngine:
         return 0
 
     def unregister_memory(self, buffer_addr: int) -> int:
-        """Cancels the background batches that use the memory, which may be freed next."""
+        """Cancels the transfers that use the memory, which may be freed next."""
         with self._lock:
             if (region := self._regions.pop(buffer_addr, None)) is None:
                 return _failure(f"no registration starts at {buffer_addr:#x}", _NOT_REGISTERED)
             end = buffer_addr + region.nbytes
             region.close()
-            for transfer, starts, ends in list(self._batches.values()):
-                if not transfer.done() and ((starts < end) & (buffer_addr < ends)).any():
+            background = [batch.transfer for batch in list(self._batches.values())]
+            for transfer in background + list(self._blocking):
+                if not transfer.done() and transfer._uses(buffer_addr, end):
                     transfer.cancel()
         return 0
 
@@ -236,11 +266,9 @@ class TransferEngine:
         """The batch's id, or 0 if it could not start."""
         try:
             peer = self._peer(target_hostname)
-            start = peer.start_write if opcode == Write else peer.start_read
+            blocks = AddressBatch(opcode == Write, buffers, peer_buffer_addresses, lengths)
             with self._lock:
-                transfer = start(buffers, peer_buffer_addresses, lengths)
-                starts = np.array(buffers, np.int64)
-                batch = _Batch(transfer, starts, starts + np.asarray(lengths, np.int64))
+                batch = _Batch(peer, peer._start(blocks, None, None))
                 self._batches[batch_id := next(self._batch_ids)] = batch
         except ferry.FerryError as error:
             return _failure(error, 0)
@@ -284,7 +312,7 @@ class TransferEngine:
 
     def transfer_check_status(self, batch_id: int) -> int:
         """0 while it runs, and then once 1 for a success or -1 for a failure."""
-        if (batch := self._batches.get(batch_id)) and not batch.transfer.done():
+        if (batch := self._batches.get(batch_id)) and not batch.done():
             return _RUNNING
         return self._wait(batch_id) or _COMPLETED
 
@@ -330,7 +358,15 @@ class TransferEngine:
     ) -> int:
         try:
             peer = self._peer(name)
-            (peer.write if opcode == Write else peer.read)(local, remote, lengths)
+            transfer = peer._prepare(AddressBatch(opcode == Write, local, remote, lengths))
+            try:
+                self._blocking.add(transfer)
+                peer._run(transfer, None, None)
+            except ferry.FerryError:
+                _Batch(peer, transfer).settle()
+                raise
+            finally:
+                self._blocking.discard(transfer)
             for message in messages_for(notify.name, notify.msg.encode()) if notify else ():
                 peer.notify(message)
         except ferry.FerryError as error:
@@ -340,7 +376,7 @@ class TransferEngine:
     def _wait(self, batch_id: int) -> int:
         if (batch := self._batches.get(batch_id)) is None:
             return _failure(f"no batch with the id {batch_id} is pending")
-        code = _code_of(batch.transfer.wait)
+        code = _code_of(batch.wait)
         self._batches.pop(batch_id, None)
         return code
 
