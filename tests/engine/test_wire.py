@@ -288,6 +288,36 @@ def test_a_timeout_limits_time_without_progress_and_not_the_whole(
     here.expect(buffer, owner.contents())
 
 
+@pytest.mark.parametrize("nbytes", [SMALL, BIG])
+def test_a_write_that_the_network_delays_past_its_timeout_never_lands(
+    here, relay, behind_relay, nbytes
+):
+    owner = behind_relay()
+    remote = here.engine.open(owner.serve(nbytes))
+    remote.write(here.filled(nbytes))
+    relay.hold()
+    with pytest.raises(ferry.TransferTimeoutError):
+        remote.write(here.filled(nbytes, seed=1), timeout=BRIEF)
+    relay.release()
+    remote.write(b"")
+    owner.expect_pattern()
+
+
+def test_writes_that_outlast_their_timeout_on_a_slow_link_land_in_order(here, relay, behind_relay):
+    owner, count, size = behind_relay(), 48, 64 << 10
+    remote, expected = here.engine.open(owner.serve(MiB)), pattern(MiB).copy()
+    relay.delay = 0.03
+    writes = [
+        remote.start_write(here.filled(size, seed), 1000 * seed, timeout=1 if seed % 2 else 30)
+        for seed in range(count)
+    ]
+    for seed, write in enumerate(writes):
+        write.wait()
+        expected[1000 * seed :][:size] = pattern(size, seed)
+    assert len(relay.links[-1].from_client) > (count + 1) * size  # Some were sent again.
+    assert np.array_equal(owner.contents(), expected)
+
+
 def test_a_batch_costs_tens_of_bytes_a_block_and_neighbours_cost_nothing(here, relay, behind_relay):
     def request_bytes(offsets):
         before = sum(len(link.from_client) for link in relay.links)
