@@ -141,7 +141,9 @@ RegionMap::Parts RegionMap::parts_of(const AddressBatch& batch, const Options& o
   bool copies = reads && batch.nbytes() <= kInlineReadBytes;
   bool polls = by_region.size() == 1 && batch.nbytes() <= kPolledBytes;
   std::vector<TransferRequest> requests;
-  for (const auto& [region, blocks] : by_region) {
+  for (auto& [region, blocks] : by_region) {
+    // Blocks that are neighbours in the peer then move as one run.
+    std::ranges::sort(blocks, {}, &AddressBlock::remote);
     Remote::Path path = region->remote->read_path();
     if (!reads && !region->remote->listing().writable) {
       throw Error(Code::kDenied,

@@ -114,9 +114,17 @@ size_t Cursor::peek(std::span<iovec> runs, uint64_t& nbytes) const {
   Cursor ahead = *this;
   uint64_t left = nbytes;
   size_t count = 0;
-  for (; left > 0 && count < runs.size(); ++count) {
-    runs[count] = ahead.take_run(left);
-    left -= runs[count].iov_len;
+  uintptr_t end = 0;
+  for (size_t taken = 0; left > 0 && taken < runs.size(); ++taken) {
+    iovec run = ahead.take_run(left);
+    left -= run.iov_len;
+    // The kernel looks up and pins each run apart, so neighbours are joined.
+    if (count > 0 && reinterpret_cast<uintptr_t>(run.iov_base) == end) {
+      runs[count - 1].iov_len += run.iov_len;
+    } else {
+      runs[count++] = run;
+    }
+    end = reinterpret_cast<uintptr_t>(run.iov_base) + run.iov_len;
   }
   nbytes -= left;
   return count;
