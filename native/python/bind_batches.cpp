@@ -141,7 +141,8 @@ void move_batch(const RegionMapHandle& map, const AddressBatch& batch, nb::handl
 PendingCompound start_batch(const RegionMapHandle& map, const AddressBatch& batch,
                             std::optional<nb::bytes> notify, nb::handle timeout, bool reports,
                             nb::handle keeper) {
-  return titled(batch_action(batch), map->peer, [&] {
+  const char* action = notify && batch.given().empty() ? "notification to" : batch_action(batch);
+  return titled(action, map->peer, [&] {
     BufferRef::collect();
     RegionMap::Options options{.timeout = timeout_from(timeout, map->context->settings.timeout),
                                .failures = reports ? map->context->failures : nullptr};
@@ -150,7 +151,7 @@ PendingCompound start_batch(const RegionMapHandle& map, const AddressBatch& batc
     kept->keep_alive(keeper);
     std::shared_ptr<Operation> operation;
     without_gil([&] { operation = map->start(batch, std::move(options)); });
-    return PendingCompound(std::move(operation), batch_action(batch), map->peer, std::move(kept));
+    return PendingCompound(std::move(operation), action, map->peer, std::move(kept));
   });
 }
 

@@ -6,9 +6,16 @@
 namespace ferry::python {
 namespace {
 
+// What an error calls the operation.
+const char* action_named(std::string_view verb) {
+  if (verb == "read") return "read from";
+  if (verb == "write") return "write to";
+  return verb == "flush" ? "flush to" : "notification to";
+}
+
 // `reports_to` is the engine or the remote that raises a failure which nobody has seen, or None.
-void make_compound(PendingCompound* self, bool writes, std::string peer, nb::handle reports_to,
-                   bool notifies) {
+void make_compound(PendingCompound* self, const std::string& verb, std::string peer,
+                   nb::handle reports_to, bool notifies) {
   auto compound = std::make_shared<CompoundOp>();
   if (!reports_to.is_none()) {
     compound->report_failure_to(
@@ -17,7 +24,7 @@ void make_compound(PendingCompound* self, bool writes, std::string peer, nb::han
             : nb::cast<const Handle<TransferEngine>&>(reports_to)->context()->failures);
     compound->report()->notifies = notifies;
   }
-  new (self) PendingCompound(compound, writes ? "write to" : "read from", std::move(peer));
+  new (self) PendingCompound(compound, action_named(verb), std::move(peer));
 }
 
 nb::object start_part(PendingCompound& self, nb::callable start, bool decides) {
@@ -45,7 +52,7 @@ nb::object start_attempt(PendingCompound& self, nb::callable start) {
 
 void bind_compound(nb::module_& module) {
   nb::class_<PendingCompound, Pending>(module, "CompoundOp")
-      .def("__init__", make_compound, "writes"_a, "peer"_a, "reports_to"_a.none() = nb::none(),
+      .def("__init__", make_compound, "verb"_a, "peer"_a, "reports_to"_a.none() = nb::none(),
            "notifies"_a = false)
       .def("share", [](const PendingCompound& self) { return PendingCompound(self.share()); })
       .def("start_part", start_part, "start"_a, "decides"_a = true)

@@ -16,7 +16,11 @@ void widen_items(const Py_buffer& view, uint64_t* out) {
 }
 
 uint64_t integer_from(nb::handle number, const char* what) {
-  if (PyIndex_Check(number.ptr())) return offset_from(number);
+  try {
+    return offset_from(number);
+  } catch (nb::python_error& error) {
+    if (!error.matches(PyExc_TypeError)) throw;
+  }
   std::string cause =
       std::string(what) + " must be integers, not " + Py_TYPE(number.ptr())->tp_name;
   throw nb::type_error(cause.c_str());

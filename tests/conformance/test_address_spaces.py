@@ -247,6 +247,28 @@ def test_a_background_read_does_not_wait_for_a_more_patient_one(here, owner, att
     here.expect(buffer[:PAGE], pattern(NBYTES)[:PAGE])
 
 
+def test_errors_name_the_verb_and_the_argument(here, owner, attached):
+    space, pages = attached
+    with pytest.raises(TypeError, match="the local addresses must be integers, not numpy.ndarray"):
+        space.read([np.zeros(4, np.uint8)], pages[:1], 4)
+    for _ in range(2):  # The second time, it is connected.
+        with owner.frozen(), pytest.raises(ferry.TransferTimeoutError, match=r"^notification to "):
+            space.notify(b"", timeout=BRIEF)
+        space.notify(b"")
+
+
+def test_a_first_batch_finds_a_thousand_regions(here, owner):
+    def publish_many(site):
+        site.array = site.filled(1000 * 64)
+        site.regions = [site.engine.publish(site.array[at : at + 64]) for at in range(0, 64000, 64)]
+        return address_of(site.array)
+
+    start, buffer = owner.call(publish_many), here.blank(1000 * 64)
+    offsets = 32 * np.random.default_rng(0).permutation(2000)
+    here.engine.attach(owner.address).read(address_of(buffer) + offsets, start + offsets, 32)
+    here.expect(buffer, pattern(1000 * 64))
+
+
 def test_a_cancelled_notification_fails_no_other(owner, attached):
     space = attached[0]
     space.notify(b"first")

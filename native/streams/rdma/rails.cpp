@@ -51,7 +51,12 @@ void Rails::start(std::vector<Pair> pairs, std::string peer_name) {
 }
 
 void Rails::note_change() {
-  untold_ = changed_ = true;
+  untold_ = true;
+  wake();
+}
+
+void Rails::wake() {
+  changed_ = true;
   eventfd_write(event_.get(), 1);
 }
 
@@ -188,7 +193,7 @@ void Rails::post(size_t index, const std::shared_ptr<Batch>& batch) {
   std::lock_guard lock(mutex_);
   if (closed_ || rails_[index].phase != Phase::kLive) {
     batch->state = Batch::kInterrupted;
-    return note_change();
+    return wake();
   }
   Rail& rail = rails_[index];
   rail.batches.push_back(batch);
@@ -229,7 +234,7 @@ void Rails::withdraw(Batch& batch) {
     rail.load -= batch.nbytes;
     batch.state = Batch::kInterrupted;
     rail.batches.erase(found);
-    return note_change();
+    return wake();
   }
 }
 

@@ -113,7 +113,9 @@ class Rails : public std::enable_shared_from_this<Rails> {
   void fill(Rail& rail);
   void take_completions();
   void complete(Rail& rail, int status);
+  // The peer is told of a change, and `wake` only has the reader look at its batches.
   void note_change();
+  void wake();
 
   const uint8_t traffic_class_;
   const UniqueFd event_;

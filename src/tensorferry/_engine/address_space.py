@@ -170,7 +170,7 @@ class AddressSpace(ClosingWriter):
         if not (isinstance(write, BatchTransfer) and write._batch.writes and write.done()):
             raise InvalidArgumentError("a flush takes a write of an address space that has ended")
         limit = min(checked_timeout(timeout, self._engine._timeout), write._pending.may_land_for())
-        whole = _native.CompoundOp(True, self.peer)
+        whole = _native.CompoundOp("flush", self.peer)
         flush = _Flush(self, whole, None, 0)
         flush._write = write
         # Writes land in order, so the answer to an empty one stands for those before it.
@@ -226,7 +226,8 @@ class AddressSpace(ClosingWriter):
 
     def _prepare(self, batch: AddressBatch) -> BatchTransfer:
         """A blocking transfer to `_run`. Any thread may cancel it, before or meanwhile."""
-        return BatchTransfer(self, _native.CompoundOp(batch.writes, self._peer), batch, [])
+        whole = _native.CompoundOp("write" if batch.writes else "read", self._peer)
+        return BatchTransfer(self, whole, batch, [])
 
     def _run(self, transfer: BatchTransfer, notify: bytes | None, timeout: float | None) -> None:
         self._require_open()
@@ -326,7 +327,8 @@ class AddressSpace(ClosingWriter):
             self._regions.holding(batch, limit)  # A bad block raises here, and not later.
             job = functools.partial(start, blocks=batch, note=payload)
         engine = self._engine._native if reports else None
-        operation = _native.CompoundOp(batch.writes, self.peer, engine)
+        verb = "notify" if batch is _NO_BLOCKS else "write" if batch.writes else "read"
+        operation = _native.CompoundOp(verb, self.peer, engine)
         if self._regions.looks_up and payload is None and not (self._backlog.busy and batch.writes):
             regions = self._regions.open
             starter = functools.partial(regions.map.start, batch, None, limit, False, self)

@@ -313,7 +313,7 @@ class Remote(ClosingWriter):
             earlier, self._unfollowed = [each for each in self._unfollowed if not each.done()], []
         writes = call.operation != "read"
         reports_to = self._native if writes else None
-        operation = _native.CompoundOp(writes, self.peer, reports_to, call.notifies)
+        operation = _native.CompoundOp(call.operation, self.peer, reports_to, call.notifies)
         self._backlog.add(operation, writes, run, call.timeout)
         self._unfollowed.append(operation.share())
         self._engine._adopt(self._backlog)

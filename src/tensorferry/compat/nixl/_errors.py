@@ -45,5 +45,5 @@ def translated(error: ferry.FerryError) -> Exception:
     if isinstance(error, ferry.TransferCancelledError):
         return nixlCancelledError(str(error))
     if isinstance(error, ferry.StaleTicketError):
-        return nixlNotFoundError(str(error))
+        return nixlNotFoundError(f"the agent has deregistered the memory: {error}")
     return nixlBackendError(str(error))

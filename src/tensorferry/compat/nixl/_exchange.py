@@ -69,7 +69,7 @@ class MetadataExchange:
             self._backlogs = {each: kept for each, kept in self._backlogs.items() if kept.busy}
             backlog = self._backlogs.setdefault(address, Backlog(self._engine._native))
             with backlog.lock:
-                operation = _native.CompoundOp(False, str(address))
+                operation = _native.CompoundOp("read", str(address))
                 backlog.add(operation, False, lambda _: ask(), math.inf)
 
     def _ask(self, address: Address, request: bytes) -> None:
