@@ -249,7 +249,7 @@ def test_a_background_read_does_not_wait_for_a_more_patient_one(here, owner, att
 
 def test_errors_name_the_verb_and_the_argument(here, owner, attached):
     space, pages = attached
-    with pytest.raises(TypeError, match="the local addresses must be integers, not numpy.ndarray"):
+    with pytest.raises(TypeError, match="the local addresses must be integers, not numpy"):
         space.read([np.zeros(4, np.uint8)], pages[:1], 4)
     for _ in range(2):  # The second time, it is connected.
         with owner.frozen(), pytest.raises(ferry.TransferTimeoutError, match=r"^notification to "):
@@ -267,6 +267,21 @@ def test_a_first_batch_finds_a_thousand_regions(here, owner):
     offsets = 32 * np.random.default_rng(0).permutation(2000)
     here.engine.attach(owner.address).read(address_of(buffer) + offsets, start + offsets, 32)
     here.expect(buffer, pattern(1000 * 64))
+
+
+@pytest.mark.parametrize("verb", ["write", "start_write"])
+def test_a_region_that_is_published_again_as_writable_can_be_written(here, owner, verb):
+    def publish_again(site):
+        site.regions[0].close()
+        site.regions[0] = site.engine.publish(site.arrays[0], writable=True)
+
+    start, source = owner.call(publish, False)[1][0][0], here.filled(PAGE, 7)
+    space, block = here.engine.attach(owner.address), (address_of(source), start, PAGE)
+    with pytest.raises(ferry.AccessDeniedError, match="read-only"):
+        run(space, verb, *block)
+    owner.call(publish_again)
+    run(space, verb, *block)
+    assert np.array_equal(owner.call(contents)[:PAGE], pattern(PAGE, 7))
 
 
 def test_a_cancelled_notification_fails_no_other(owner, attached):

@@ -303,6 +303,26 @@ def test_a_write_that_the_network_delays_past_its_timeout_never_lands(
     owner.expect_pattern()
 
 
+def test_a_flush_does_not_take_a_broken_connection_for_an_answer(here, relay, behind_relay):
+    owner, source = behind_relay(), here.filled(1000, seed=1)
+    ticket = owner.serve(1000)
+    space = here.engine.attach(owner.call(lambda site: site.engine.ticket))
+    space.set_regions([(0, 1000, ticket)])
+    block = source.ctypes.data, 0, 1000
+    space.write(*block)
+    source[:] = MARK
+    relay.hold()
+    (write := space.start_write(*block)).cancel()
+    flush = space.start_flush(write)
+    settle()
+    for link in list(relay.links):
+        link.sockets[0].shutdown(socket.SHUT_WR)
+    flush.wait()
+    relay.release()
+    settle()
+    owner.expect_pattern(seed=1)
+
+
 def test_writes_that_outlast_their_timeout_on_a_slow_link_land_in_order(here, relay, behind_relay):
     owner, count, size = behind_relay(), 48, 64 << 10
     remote, expected = here.engine.open(owner.serve(MiB)), pattern(MiB).copy()

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, TypeAlias
 from tensorferry import _native
 from tensorferry._engine.address import Address
 from tensorferry._engine.backlog import Backlog
+from tensorferry._engine.batch_transfer import BatchTransfer
 from tensorferry._engine.blocks import Offsets
 from tensorferry._engine.closing import ClosingWriter
 from tensorferry._engine.peer_regions import OpenRegions, PeerRegions
@@ -15,6 +16,7 @@ from tensorferry._engine.settings import checked_timeout
 from tensorferry._engine.ticket import Ticket, as_ticket
 from tensorferry._engine.transfer import CompoundTransfer, Transfer
 from tensorferry._errors import (
+    AccessDeniedError,
     ClosedError,
     FerryError,
     InvalidArgumentError,
@@ -32,47 +34,6 @@ MAX_NOTIFICATION_BYTES = 64 << 10
 Addresses: TypeAlias = Offsets | int
 
 _NO_BLOCKS = AddressBatch(True, (), (), ())
-
-
-class BatchTransfer(CompoundTransfer[None]):
-    __slots__ = ("_batch", "_started_on")
-
-    _pending: _native.CompoundOp
-
-    def __init__(
-        self,
-        space: "AddressSpace",
-        pending: _native.CompoundOp,
-        batch: AddressBatch,
-        started_on: list[OpenRegions],
-    ) -> None:
-        self._source, self._pending, self._result, self._nbytes = space, pending, None, batch.nbytes
-        self._batch, self._started_on = batch, started_on
-
-    def _uses(self, start: int, end: int) -> bool:
-        """Whether a local block of it has a byte in this range."""
-        starts, _, lengths = self._batch.blocks().T
-        return bool(((starts < end) & (start < starts + lengths)).any())
-
-
-class _Flush(CompoundTransfer[None]):
-    __slots__ = ("_probes", "_write")
-
-    _probes: list[Transfer[None]]
-    _write: BatchTransfer
-
-    def wait(self, timeout: float | None = None) -> None:
-        super().wait(timeout)
-        failures = []
-        for probe in self._probes:
-            try:
-                probe.wait()
-            except (StaleTicketError, PeerLostError):
-                pass  # No byte lands in a region that has closed, or in a process that is gone.
-            except FerryError as error:
-                failures.append(error)
-        if failures and self._write._pending.may_land_for():
-            raise failures[0]
 
 
 class AddressSpace(ClosingWriter):
@@ -169,20 +130,17 @@ class AddressSpace(ClosingWriter):
         self._require_open()
         if not (isinstance(write, BatchTransfer) and write._batch.writes and write.done()):
             raise InvalidArgumentError("a flush takes a write of an address space that has ended")
-        limit = min(checked_timeout(timeout, self._engine._timeout), write._pending.may_land_for())
+        limit = checked_timeout(timeout, self._engine._timeout)
         whole = _native.CompoundOp("flush", self.peer)
-        flush = _Flush(self, whole, None, 0)
-        flush._write = write
-        # Writes land in order, so the answer to an empty one stands for those before it.
-        flush._probes = [
-            remote.start_write(b"", timeout=limit)
-            for regions in (write._started_on if write._pending.may_land_for() else ())
-            for remote in regions.remotes_of(write._batch)
-        ]
-        for probe in flush._probes:
-            whole.start_part(functools.partial(getattr, probe, "_pending"), decides=False)
-        whole.seal()
-        return flush
+        if write._pending.may_land_for():
+            # A flush has its own thread, so that it neither waits for batches nor delays them.
+            own = Backlog(self._engine._native)
+            with self._backlog.lock, own.lock:
+                own.add(whole, False, functools.partial(write._flush, timeout=limit), limit)
+                self._backlog.track(whole, False)
+        else:
+            whole.seal()
+        return CompoundTransfer(self, whole, None, 0)
 
     def ping(self, *, timeout: float | None = None) -> None:
         """Return once the peer's engine has answered, or raise why it has not."""
@@ -238,8 +196,7 @@ class AddressSpace(ClosingWriter):
         try:
             transfer._started_on.append(regions := self._regions.open)
             regions.map.move(batch, timeout, whole)
-        except LinkDownError:
-            transfer._started_on.clear()
+        except (LinkDownError, AccessDeniedError):
             self._retrying(lambda: self._connect_and_move(transfer, timeout))
         except (StaleTicketError, PeerLostError):
             if not self._regions.forget():

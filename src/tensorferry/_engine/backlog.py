@@ -24,6 +24,10 @@ class _Job(NamedTuple):
     timeout: float
     queued_at: float
 
+    def time_out(self) -> None:
+        cause = f"timed out after {self.timeout:g} s: the peer has not answered"
+        self.operation.seal(code_of(TransferTimeoutError()), cause)
+
 
 class Backlog(ClosingWriter):
     """Runs jobs in order on a thread, which ends with the last. Closing it ends their operations.
@@ -124,7 +128,7 @@ class Backlog(ClosingWriter):
                 # The jobs behind it would each wait as long again for the same silent peer.
                 for other in self._queue if waited >= 0 else ():
                     if other.timeout <= waited:
-                        other.operation.seal(*outcome)
+                        other.time_out()
                 if not self._queue:
                     return
 
@@ -136,8 +140,7 @@ class Backlog(ClosingWriter):
                 now = time.monotonic()
                 for job in itertools.islice(self._queue, 1, None):
                     if now - max(job.queued_at, self._waiting_since) > job.timeout:
-                        cause = f"timed out after {job.timeout:g} s: the peer has not answered"
-                        job.operation.seal(code_of(TransferTimeoutError()), cause)
+                        job.time_out()
                 if not self._queue:
                     self._watching = False
                     return

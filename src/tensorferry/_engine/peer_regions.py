@@ -121,6 +121,10 @@ class PeerRegions:
     ) -> OpenRegions:
         """Open what a batch needs, and connect again where a connection has ended."""
         regions = self.holding(batch, timeout)
+        # The peer may have published a range again as writable.
+        read_only = (each.remote and not each.remote.writable for each in regions)
+        if batch.writes and any(read_only) and self.forget():
+            regions = self.holding(batch, timeout)
         inbox = self.find_inbox(timeout) if notifies else None
         operation = "write" if batch.writes else "read"
         needed = [*regions, inbox] if inbox else regions

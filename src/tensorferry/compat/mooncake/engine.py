@@ -17,7 +17,7 @@ import numpy as np
 import tensorferry as ferry
 from tensorferry._buffers import at_address, copy
 from tensorferry._engine.address import Address
-from tensorferry._engine.address_space import BatchTransfer
+from tensorferry._engine.batch_transfer import BatchTransfer
 from tensorferry._engine.log import logger
 from tensorferry._native import AddressBatch
 from tensorferry.compat._notifications import Inbox, messages_for
@@ -158,6 +158,7 @@ class TransferEngine:
             background = [batch.transfer for batch in list(self._batches.values())]
             for transfer in background + list(self._blocking):
                 if not transfer.done() and transfer._uses(buffer_addr, end):
+                    _failure(f"unregistering {buffer_addr:#x} cancels a transfer that uses it")
                     transfer.cancel()
         return 0
 
