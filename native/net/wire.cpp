@@ -12,22 +12,20 @@ constexpr size_t kInputBytes = 32 * KiB;
 constexpr size_t kQueueBytes = 64 * KiB;
 constexpr int64_t kTurnBytes = 2 * MiB;
 constexpr int64_t kCallCost = 16 * KiB;
-// Up to this size, copying a payload in with its frames is cheaper than a call of its own.
-constexpr uint64_t kSmallPayload = 8 * KiB;
 constexpr size_t kReadAheadBytes = 4 * KiB;
 constexpr size_t kMaxRuns = 512;
 
 bool goes_through_buffer(const Payload& payload) {
   if (payload.fate != Payload::kIntact) return true;
   const Layout& layout = payload.cursor.layout();
-  return !layout.raw() && (layout.has_short_runs() || payload.left <= kSmallPayload);
+  return !layout.raw() && (layout.has_short_runs() || payload.left <= Wire::kSmallPayload);
 }
 
 bool is_sent_directly(const Payload& payload) {
   const Layout& layout = payload.cursor.layout();
   if (!layout.raw()) return !goes_through_buffer(payload);
   // Raw memory could vanish in the middle of a fragment that was sent from it directly.
-  return payload.may_pad && payload.left > kQueueBytes && !layout.has_short_runs();
+  return payload.may_pad && payload.left > Wire::kSmallPayload && !layout.has_short_runs();
 }
 
 Gate* gate_of(const Payload& payload) {
@@ -108,13 +106,25 @@ bool Wire::enter_fragment(Payload& payload) {
   Payload::Length& length = payload.left_in_fragment;
   if (length > 0) return true;
   if (payload.cut_short || !read_exactly(&length, sizeof length, kReadAheadBytes)) return false;
+  payload.awaits_trailer = length == (payload.left | Payload::kHasTrailer) && length > payload.left;
+  if (payload.awaits_trailer) length = payload.left;
   if (length > payload.left) throw_malformed("a fragment is longer than the rest of its payload");
   payload.cut_short = length == 0;
   return !payload.cut_short;
 }
 
 bool Wire::read(Payload& payload) {
-  return read_fragments(payload) && (!payload.staged || finish_uploads(payload));
+  return read_fragments(payload) && read_trailer(payload) &&
+         (!payload.staged || finish_uploads(payload));
+}
+
+bool Wire::read_trailer(Payload& payload) {
+  if (!payload.awaits_trailer) return true;
+  Payload::Length whole;
+  if (!read_exactly(&whole, sizeof whole, kReadAheadBytes)) return false;
+  payload.awaits_trailer = false;
+  payload.cut_short = whole == 0;
+  return true;
 }
 
 bool Wire::read_fragments(Payload& payload) {
@@ -250,21 +260,24 @@ void Wire::queue_fragment(Payload& payload) {
 bool Wire::send_fragment(Payload& payload) {
   size_t ahead = queued().iov_len + sizeof(Payload::Length);
   bool raw = payload.cursor.layout().raw();
-  // A payload can be cut short only while a byte of it is left.
   uint64_t listed =
-      std::min(payload.left - raw, std::max(stream_->send_hint(), ahead + kSmallPayload) - ahead);
-  std::array<iovec, kMaxRuns + 1> runs;
-  size_t count = payload.cursor.peek({runs.data() + 1, kMaxRuns}, listed);
-  queue(bytes_of(static_cast<Payload::Length>(listed)));
+      std::min(payload.left, std::max(stream_->send_hint(), ahead + kSmallPayload) - ahead);
+  std::array<iovec, kMaxRuns + 2> runs;
+  size_t count = 1 + payload.cursor.peek({runs.data() + 1, kMaxRuns}, listed);
+  // The stream takes the trailer only after it has read every byte before it.
+  bool has_trailer = raw && listed == payload.left;
+  Payload::Length whole = 1;
+  if (has_trailer) runs[count++] = {&whole, sizeof whole};
+  queue(bytes_of(static_cast<Payload::Length>(listed | (has_trailer ? Payload::kHasTrailer : 0))));
   runs[0] = queued();
-  size_t moved = raw ? send_raw({runs.data(), count + 1}, payload) : send({runs.data(), count + 1});
+  size_t moved = raw ? send_raw({runs.data(), count}, payload) : send({runs.data(), count});
   if (moved + sizeof(Payload::Length) <= ahead) {
     // No byte of the fragment has gone, so it can be taken back.
     out_.resize(out_.size() - sizeof(Payload::Length));
     dequeue(moved);
     return moved > 0 || !is_sent_directly(payload);
   }
-  size_t sent = dequeue(moved);
+  size_t taken = dequeue(moved), sent = std::min<size_t>(taken, listed);
   payload.cursor.skip(sent);
   payload.left -= sent;
   // The user may have the memory back before the stream takes more.
@@ -272,7 +285,10 @@ bool Wire::send_fragment(Payload& payload) {
   if (raw && payload.fate != Payload::kIntact) {
     out_.append(listed - sent, '\0');
     payload.left -= listed - sent;
+    whole = 0;
+    payload.cut_short = has_trailer;
   }
+  if (has_trailer) queue(bytes_of(whole).substr(taken - sent));
   return true;
 }
 

@@ -16,6 +16,9 @@ namespace ferry {
 // finish without the user's memory, so no byte that it sends is made up or stored after a cancel.
 struct Payload {
   using Length = uint32_t;
+  // Set in the length of a last fragment that may be padded. Another length follows that fragment,
+  // and cuts the payload short if it is 0.
+  static constexpr Length kHasTrailer = 1u << 31;
   // The state of the local memory. Once that memory is lost, a sender cuts the payload short and a
   // receiver drops the rest.
   enum Fate { kIntact, kWithdrawn, kUnmapped };
@@ -27,6 +30,7 @@ struct Payload {
   Cursor cursor;
   uint64_t left = 0;
   Length left_in_fragment = 0;  // Only a receiver uses it.
+  bool awaits_trailer = false;  // The same.
   bool cut_short = false;
   // The exception to the rule above: a failure leaves the destination undefined anyway, so if raw
   // memory vanishes, zeros may finish the fragment. That spares a copy of all of it.
@@ -60,6 +64,9 @@ struct Payload {
 // must be repeated with the same arguments.
 class Wire {
  public:
+  // Up to this size, copying a payload in with its frames is cheaper than a call of its own.
+  static constexpr uint64_t kSmallPayload = 8 * KiB;
+
   Wire(std::unique_ptr<Stream> stream);
 
   Stream& stream() { return *stream_; }
@@ -71,6 +78,14 @@ class Wire {
   template <Plain T>
   bool read(T& frame) {
     return read_exactly(&frame, sizeof frame);
+  }
+  // The same for a frame that a payload for `to` follows. If copying that out of the wire's buffer
+  // would cost more than another receive, it is left in the stream.
+  template <Plain T>
+  bool read_before(T& frame, const Layout& to, uint64_t nbytes) {
+    bool exactly = to.raw() && nbytes > kSmallPayload;
+    return read_exactly(&frame, sizeof frame,
+                        exactly ? sizeof frame + sizeof(Payload::Length) : SIZE_MAX);
   }
   // Appends until `body` has `size` bytes, so memory grows only with what has arrived.
   bool read(std::string& body, size_t size);
@@ -101,6 +116,7 @@ class Wire {
   struct Carriage;
 
   bool read_fragments(Payload& payload);
+  bool read_trailer(Payload& payload);
   bool read_exactly(void* out, size_t size, size_t read_ahead = SIZE_MAX);
   bool fill(size_t limit = SIZE_MAX);
   size_t receive(std::span<const iovec> runs, bool raw = false);

@@ -136,10 +136,16 @@ void ClientConnection::check(const Reply& reply) const {
   if (reply.code > Code::kPathRefused) throw_malformed("a reply has an unknown code");
 }
 
+bool ClientConnection::read_reply(Reply& reply) {
+  const InFlightRequest* next = in_flight_.empty() ? nullptr : &in_flight_.front();
+  if (next == nullptr || next->request.op != Op::kRead) return wire().read(reply);
+  return wire().read_before(reply, *next->layout, next->nbytes);
+}
+
 Coroutine ClientConnection::receive_replies() {
   while (true) {
     Reply reply;
-    while (!wire().read(reply)) co_await Pause{};
+    while (!read_reply(reply)) co_await Pause{};
     check(reply);
     Payload payload;
     if (reply.code == Code::kOk && in_flight_.front().request.op == Op::kRead) {

@@ -50,6 +50,7 @@ class ClientConnection final : public Connection {
 
   Coroutine send_requests();
   Coroutine receive_replies();
+  bool read_reply(Reply& reply);
   // Queues the request, with nothing in it that would give the region's secret away.
   void queue(const InFlightRequest& sent);
   bool has_write_in_flight() const;

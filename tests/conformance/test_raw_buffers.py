@@ -12,7 +12,7 @@ import pytest
 import tensorferry as ferry
 from tests.support import BIG, SMALL, assert_same, marked, pattern, promptly, verbs
 
-sizes = pytest.mark.parametrize("nbytes", [SMALL, BIG])
+sizes = pytest.mark.parametrize("nbytes", [SMALL, 16 << 10, BIG])
 
 
 def raw(array):
@@ -142,3 +142,25 @@ def test_a_source_unmapped_after_its_write_was_cancelled_harms_nobody(spawn, own
     with owner.frozen():
         assert writer.call(write_cancel_and_unmap)
     writer.check_round_trip()
+
+
+@pytest.mark.needs(serves_any_address=True)
+def test_good_reads_between_bad_ones_get_their_bytes(case, here, owner):
+    skip_if_readable(case, with_bad_end, is_source=True)
+    nbytes = 40_001
+
+    def serve(site):
+        site.served = site.filled(nbytes)
+        buffers = raw(site.served), with_bad_end(nbytes)
+        return [site.engine.register(each).ticket for each in buffers]
+
+    good, bad = map(here.engine.open, owner.call(serve))
+    targets = [marked(nbytes) for _ in range(200)]
+    with owner.frozen():
+        reads = [(good, bad)[n % 2].start_read(raw(each)) for n, each in enumerate(targets)]
+    for read, target in zip(reads[::2], targets[::2], strict=True):
+        read.wait()
+        assert_same(target, pattern(nbytes))
+    for read in reads[1::2]:
+        with pytest.raises(ferry.OutOfRangeError):
+            read.wait()

@@ -55,6 +55,8 @@ def _probe(remote: Remote, whole: _native.CompoundOp, timeout: float) -> None:
                 lambda: remote.start_write(b"", timeout=timeout)._pending, decides=False
             )
             try:
-                return probe.wait(None) if probe else None
+                if probe:
+                    probe.wait(None)
+                return
             except PeerLostError:
                 continue
