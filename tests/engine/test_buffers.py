@@ -3,6 +3,7 @@
 import array
 import ctypes
 import gc
+import json
 import mmap
 
 import ml_dtypes
@@ -133,6 +134,29 @@ def test_every_dtype_arrives_as_itself(engine, owner, dtype):
     assert_same(
         engine.fetch(owner.call(lambda site: site.engine.share([make()]).ticket))[0], make()
     )
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *(",loat32", "01", "M8[s/0]", "m8[s/4294967296]", "m8[0as]", "m8[536870912s/125]"),
+        [["a", "f4,("]],
+        [["a", [["b", "M8[s/0]"]]]],
+        [["a", "i8", ["M8[s/0]", 1]]],
+    ],
+    ids=str,
+)
+def test_a_type_name_that_would_break_numpy_is_refused(engine, name):
+    described = json.dumps({"arrays": [[[3], name, 8, False, "cpu"]], "list": False})
+    remote = engine.open(engine._register(bytes(24), False, described.encode()).ticket)
+    with pytest.raises(ferry.UnavailableError, match="no dtype"):
+        remote.read()
+
+
+@pytest.mark.parametrize("dtype", ["i4,f8", "M8[s/2]", [("m/0", "f4", (2, 3))]], ids=str)
+def test_a_type_may_have_commas_and_slashes(engine, dtype):
+    remote = engine.open(engine.register(engine.empty(3, dtype)).ticket)
+    assert remote.read().dtype == np.dtype(dtype)
 
 
 def test_arrays_of_pointers_are_refused(engine):

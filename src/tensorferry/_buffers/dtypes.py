@@ -2,6 +2,8 @@
 
 import functools
 import importlib
+import operator
+import re
 import sys
 from types import ModuleType
 from typing import Any, TypeAlias
@@ -12,6 +14,9 @@ from tensorferry._errors import InvalidArgumentError, UnavailableError
 
 # A name such as "bfloat16", or else NumPy's description of a structure, string or byte order.
 TypeName: TypeAlias = str | list[Any]
+
+_TIME_UNIT = re.compile(r"\[[^\]]*\]")
+_BAD_DIVISOR = re.compile(r"/(?![1-9][0-9]{0,8}\])")
 
 _DLPACK_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
 _DLPACK_BYTES = {
@@ -81,10 +86,9 @@ def to_dlpack(dtype: np.dtype[Any]) -> tuple[int, int]:
 
 def to_numpy(name: TypeName) -> np.dtype[Any]:
     try:
-        described: Any = name if isinstance(name, str) else _fields(name)
-        dtype = np.lib.format.descr_to_dtype(described)
+        dtype = np.lib.format.descr_to_dtype(_description(name))
         hash(dtype)  # NumPy takes a list as a field's title, and then cannot do this.
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, SyntaxError):  # NumPy parses part of "2f4,i8" as Python.
         extra = getattr(optional_module("ml_dtypes"), str(name), None)
         if not (isinstance(extra, type) and issubclass(extra, np.generic)):
             raise UnavailableError(
@@ -102,13 +106,20 @@ def to_torch(name: TypeName) -> Any:
     return dtype if is_torch_dtype(dtype) else None
 
 
-def _fields(described: list[Any]) -> list[Any]:
-    """Restore the tuples that JSON turned into lists."""
+def _description(name: TypeName) -> Any:
+    """What NumPy can safely parse, with the tuples that JSON turned into lists."""
+    if isinstance(name, str):
+        # NumPy divides by both numbers of a time unit such as "M8[2s/4]", so a 0 kills the process.
+        counts = (np.datetime_data(f"M8{unit}")[1] for unit in _TIME_UNIT.findall(name))
+        if _BAD_DIVISOR.search(name) or any(count <= 0 for count in counts):
+            raise ValueError(name)
+        return name
     return [
         (
-            name if isinstance(name, str) else tuple(name),
-            kind if isinstance(kind, str) else _fields(kind),
-            *map(tuple, shape),
+            field if isinstance(field, str) else tuple(field),
+            _description(kind),
+            # NumPy takes a shape that holds text for another type.
+            *(tuple(map(operator.index, sizes)) for sizes in shape),
         )
-        for name, kind, *shape in described
+        for field, kind, *shape in name
     ]
