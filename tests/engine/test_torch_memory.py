@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import mmap
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -14,6 +13,7 @@ import tensorferry as ferry
 from tests.support import BIG, SANITIZED, MiB, assert_same, eventually, pattern, settle
 from tests.support.channels import connected
 from tests.support.child import ROOT
+from tests.support.resources import heap_bytes
 
 torch = pytest.importorskip("torch")
 
@@ -317,9 +317,6 @@ def test_a_storage_can_be_resized_while_an_error_is_alive(tmp_path):
 @pytest.mark.skipif(SANITIZED, reason="a sanitizer keeps freed memory and its shadow")
 @pytest.mark.parametrize("holder", ["region", "share", "finished handle"])
 def test_a_resize_frees_the_memory_at_once_if_nothing_is_in_flight(engine, holder):
-    def resident():
-        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
-
     tensor, served = torch.ones(64 * MiB, dtype=torch.uint8), np.full(64 * MiB, 2, np.uint8)
     if holder == "finished handle":
         kept = engine.open(engine.register(served, writable=True).ticket).start_write(tensor)
@@ -327,9 +324,9 @@ def test_a_resize_frees_the_memory_at_once_if_nothing_is_in_flight(engine, holde
         settle()
     else:
         kept = engine.register(tensor) if holder == "region" else engine.share({"w": tensor})
-    before = resident()
+    before = heap_bytes()
     tensor.untyped_storage().resize_(0)
-    assert before - resident() > 48 * MiB, kept
+    assert before - heap_bytes() > 48 * MiB, kept
 
 
 @pytest.mark.parametrize("shared", [False, True])

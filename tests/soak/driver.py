@@ -12,6 +12,7 @@ from tests.soak import member, model
 from tests.soak.plants import PLANTS
 from tests.support import AUTOMATIC, Child, MiB, eventually, usage
 from tests.support.hosts import IPV4, ip, launcher
+from tests.support.resources import heap_bytes
 
 # These are never killed, so that their resources show a trend. One is on each host.
 VETERANS = (0, 1)
@@ -27,18 +28,6 @@ SLACK = {
     "private_bytes": 64 * MiB,
 }
 NOBODY = "02:00:00:00:00:01"
-
-
-class HeapCounts(ctypes.Structure):
-    _fields_ = (("counts", ctypes.c_size_t * 10),)
-
-
-def heap_bytes():
-    """What malloc has handed out, which is far steadier than what it keeps."""
-    mallinfo = ctypes.CDLL(None).mallinfo2
-    mallinfo.restype = HeapCounts
-    counts = mallinfo().counts
-    return counts[4] + counts[7]  # In mappings of its own, and in arenas.
 
 
 def leave(site):

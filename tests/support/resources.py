@@ -1,6 +1,7 @@
 """What the calling process holds, as the kernel counts it."""
 
 import contextlib
+import ctypes
 import gc
 import os
 import time
@@ -56,6 +57,18 @@ def status_bytes(field):
         if line.startswith(f"{field}:"):
             return int(line.split()[1]) * 1024
     raise KeyError(field)
+
+
+class HeapCounts(ctypes.Structure):
+    _fields_ = (("counts", ctypes.c_size_t * 10),)
+
+
+def heap_bytes():
+    """What malloc has handed out, which is far steadier than what it keeps."""
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = HeapCounts
+    counts = mallinfo().counts
+    return counts[4] + counts[7]  # In mappings of its own, and in arenas.
 
 
 def usage():
