@@ -1,4 +1,4 @@
-"""What the calling process holds, as the kernel counts it."""
+"""What the calling process holds, as the kernel and malloc count it."""
 
 import contextlib
 import ctypes

@@ -106,13 +106,18 @@ def to_torch(name: TypeName) -> Any:
     return dtype if is_torch_dtype(dtype) else None
 
 
+def _check_time_units(name: str) -> None:
+    """NumPy divides by both numbers of a unit such as "M8[2s/4]", so a 0 kills the process."""
+    counts = (np.datetime_data(f"M8{unit}")[1] for unit in _TIME_UNIT.findall(name))
+    if _BAD_DIVISOR.search(name) or any(count <= 0 for count in counts):
+        raise ValueError(name)
+
+
 def _description(name: TypeName) -> Any:
     """What NumPy can safely parse, with the tuples that JSON turned into lists."""
     if isinstance(name, str):
-        # NumPy divides by both numbers of a time unit such as "M8[2s/4]", so a 0 kills the process.
-        counts = (np.datetime_data(f"M8{unit}")[1] for unit in _TIME_UNIT.findall(name))
-        if _BAD_DIVISOR.search(name) or any(count <= 0 for count in counts):
-            raise ValueError(name)
+        if "[" in name:
+            _check_time_units(name)
         return name
     return [
         (
