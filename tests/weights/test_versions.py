@@ -1,6 +1,7 @@
 """A version never changes, the trainer never waits, and memory is bounded."""
 
 import gc
+import math
 import os
 import time
 
@@ -10,7 +11,7 @@ import pytest
 
 import tensorferry as ferry
 from tensorferry._weights import client, source
-from tests.support import BRIEF, Loop, MiB, eventually, promptly, settle
+from tests.support import BRIEF, PROMPT, Loop, MiB, eventually, promptly, settle
 from tests.weights.stamps import advance, assert_at, start_sharing, tree_of
 
 
@@ -117,6 +118,59 @@ def test_a_reader_whose_versions_are_dropped_gives_up(here, new_site, monkeypatc
         new_site(transports=["tcp"]).engine.fetch(ticket, into=into)
     assert here.shared.version == client.MAX_MOVES + 1
     assert_at(into, 77)
+
+
+def hold_the_newest(site, ticket):
+    """Begin to read the newest version, and only then let go of the one before."""
+    earlier, site.stream = getattr(site, "stream", None), site.engine.subscribe(ticket).tensors()
+    next(site.stream)
+    if earlier:
+        earlier.close()
+
+
+def test_a_reader_that_lost_its_version_comes_before_later_fetches(
+    here, spawn, new_site, monkeypatch
+):
+    ticket, rival = start_sharing(here), spawn()
+    rival.call(hold_the_newest, ticket)
+    advance(here)
+
+    def publish_twice_while_the_rival_starts_again():
+        advance(here)
+        rival.call(hold_the_newest, ticket)
+        eventually(lambda: len(here.shared.readers()) == 2)
+        advance(here)
+
+    publishing_before_each_read(monkeypatch, publish_twice_while_the_rival_starts_again)
+    engine = new_site(transports=["tcp"]).engine
+    tree, version = engine.fetch_versioned(ticket, into=tree_of(9), timeout=PROMPT)
+    assert (version, here.shared.version) == (2, 5)
+    assert_at(tree, 2)
+
+
+@pytest.mark.parametrize("timeout", [3600, math.inf])
+def test_a_reader_that_waits_for_room_goes_on_if_the_trainer_pauses(
+    here, spawn, new_site, monkeypatch, timeout
+):
+    ticket, steps = start_sharing(here), iter([1])
+    spawn().call(hold_the_newest, ticket)
+    advance(here)
+    publishing_before_each_read(monkeypatch, lambda: advance(here, next(steps, 0)))
+    with new_site(transports=["tcp"]).engine.subscribe(ticket, into=tree_of(9)) as weights:
+        assert weights.start_prefetch(timeout=timeout).wait(PROMPT).commit() == 2
+        assert_at(weights.tree, 2)
+
+
+def test_a_reader_waits_for_room_until_its_timeout(here, spawn, new_site, monkeypatch):
+    ticket = start_sharing(here)
+    spawn().call(hold_the_newest, ticket)
+    advance(here)
+    publishing_before_each_read(monkeypatch, lambda: advance(here))
+    engine, started = new_site(transports=["tcp"]).engine, time.monotonic()
+    with pytest.raises(ferry.VersionDroppedError, match=r"in a row.*higher keep"):
+        engine.fetch(ticket, timeout=2)
+    assert 2 <= time.monotonic() - started < 2 + PROMPT
+    eventually(lambda: [reader.fetching for reader in here.shared.readers()] == [0])
 
 
 def test_several_slow_readers_all_finish(owner, new_site, monkeypatch):

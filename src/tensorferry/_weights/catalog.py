@@ -67,6 +67,10 @@ class Catalog(NamedTuple):
     def oldest_from(self, number: int) -> Version | None:
         return next((version for version in self.versions if version.number >= number), None)
 
+    def has_room_from(self, number: int) -> bool:
+        """Whether the oldest version from ``number`` on, if held, outlasts the next publication."""
+        return not self.crowded or any(each.number >= number for each in self.versions[:-1])
+
     def find(self, number: int) -> Version | None:
         return next((version for version in self.versions if version.number == number), None)
 

@@ -29,6 +29,7 @@ from tensorferry._weights.waiting import Waiter
 T = TypeVar("T")
 
 MAX_MOVES = 8
+_ROOM_SECONDS = 15.0  # The longest that a reader waits for room before it tries without.
 _HOLD_SECONDS = 5.0
 _RENEW_SECONDS = 1.0
 _RETRY_SECONDS = (0.02, 0.5)  # The first and the longest pause between looks for a lost share.
@@ -107,6 +108,7 @@ class ShareClient(Closing):
                     chosen = self._choose(wish, losses, waiter) if group.rank == 0 else None
                 with waiter.beating(self.renew_hold):
                     identity = Identity(*group.agree(chosen, operator.itemgetter(0)))
+                    losses.tried = identity
                     try:
                         source = self._open(identity, timeout, waiter, looks=chosen is None)
                         results.append(get(source))
@@ -179,19 +181,26 @@ class ShareClient(Closing):
     def _choose(self, wish: Wish, losses: "_Losses", waiter: Waiter) -> Identity:
         while True:
             with self._outlasting(losses, waiter):
-                return self._wait_for(wish, losses.timeout, waiter)
+                return self._wait_for(wish, losses.tried, losses.timeout, waiter)
 
-    def _wait_for(self, wish: Wish, timeout: float, waiter: Waiter) -> Identity:
+    def _wait_for(
+        self, wish: Wish, tried: Identity | None, timeout: float, waiter: Waiter
+    ) -> Identity:
+        """After a loss it takes the next version that the share has, which its hold has kept."""
         board = self._look(timeout, waiter)
         lowest = wish.lowest(board.ticket)
         while True:
             catalog = self._catalog(board)
             if catalog.versions and (newest := catalog.versions[-1].number) >= lowest:
                 number = newest if wish.version is None else wish.version
+                if tried and tried.share == str(board.ticket):
+                    number = tried.number
                 catalog = self._hold(board, number, waiter)
                 if version := catalog.oldest_from(number):
                     if wish.version not in (None, version.number):
                         raise _not_held(number, catalog, board)
+                    if version.number != number:
+                        self.note(fetching=version.number)
                     return Identity(str(board.ticket), version.number)
             self.note(fetching=None)
             if not board.changes_within(timeout, waiter):
@@ -215,8 +224,11 @@ class ShareClient(Closing):
     def _recover(
         self, error: Exception, identity: Identity, losses: "_Losses", waiter: Waiter
     ) -> None:
-        """Return if another try may succeed."""
-        self.note(fetching=None)
+        """Return if another try may succeed.
+
+        The hold on the lost version stays. It is the reader's place in line: the share gives its
+        next room to the lowest numbers that are held, so no later fetch can pass this one.
+        """
         with self._outlasting(losses, waiter):
             if isinstance(error, PeerLostError):
                 raise error
@@ -230,7 +242,9 @@ class ShareClient(Closing):
             patience = losses.count_move(identity.number, catalog, board)
             deadline = time.monotonic() + patience
             # Starting again now would only lose the next version too.
-            while self._catalog(board).crowded and (left := deadline - time.monotonic()) > 0:
+            while not self._catalog(board).has_room_from(identity.number):
+                if (left := deadline - time.monotonic()) <= 0:
+                    return
                 board.changes_within(left, waiter)
 
     @contextlib.contextmanager
@@ -251,22 +265,28 @@ class _Losses:
 
     def __init__(self, wish: Wish, timeout: float) -> None:
         self.timeout = timeout
+        self.tried: Identity | None = None
         self._wish = wish
         self._moves = 0
+        self._first_move_at = 0.0
         self._lost_at: float | None = None
 
     def count_move(self, number: int, catalog: Catalog, board: Board) -> float:
         """Return how long to wait for room among the versions that the share keeps."""
+        now = time.monotonic()
+        self._first_move_at = self._first_move_at if self._moves else now
         self._moves += 1
         if self._wish.version is not None:
             raise _not_held(number, catalog, board)
-        if self._moves > MAX_MOVES:
+        is_in_line = catalog.crowded and now - self._first_move_at < self.timeout
+        if self._moves > MAX_MOVES and not is_in_line:
             remedy = "share it with snapshots" if catalog.live else "share it with a higher keep"
             raise VersionDroppedError(
                 f"fetch from {board.ticket.address} failed: {self._moves} versions in a row were "
                 f"dropped before they had arrived; {remedy}, or publish less often"
             )
-        return self.timeout * 2.0 ** (self._moves - MAX_MOVES - 1)
+        # The first waits are short, since a trainer that has paused posts nothing to end them.
+        return min(self.timeout / 2, _ROOM_SECONDS) / 2.0 ** max(MAX_MOVES - self._moves, 0)
 
     def pause(self) -> float | None:
         """How long to wait before looking for the share again. None once the time is up."""
