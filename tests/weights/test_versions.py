@@ -4,13 +4,14 @@ import gc
 import math
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
 import pytest
 
 import tensorferry as ferry
-from tensorferry._weights import client, source
+from tensorferry._weights import losses, source
 from tests.support import BRIEF, PROMPT, Loop, MiB, eventually, promptly, settle
 from tests.weights.stamps import advance, assert_at, start_sharing, tree_of
 
@@ -116,7 +117,7 @@ def test_a_reader_whose_versions_are_dropped_gives_up(here, new_site, monkeypatc
     publishing_before_each_read(monkeypatch, lambda: advance(here))
     with promptly(), pytest.raises(ferry.VersionDroppedError, match="in a row"):
         new_site(transports=["tcp"]).engine.fetch(ticket, into=into)
-    assert here.shared.version == client.MAX_MOVES + 1
+    assert here.shared.version == losses.MAX_MOVES + 1
     assert_at(into, 77)
 
 
@@ -167,10 +168,42 @@ def test_a_reader_waits_for_room_until_its_timeout(here, spawn, new_site, monkey
     advance(here)
     publishing_before_each_read(monkeypatch, lambda: advance(here))
     engine, started = new_site(transports=["tcp"]).engine, time.monotonic()
-    with pytest.raises(ferry.VersionDroppedError, match=r"in a row.*higher keep"):
+    with pytest.raises(ferry.VersionDroppedError, match=r"in a row.*room.*longer timeout"):
         engine.fetch(ticket, timeout=2)
     assert 2 <= time.monotonic() - started < 2 + PROMPT
     eventually(lambda: [reader.fetching for reader in here.shared.readers()] == [0])
+
+
+@pytest.mark.parametrize("steps", [0, 3])
+def test_a_stream_yields_nothing_until_its_version_has_room(here, spawn, new_site, steps):
+    ticket, rival = start_sharing(here), spawn()
+    rival.call(hold_the_newest, ticket)
+    advance(here)
+    subscription = new_site(transports=["tcp"]).engine.subscribe(ticket)
+    tensors = subscription.tensors(max_bytes=MiB)
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(next, tensors)
+        eventually(lambda: len(here.shared.readers()) == 2)
+        advance(here, steps)
+        settle()
+        assert not first.done()
+        rival.call(lambda site: site.stream.close())
+        tree = dict([first.result(PROMPT)])
+    advance(here, 3)
+    tree.update(tensors)
+    assert subscription.version == 1 + steps
+    assert_at({**tree, "step": 1 + steps}, 1 + steps)
+
+
+@pytest.mark.parametrize("options", [{"timeout": 2}, {"version": 1}], ids=["paused", "exact"])
+def test_a_stream_goes_without_room_if_it_has_no_better_choice(here, spawn, new_site, options):
+    ticket = start_sharing(here)
+    spawn().call(hold_the_newest, ticket)
+    advance(here)
+    subscription = new_site(transports=["tcp"]).engine.subscribe(ticket)
+    with promptly():
+        tree = dict(subscription.tensors(max_bytes=MiB, **options))
+    assert_at({**tree, "step": subscription.version}, 1)
 
 
 def test_several_slow_readers_all_finish(owner, new_site, monkeypatch):

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import operator
 from collections.abc import Iterable
 from typing import Any, NamedTuple, Self
 
@@ -50,11 +51,11 @@ def ticket_beside(head: Ticket, text: str) -> Ticket:
 class Catalog(NamedTuple):
     versions: list[Version]  # Oldest first.
     live: bool = False  # The versions are no snapshots.
-    crowded: bool = False  # Slow readers hold as many old versions as `keep` allows.
+    room: int = 0  # How many versions stay beside the newest.
 
     def encode(self, **extras: Any) -> bytes:
         versions = [version.to_json() for version in self.versions]
-        return description.encode(versions=versions, live=self.live, crowded=self.crowded, **extras)
+        return description.encode(versions=versions, live=self.live, room=self.room, **extras)
 
     @classmethod
     def decode(cls, encoded: bytes, head: Ticket) -> Self:
@@ -62,14 +63,24 @@ class Catalog(NamedTuple):
             if "versions" not in fields:
                 raise InvalidArgumentError("this is the ticket of a region: use engine.open")
             versions = [Version.from_json(each, head) for each in fields["versions"]]
-            return cls(versions, bool(fields["live"]), bool(fields["crowded"]))
+            return cls(versions, bool(fields["live"]), max(operator.index(fields["room"]), 0))
 
     def oldest_from(self, number: int) -> Version | None:
         return next((version for version in self.versions if version.number >= number), None)
 
-    def has_room_from(self, number: int) -> bool:
-        """Whether the oldest version from ``number`` on, if held, outlasts the next publication."""
-        return not self.crowded or any(each.number >= number for each in self.versions[:-1])
+    def staying(self, holds: Iterable[int | None]) -> list[Version]:
+        """What outlasts the next publication: the oldest that are held, and then the newest."""
+        wanted = (self.oldest_from(number) for number in set(holds) if number is not None)
+        held = {version.number for version in wanted if version}
+        idle = [each.number for each in reversed(self.versions) if each.number not in held]
+        kept = [*sorted(held), *idle][: self.room]
+        return [version for version in self.versions if version.number in kept]
+
+    def has_room_for(self, number: int, notes: Iterable["Note"]) -> bool:
+        """False if other readers' holds would crowd out a hold on ``number``."""
+        version = self.oldest_from(number)
+        staying = self.staying([number, *(note.fetching for note in notes)])
+        return not self.room or version is None or version in staying
 
     def find(self, number: int) -> Version | None:
         return next((version for version in self.versions if version.number == number), None)

@@ -22,17 +22,15 @@ from tensorferry._errors import (
 from tensorferry._weights.board import Board
 from tensorferry._weights.catalog import Catalog, Note, Version, decode_notes
 from tensorferry._weights.group import Group
+from tensorferry._weights.losses import Losses, longest_wait_for_room, pause_after
 from tensorferry._weights.source import Identity, Manifests, Source
 from tensorferry._weights.urls import Url
 from tensorferry._weights.waiting import Waiter
 
 T = TypeVar("T")
 
-MAX_MOVES = 8
-_ROOM_SECONDS = 15.0  # The longest that a reader waits for room before it tries without.
 _HOLD_SECONDS = 5.0
 _RENEW_SECONDS = 1.0
-_RETRY_SECONDS = (0.02, 0.5)  # The first and the longest pause between looks for a lost share.
 
 
 class Wish(NamedTuple):
@@ -101,7 +99,7 @@ class ShareClient(Closing):
         started, code, source = time.perf_counter(), 0, None
         try:
             wish = Wish.from_json(group.agree(wish, _common_wish))
-            losses = _Losses(wish, timeout)
+            losses = Losses(timeout)
             while True:
                 source, results = None, []
                 with group.watching():
@@ -113,7 +111,7 @@ class ShareClient(Closing):
                         source = self._open(identity, timeout, waiter, looks=chosen is None)
                         results.append(get(source))
                     except (PeerLostError, StaleTicketError) as error:
-                        self._recover(error, identity, losses, waiter)
+                        self._recover(error, wish, identity, losses, waiter)
                     if group.agree(bool(results), all):
                         return results[0]
         except BaseException as error:
@@ -123,6 +121,17 @@ class ShareClient(Closing):
             labels = "fetch", source.transport if source else "", self.target.address
             nbytes = source.nbytes if source else 0
             self.engine._count(labels, code, nbytes, time.perf_counter() - started)
+
+    def wait_for_room(self, number: int, timeout: float, waiter: Waiter) -> None:
+        """For a ``get`` that is about to do what it cannot start again. Raises if it has to."""
+
+        def has_room() -> bool:
+            found, board = self._has_room(number, waiter), self._connected()
+            if not (catalog := self._catalog(board)).find(number):
+                raise _not_held(number, catalog, board)
+            return found
+
+        self._watch_until(has_room, longest_wait_for_room(timeout), waiter)
 
     def note(self, share: str | None = None, **changes: Any) -> _native.Pending | None:
         """Change this reader's note in the background, unless it now reads another share."""
@@ -178,7 +187,7 @@ class ShareClient(Closing):
         board.leave_note(self._note.encode(), waiter)
         return self._catalog(board)
 
-    def _choose(self, wish: Wish, losses: "_Losses", waiter: Waiter) -> Identity:
+    def _choose(self, wish: Wish, losses: Losses, waiter: Waiter) -> Identity:
         while True:
             with self._outlasting(losses, waiter):
                 return self._wait_for(wish, losses.tried, losses.timeout, waiter)
@@ -222,7 +231,7 @@ class ShareClient(Closing):
         return Source(self.engine, identity, version, self._manifests, timeout, waiter)
 
     def _recover(
-        self, error: Exception, identity: Identity, losses: "_Losses", waiter: Waiter
+        self, error: Exception, wish: Wish, identity: Identity, losses: Losses, waiter: Waiter
     ) -> None:
         """Return if another try may succeed.
 
@@ -239,16 +248,25 @@ class ShareClient(Closing):
                 catalog.live and board.changes_within(losses.timeout, waiter)
             ):
                 raise error
-            patience = losses.count_move(identity.number, catalog, board)
-            deadline = time.monotonic() + patience
-            # Starting again now would only lose the next version too.
-            while not self._catalog(board).has_room_from(identity.number):
-                if (left := deadline - time.monotonic()) <= 0:
-                    return
-                board.changes_within(left, waiter)
+            if wish.version is not None:
+                raise _not_held(identity.number, catalog, board)
+            patience = losses.count_move(catalog, board.ticket.address)
+            # Starting again without room would only lose the next version too.
+            self._watch_until(lambda: self._has_room(identity.number, waiter), patience, waiter)
+
+    def _has_room(self, number: int, waiter: Waiter) -> bool:
+        notes, board = self.notes(waiter), self._connected()
+        board.refresh(waiter)
+        return self._catalog(board).has_room_for(number, notes)
+
+    def _watch_until(self, condition: Callable[[], bool], seconds: float, waiter: Waiter) -> None:
+        """The share posts nothing when a reader's note changes, so this looks between posts too."""
+        started = time.monotonic()
+        while not condition() and (pause := pause_after(time.monotonic() - started, seconds)):
+            self._connected().changes_within(pause, waiter)
 
     @contextlib.contextmanager
-    def _outlasting(self, losses: "_Losses", waiter: Waiter) -> Iterator[None]:
+    def _outlasting(self, losses: Losses, waiter: Waiter) -> Iterator[None]:
         try:
             yield
         except VersionDroppedError:
@@ -258,44 +276,6 @@ class ShareClient(Closing):
             if not self._patient or (pause := losses.pause()) is None:
                 raise
             waiter.sleep(pause)
-
-
-class _Losses:
-    """Bounds how often one call starts again."""
-
-    def __init__(self, wish: Wish, timeout: float) -> None:
-        self.timeout = timeout
-        self.tried: Identity | None = None
-        self._wish = wish
-        self._moves = 0
-        self._first_move_at = 0.0
-        self._lost_at: float | None = None
-
-    def count_move(self, number: int, catalog: Catalog, board: Board) -> float:
-        """Return how long to wait for room among the versions that the share keeps."""
-        now = time.monotonic()
-        self._first_move_at = self._first_move_at if self._moves else now
-        self._moves += 1
-        if self._wish.version is not None:
-            raise _not_held(number, catalog, board)
-        is_in_line = catalog.crowded and now - self._first_move_at < self.timeout
-        if self._moves > MAX_MOVES and not is_in_line:
-            remedy = "share it with snapshots" if catalog.live else "share it with a higher keep"
-            raise VersionDroppedError(
-                f"fetch from {board.ticket.address} failed: {self._moves} versions in a row were "
-                f"dropped before they had arrived; {remedy}, or publish less often"
-            )
-        # The first waits are short, since a trainer that has paused posts nothing to end them.
-        return min(self.timeout / 2, _ROOM_SECONDS) / 2.0 ** max(MAX_MOVES - self._moves, 0)
-
-    def pause(self) -> float | None:
-        """How long to wait before looking for the share again. None once the time is up."""
-        now = time.monotonic()
-        self._lost_at = now if self._lost_at is None else self._lost_at
-        lost_for = now - self._lost_at
-        if lost_for >= self.timeout:
-            return None
-        return min(max(lost_for / 4, _RETRY_SECONDS[0]), _RETRY_SECONDS[1], self.timeout - lost_for)
 
 
 def _not_held(number: int, catalog: Catalog, board: Board) -> VersionDroppedError:

@@ -23,9 +23,8 @@ class Head(Closing):
     ) -> None:
         self._engine = engine
         self._name = name
-        self._keep = keep
         self._extras = extras
-        self._catalog = Catalog([], live)
+        self._catalog = Catalog([], live, 0 if live else keep - 1)
         self._region = engine._register([], False, self._catalog.encode(**extras))
         self._published: int | None = None
         self._ranks: dict[int, Manifest] = {}
@@ -47,7 +46,8 @@ class Head(Closing):
         version = Version(self._number, manifest, self._digest, ranks, list(leasable), self._values)
         # First, so that Ctrl-C here cannot lead to two versions with one number.
         is_first, self._published = self._published is None, self._number
-        self._post(self._with(version))
+        staying = self._catalog.staying(note.fetching for note in self.notes())
+        self._post(self._catalog._replace(versions=[*staying, version]))
         if is_first and self._name is not None:
             self._engine._allow_look_ups()
             self._region._native.give_name(self._name)
@@ -92,16 +92,6 @@ class Head(Closing):
         distinct: dict[tuple[int, ...], int] = {}
         indices = [distinct.setdefault(tuple(parts), len(distinct)) for parts in stored]
         return [list(distinct), indices]
-
-    def _with(self, newest: Version) -> Catalog:
-        """The oldest versions that are being fetched stay, so that the slowest reader finishes."""
-        catalog, room = self._catalog, 0 if self._catalog.live else self._keep - 1
-        wanted = {note.fetching for note in self.notes() if note.fetching is not None}
-        fetched = {each.number for number in wanted if (each := catalog.oldest_from(number))}
-        idle = [each.number for each in reversed(catalog.versions) if each.number not in fetched]
-        kept = [*sorted(fetched), *idle][:room]
-        versions = [version for version in catalog.versions if version.number in kept]
-        return Catalog([*versions, newest], catalog.live, 0 < room <= len(fetched))
 
     def _post(self, catalog: Catalog) -> None:
         self._region._native.post(catalog.encode(**self._extras))

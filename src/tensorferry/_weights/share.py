@@ -72,7 +72,7 @@ class Share(Closing):
                 self._floats = None if dtype is None else casts.float_spec(dtype)
                 self._store = _store_for(engine, snapshot, dtype, device)
                 if self._group.rank == 0:
-                    self._head = Head(engine, name, keep, self._live, extras or {})
+                    self._head = Head(engine, name, operator.index(keep), self._live, extras or {})
                 self._publish(_checked(version), stream)
         except BaseException:
             self.close()

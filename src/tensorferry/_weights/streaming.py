@@ -91,12 +91,23 @@ class TensorStream:
     def _start(self, source: Source) -> Batch:
         self._client.note(hold_seconds=_HOLD_SECONDS)
         self._identity = source.identity
-        self._batches = _read_batches(source, self._selection, self._kind, self._max_bytes)
+        self._batches = _read_batches(
+            source, self._selection, self._kind, self._max_bytes, self._wait_for_room
+        )
         return next(self._batches, [])
+
+    def _wait_for_room(self) -> None:
+        # A version that was asked for by number has no substitute, so a wait only costs it time.
+        if self._wish.version is None:
+            self._client.wait_for_room(self._identity.number, self._timeout, self._waiter)
 
 
 def _read_batches(
-    source: Source, selection: Selection, kind: dict[str, Any], max_bytes: int
+    source: Source,
+    selection: Selection,
+    kind: dict[str, Any],
+    max_bytes: int,
+    wait_for_room: Callable[[], None],
 ) -> Iterator[Batch]:
     manifest = source.manifest
     wanted = {
@@ -115,13 +126,18 @@ def _read_batches(
 
     sizes = {path: leaf.spec.nbytes for path, leaf in wanted.items()}
     # Half, since the caller still has the last tensor of one batch while the next arrives.
-    for number, paths in enumerate(batches(sizes, max_bytes // 2)):
+    planned = list(batches(sizes, max_bytes // 2))
+    for number, paths in enumerate(planned):
         try:
-            yield read({path: wanted[path] for path in paths})
+            batch = read({path: wanted[path] for path in paths})
+            # Once the caller has a tensor, the stream cannot move to another version.
+            if number == 0 and len(planned) > 1 and not lease:
+                wait_for_room()
+            yield batch
         except StaleTicketError as error:
             if number == 0 or isinstance(error, PeerLostError):
                 raise
             raise VersionDroppedError(
                 f"version {source.identity.number} was dropped before all of its tensors had "
-                "arrived: share it with snapshots and a higher keep"
+                "arrived: share it with a higher keep, and without snapshot=False"
             ) from None
