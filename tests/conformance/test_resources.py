@@ -20,7 +20,7 @@ from tests.support import (
     settle,
     usage,
 )
-from tests.support.resources import status_bytes, threads_of_devices
+from tests.support.resources import heap_bytes, status_bytes, threads_of_devices
 from tests.support.timing import SLOWDOWN
 
 
@@ -33,7 +33,12 @@ def measure(site):
     return usage()
 
 
-def assert_flat(child, before, slack=0, slack_bytes=MiB):
+def measure_with_heap(site):
+    """A leak into pages that the heap has already touched shows only in malloc's own count."""
+    return usage(), heap_bytes()
+
+
+def growth_since(child, measured, slack):
     """Peers clean up after a closed connection a moment later, so this waits for that."""
 
     def counts(now):
@@ -43,12 +48,24 @@ def assert_flat(child, before, slack=0, slack_bytes=MiB):
         now = counts(child.call(measure))
         return all(new <= old + slack for new, old in zip(now, counts(before), strict=True))
 
+    before, heap_before = measured
     with contextlib.suppress(AssertionError):
         eventually(settled)
-    after = child.call(measure)
+    after, heap_after = child.call(measure_with_heap)
     assert settled(), f"{before} grew to {after}"
-    if not SANITIZED:
-        assert after.private_bytes - before.private_bytes < slack_bytes
+    return max(after.private_bytes - before.private_bytes, heap_after - heap_before)
+
+
+def assert_flat(children, work, slack=0, slack_bytes=MiB):
+    """A leak grows every time, whereas a buffer that a busy moment first touches grows once."""
+    growths = []
+    for _ in range(3):
+        before = [child.call(measure_with_heap) for child in children]
+        work()
+        growths.append([growth_since(*each, slack) for each in zip(children, before, strict=True)])
+        if SANITIZED or max(growths[-1]) < slack_bytes:
+            return
+    raise AssertionError(f"private memory grew every time, by {growths} bytes")
 
 
 def test_connected_engines_are_idle_and_so_is_one_that_waits(spawn):
@@ -101,9 +118,8 @@ def test_regions_and_transfers_leak_nothing(case, spawn):
     child = spawn(fresh=True)
     child.call(add_engine)
     child.call(rounds, 500 // SLOWDOWN)
-    before = child.call(measure)
-    child.call(rounds, 300 if SANITIZED or not case.on_host else 3000 // SLOWDOWN)
-    assert_flat(child, before, slack=4)
+    count = 300 if SANITIZED or not case.on_host else 3000 // SLOWDOWN
+    assert_flat([child], lambda: child.call(rounds, count), slack=4)
 
 
 def test_reconnecting_leaks_nothing_at_either_end(case, spawn):
@@ -121,14 +137,11 @@ def test_reconnecting_leaks_nothing_at_either_end(case, spawn):
     ticket = owner.serve(BIG)
     user.call(visit, ticket, 30)
     settle()
-    before = owner.call(measure), user.call(measure)
-    user.call(visit, ticket, 100)
     # UCX's workers and TLS's buffers leave the heap fragmented. Leaking them would cost far more.
     slack_bytes = 8 * MiB if case.transport == "ucx" else 3 * MiB if case.encrypted else MiB
     if not case.on_host:
         slack_bytes = 8 * MiB  # The pool of staging buffers grows to the most used at once.
-    assert_flat(owner, before[0], slack_bytes=slack_bytes)
-    assert_flat(user, before[1], slack_bytes=slack_bytes)
+    assert_flat([owner, user], lambda: user.call(visit, ticket, 100), slack_bytes=slack_bytes)
 
 
 def test_many_transfers_use_no_more_sockets_than_one(spawn):
