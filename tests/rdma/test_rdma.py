@@ -259,14 +259,17 @@ def test_an_open_remote_goes_on_over_tcp_while_the_fabric_is_dead(pair, caplog):
         (transfer := remote.start_read(marked(MiB))).wait()
         return "rdma" not in transfer.passed_over
 
+    def has_warned():
+        warnings = [each.message for each in caplog.records if each.levelno == logging.WARNING]
+        return any("an RDMA link to" in each and "is down" in each for each in warnings)
+
     owner, here = pair(transports=["rdma", "tcp"])
     remote = here.engine.open(owner.serve(2 * MiB))
     with verbs.dropping(0):
         here.check_round_trip(remote)
         eventually(lambda: not reads_directly())
     eventually(reads_directly, PATIENCE)
-    warnings = [each.message for each in caplog.records if each.levelno == logging.WARNING]
-    assert any("an RDMA link to" in each and "is down" in each for each in warnings)
+    eventually(has_warned)
 
 
 @verbs.needs("double")

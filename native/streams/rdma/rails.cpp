@@ -87,9 +87,20 @@ void Rails::renew(Rail& rail, uint32_t generation, bool rests) {
 void Rails::fail(Rail& rail, const std::string& why) {
   rail.pair.domain->posts.count_error(Code::kPeerLost);
   rail.why_down = rail.pair.domain->port().name + ": " + why;
-  if (rail.state.failures < UINT16_MAX && ++rail.state.failures == kFailuresUntilDown)
-    log(Level::kWarning, "an RDMA link to " + peer_name_ + " is down: " + rail.why_down);
+  if (rail.state.failures < UINT16_MAX) set_failures(rail, rail.state.failures + 1);
   renew(rail, rail.state.generation + 1, rail.state.failures >= kFailuresUntilDown);
+}
+
+// Both ends share the count, and each logs a change, whichever of them has found it.
+void Rails::set_failures(Rail& rail, uint16_t failures) {
+  bool was_down = std::exchange(rail.state.failures, failures) >= kFailuresUntilDown;
+  if (was_down == (failures >= kFailuresUntilDown)) return;
+  if (was_down) {
+    log(Level::kInfo,
+        "the RDMA link to " + peer_name_ + " over " + rail.pair.domain->port().name + " is back");
+  } else {
+    log(Level::kWarning, "an RDMA link to " + peer_name_ + " is down: " + rail.why_down);
+  }
 }
 
 std::optional<std::vector<Rails::State>> Rails::take_states() {
@@ -113,7 +124,7 @@ void Rails::hear(std::span<const State> all) {
         (theirs.generation == rail.state.generation && rests && rail.queue)) {
       if (theirs.failures > rail.state.failures && rail.why_down.empty())
         rail.why_down = rail.pair.domain->port().name + ": the peer's reads get no answer";
-      rail.state.failures = theirs.failures;
+      set_failures(rail, theirs.failures);
       renew(rail, theirs.generation, rests);
     }
     if (theirs.generation != rail.state.generation) continue;
@@ -256,9 +267,7 @@ void Rails::complete(Rail& rail, int status) {
   rail.moved_at = now();
   changed_ = true;
   if (rail.phase == Phase::kProbing) {
-    if (std::exchange(rail.state.failures, 0) >= kFailuresUntilDown)
-      log(Level::kInfo,
-          "the RDMA link to " + peer_name_ + " over " + rail.pair.domain->port().name + " is back");
+    set_failures(rail, 0);
     rail.why_down.clear();
     rail.phase = Phase::kLive;
   } else {

@@ -107,6 +107,7 @@ class Rails : public std::enable_shared_from_this<Rails> {
 
   void renew(Rail& rail, uint32_t generation, bool rests);
   void fail(Rail& rail, const std::string& why);
+  void set_failures(Rail& rail, uint16_t failures);
   void drop_queue(Rail& rail);
   void connect(Rail& rail, QueuePair::Address peer);
   void probe_if_ready(Rail& rail);
