@@ -66,6 +66,8 @@ def test_a_large_send_waits_for_its_receive_and_blocks_no_other_tag(here, ends):
     ends[0].send(here.filled(SMALL, seed=2), tag="small")
     ends[1].recv(small := here.blank(SMALL), tag="small")
     here.expect(small, pattern(SMALL, seed=2))
+    # Nothing orders two tags, so the small message may have come first.
+    eventually(lambda: ends[1].probe("large") is not None)
     assert (ends[1].probe("large"), ends[1].probe("small"), large.done()) == (BIG, None, False)
     ends[1].recv(buffer := here.blank(BIG), tag="large")
     here.expect(buffer, pattern(BIG, seed=1))
