@@ -3,7 +3,6 @@
 import os
 import signal
 import threading
-import time
 
 import numpy as np
 import pytest
@@ -13,7 +12,7 @@ from tensorferry._collectives import Slices
 from tensorferry._collectives.mesh import DATA, OPENING
 from tensorferry._collectives.rounds import header_for
 from tests.collectives.ranks import Folder, Ranks, check_allreduce, join, values
-from tests.support import BRIEF, cpu_share, promptly, settle
+from tests.support import BRIEF, idle_cpu_share, promptly, settle
 
 LARGE = 1_000_000
 
@@ -217,7 +216,7 @@ def test_waiting_for_a_rank_costs_no_processor_time(form):
     def wait(group):
         if group.rank == 0:
             (thread := threading.Thread(target=group.barrier)).start()
-            share = cpu_share(lambda: time.sleep(0.5))
+            share = idle_cpu_share(0.5)
             group.send(b"", 1)
             thread.join()
             return share

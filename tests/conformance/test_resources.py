@@ -16,6 +16,7 @@ from tests.support import (
     Site,
     cpu_share,
     eventually,
+    idle_cpu_share,
     pattern,
     settle,
     usage,
@@ -71,7 +72,7 @@ def assert_flat(children, work, slack=0, slack_bytes=MiB):
 def test_connected_engines_are_idle_and_so_is_one_that_waits(spawn):
     def idle(site):
         settle()
-        return cpu_share(lambda: time.sleep(1))
+        return idle_cpu_share(1)
 
     def wait_in_vain(site):
         def wait():

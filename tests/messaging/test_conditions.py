@@ -1,13 +1,22 @@
 """Channels between hosts, above 2 GiB, at rest, and in a busy event loop."""
 
 import asyncio
-import time
 
 import numpy as np
 import pytest
 
 import tensorferry as ferry
-from tests.support import BIG, BRIEF, SMALL, MiB, assert_same, cpu_share, pattern, promptly
+from tests.support import (
+    BIG,
+    BRIEF,
+    SMALL,
+    MiB,
+    assert_same,
+    cpu_share,
+    idle_cpu_share,
+    pattern,
+    promptly,
+)
 from tests.support.channels import check_delivery, connected, join
 from tests.support.hosts import IPV6, ip, launcher
 
@@ -40,7 +49,7 @@ def test_a_message_above_two_gib_arrives_whole(new_site, transports):
 @local_and_tcp
 def test_idle_channels_and_calls_that_wait_on_a_frozen_peer_use_no_cpu(spawn, transports):
     def measure(site):
-        idle = cpu_share(lambda: time.sleep(BRIEF))
+        idle = idle_cpu_share(BRIEF)
         calls = [
             site.channel.start_send(np.zeros(BIG, "u1")),
             site.channel.start_recv(bytearray(1)),

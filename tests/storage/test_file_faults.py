@@ -21,8 +21,8 @@ from tests.support import (
     MiB,
     assert_marked,
     assert_same,
-    cpu_share,
     eventually,
+    idle_cpu_share,
     in_threads,
     marked,
     pattern,
@@ -183,7 +183,7 @@ def test_an_open_file_idles_and_a_closed_one_leaves_nothing(spawn, path):
             site.engine.open_file(path).start_read().wait()
         with site.engine.open_file(path) as file:
             file.read()
-            idle = cpu_share(lambda: time.sleep(0.5))
+            idle = idle_cpu_share(0.5)
         return before, usage(), idle
 
     before, after, idle = spawn(fresh=True).call(use)

@@ -14,7 +14,14 @@ from tests.support.data import (
     marked,
     pattern,
 )
-from tests.support.resources import SANITIZED, Usage, cpu_share, listening_ports, usage
+from tests.support.resources import (
+    SANITIZED,
+    Usage,
+    cpu_share,
+    idle_cpu_share,
+    listening_ports,
+    usage,
+)
 from tests.support.site import Site
 from tests.support.timing import (
     BRIEF,
@@ -50,6 +57,7 @@ __all__ = [
     "assert_same",
     "cpu_share",
     "eventually",
+    "idle_cpu_share",
     "in_threads",
     "listening_ports",
     "marked",

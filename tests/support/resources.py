@@ -97,3 +97,11 @@ def cpu_share(wait):
     cpu, wall = time.process_time(), time.monotonic()
     wait()
     return (time.process_time() - cpu) / (time.monotonic() - wall)
+
+
+def idle_cpu_share(seconds):
+    """The least of up to three tries, since polling shows in all and a stray burst in one."""
+    shares = []
+    while len(shares) < 3 and min(shares, default=1) >= 0.005:
+        shares.append(cpu_share(lambda: time.sleep(seconds)))
+    return min(shares)
