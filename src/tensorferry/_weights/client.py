@@ -123,7 +123,7 @@ class ShareClient(Closing):
             self.engine._count(labels, code, nbytes, time.perf_counter() - started)
 
     def wait_for_room(self, number: int, timeout: float, waiter: Waiter) -> None:
-        """For a ``get`` that is about to do what it cannot start again. Raises if it has to."""
+        """Called from a ``get``. If the version is dropped, the error makes ``obtain`` move on."""
 
         def has_room() -> bool:
             found, board = self._has_room(number, waiter), self._connected()
@@ -190,12 +190,11 @@ class ShareClient(Closing):
     def _choose(self, wish: Wish, losses: Losses, waiter: Waiter) -> Identity:
         while True:
             with self._outlasting(losses, waiter):
-                return self._wait_for(wish, losses.tried, losses.timeout, waiter)
+                return self._wait_for(wish, losses, waiter)
 
-    def _wait_for(
-        self, wish: Wish, tried: Identity | None, timeout: float, waiter: Waiter
-    ) -> Identity:
+    def _wait_for(self, wish: Wish, losses: Losses, waiter: Waiter) -> Identity:
         """After a loss it takes the next version that the share has, which its hold has kept."""
+        tried, timeout = losses.tried, losses.timeout
         board = self._look(timeout, waiter)
         lowest = wish.lowest(board.ticket)
         while True:
@@ -251,7 +250,9 @@ class ShareClient(Closing):
             if wish.version is not None:
                 raise _not_held(identity.number, catalog, board)
             patience = losses.count_move(catalog, board.ticket.address)
-            # Starting again without room would only lose the next version too.
+            if not catalog.room:
+                return
+            # Starting while others fill the room would only lose the next version too.
             self._watch_until(lambda: self._has_room(identity.number, waiter), patience, waiter)
 
     def _has_room(self, number: int, waiter: Waiter) -> bool:
